@@ -1,0 +1,77 @@
+"""How well the presets learn: `python -m benchmarks.learning TASK [KEY=VALUE ...]`.
+
+Trains one run for each seed, and scores its best checkpoint on 100 fresh episodes. On the reach
+tasks it also gives the share of the gap from random actions to the scripted controller.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import gymnasium as gym
+
+from examples.reach import scripted
+
+TASKS = {
+    "pendulum": "tdmpc-pendulum",
+    "reach": "examples/reach.yaml",
+    "pixels": "examples/reach_pixels.yaml",
+}
+
+
+def command(*arguments: str) -> dict:
+    words = [sys.executable, "-m", "rlplatform", *arguments, "--json"]
+    return json.loads(subprocess.run(words, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def reach_baselines(episodes: int = 2000) -> tuple[float, float]:
+    env = gym.make("Reach-v0")
+    env.action_space.seed(0)
+
+    def mean_return(policy) -> float:
+        total = 0.0
+        for seed in range(episodes):
+            observation, done = env.reset(seed=seed)[0], False
+            while not done:
+                observation, reward, terminated, truncated, _ = env.step(policy(observation))
+                total, done = total + float(reward), terminated or truncated
+        return total / episodes
+
+    return mean_return(lambda observation: env.action_space.sample()), mean_return(scripted)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("task", choices=TASKS)
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("--seeds", type=int, default=5)
+    arguments = parser.parse_args()
+    baselines = reach_baselines() if arguments.task != "pendulum" else None
+    if baselines:
+        print("random {:.2f}, scripted {:.2f}".format(*baselines))
+
+    returns = []
+    for seed in range(arguments.seeds):
+        with tempfile.TemporaryDirectory() as storage:
+            settings = [f"seed={seed}", f"storage={storage}", *arguments.overrides]
+            run = command("run", TASKS[arguments.task], *settings)
+            fresh = command("eval", run["run"], "--episodes", "100")
+            last_row = Path(run["run"], "metrics.jsonl").read_text().splitlines()[-1]
+        returns.append(fresh["metrics"]["eval/return"])
+        line = (
+            f"seed {seed}: return {returns[-1]:.2f} from step {fresh['step']} of {run['step']}, "
+            f"trained in {json.loads(last_row)['seconds']:.0f} s"
+        )
+        if baselines:
+            closed = (returns[-1] - baselines[0]) / (baselines[1] - baselines[0])
+            line += f", success {fresh['metrics']['eval/success']:.2f}, gap closed {closed:.1%}"
+        print(line, flush=True)
+    print(f"mean {statistics.fmean(returns):.2f}, worst {min(returns):.2f}")
+
+
+if __name__ == "__main__":
+    main()

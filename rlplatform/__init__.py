@@ -1,0 +1,53 @@
+"""Robot-learning experiments on Ray.
+
+The names in `__all__` are the public interface. Every submodule is private.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+__all__ = [
+    "Checkpoint",
+    "Config",
+    "Context",
+    "Experiment",
+    "InputError",
+    "Metric",
+    "Resources",
+    "load",
+    "run",
+    "setting",
+]
+
+if TYPE_CHECKING:
+    from rlplatform.config.base import Config, setting
+    from rlplatform.errors import InputError
+    from rlplatform.experiment import Context, Experiment, Metric, Resources
+    from rlplatform.launch import run
+    from rlplatform.runs.checkpoint import Checkpoint
+    from rlplatform.trained import load
+
+# Imported on first use, so that `--help` and a model's own file load next to nothing.
+_HOMES = {
+    "Checkpoint": "runs.checkpoint",
+    "Config": "config.base",
+    "Context": "experiment",
+    "Experiment": "experiment",
+    "InputError": "errors",
+    "Metric": "experiment",
+    "Resources": "experiment",
+    "load": "trained",
+    "run": "launch",
+    "setting": "config.base",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'rlplatform' has no attribute {name!r}")
+    return getattr(_import_module(f"rlplatform.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

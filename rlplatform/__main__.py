@@ -1,0 +1,3 @@
+from rlplatform.cli import main
+
+main()

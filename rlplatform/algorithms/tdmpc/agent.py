@@ -1,0 +1,199 @@
+"""The learning half of the agent: one update of the model, then one of its policy.
+
+`variant="fowm"` learns V by expectile regression and the policy by advantage-weighted regression
+(Feng et al., 2023). `variant="original"` bootstraps from Q and has the policy maximise it (Hansen
+et al., 2022). A batch is B windows of H transitions, time first.
+"""
+
+from __future__ import annotations
+
+import math
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from rlplatform.algorithms.tdmpc.model import WorldModel
+from rlplatform.algorithms.tdmpc.schedule import value_at
+from rlplatform.nn.augment import random_shift
+from rlplatform.nn.layers import ema_update
+
+if TYPE_CHECKING:
+    from rlplatform.algorithms.tdmpc.config import TDMPCConfig
+
+LOSS_CAP = 1e4
+
+
+@dataclass(frozen=True)
+class Batch:
+    observations: dict[str, Tensor]  # state [H+1, B, S]; images [H+frames, B, C, h, w] of uint8
+    action: Tensor  # [H, B, A]
+    reward: Tensor  # [H, B]
+    terminated: Tensor  # [H, B] of bool
+    mask: Tensor  # [H, B] of bool, False past the episode's last transition
+    weight: Tensor  # [B], from prioritised replay
+
+
+class Agent:
+    def __init__(self, config: TDMPCConfig, model: WorldModel) -> None:
+        self.config, self.model = config, model
+        self.fowm = config.variant == "fowm"
+        self.target_encoder = deepcopy(model.encoder).requires_grad_(False)
+        self.target_q = deepcopy(model.q).requires_grad_(False)
+        self.policy_parameters = list(model.policy.parameters())
+        self.model_parameters = [
+            p for name, p in model.named_parameters() if not name.startswith("policy.")
+        ]
+        self.model_optimizer = torch.optim.Adam(self.model_parameters, config.lr, fused=True)
+        self.policy_optimizer = torch.optim.Adam(self.policy_parameters, config.lr, fused=True)
+        self.device = model.reward_scale.device
+        self.rho = config.loss.rho ** torch.arange(config.horizon + 1, device=self.device)[:, None]
+        self.generator = torch.Generator()
+        self.applied = 0  # updates that were not skipped
+
+    def update(self, batch: Batch, step: int, seed: int) -> tuple[Tensor | None, dict[str, float]]:
+        """Learn from one batch, and return its windows' new priorities [B] and metrics.
+
+        If a loss or a gradient is not finite, nothing is changed, and there are no priorities.
+        """
+        self.generator.manual_seed(seed)
+        expectile = value_at(self.config.loss.expectile, step)
+        loss, z, priority, metrics = self.model_loss(batch, expectile)
+        norm = self._gradients(loss / self.config.horizon, self.model_parameters)
+        if norm is None:
+            return None, {}
+        self.model_optimizer.step()
+
+        policy_loss, more = self.policy_loss(z.detach(), batch)
+        policy_norm = self._gradients(policy_loss, self.policy_parameters)
+        if policy_norm is not None:
+            self.policy_optimizer.step()
+            metrics |= more | {"policy_loss": policy_loss, "policy_grad_norm": policy_norm}
+
+        self.applied += 1
+        if self.applied % self.config.ema_every == 0:
+            ema_update(self.target_encoder, self.model.encoder, self.config.ema_rate)
+            ema_update(self.target_q, self.model.q, self.config.ema_rate)
+        metrics |= {"loss": loss, "grad_norm": norm}
+        numbers = dict(zip(metrics, torch.stack(list(metrics.values())).tolist(), strict=True))
+        return priority, numbers | ({"expectile": expectile} if self.fowm else {})
+
+    def model_loss(
+        self, batch: Batch, expectile: float
+    ) -> tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]:
+        """The weighted loss, the unrolled latents [H+1, B, L], priorities [B] and metrics."""
+        model, config, a = self.model, self.config, batch.action
+        reward = batch.reward * model.reward_scale
+        seen = model.scale(self._stack_and_shift(batch.observations))
+
+        with torch.no_grad():
+            later = {key: x[1:] for key, x in seen.items()}
+            z_target, z_next = self.target_encoder(later), model.encoder(later)
+            if self.fowm:
+                bootstrap = model.V(z_next)
+            else:
+                bootstrap = self._min_of_two(self.target_q(z_next, self._pi(z_next)))
+            y = reward + config.discount * ~batch.terminated * bootstrap
+
+        latents = [model.encoder({key: x[0] for key, x in seen.items()})]
+        for a_t in a:
+            latents.append(model.dynamics(torch.cat([latents[-1], a_t], -1)))
+        z = torch.stack(latents)
+        q = model.q(z[:-1], a)  # [E, H, B]
+        terms = {  # each [H, B]
+            "consistency": (z[1:] - z_target).square().mean(-1),
+            "reward": (model.reward(torch.cat([z[:-1], a], -1)).squeeze(-1) - reward).square(),
+            "q": (q - y).square().sum(0),
+        }
+        metrics = {"q": _masked_mean(q.detach().mean(0), batch.mask)}
+        if self.fowm:
+            with torch.no_grad():
+                q_target = self._min_of_two(self.target_q(z[:-1], a))
+            v = model.V(z[:-1])
+            u = q_target - v
+            terms["value"] = torch.where(u > 0, expectile, 1 - expectile) * u.square()
+            metrics["value"] = _masked_mean(v.detach(), batch.mask)
+
+        decay = self.rho[:-1] * batch.mask
+        windows = {name: (decay * term).sum(0) for name, term in terms.items()}  # each [B]
+        if not self.fowm:
+            # The cap must not hide an infinity, which has to skip the update.
+            windows = {
+                k: torch.where(x.isinf(), x, x.clamp(max=LOSS_CAP)) for k, x in windows.items()
+            }
+        weights = config.loss
+        total = (
+            weights.consistency * windows["consistency"]
+            + weights.reward * windows["reward"]
+            + weights.value * (windows["q"] + windows.get("value", 0))
+        )
+        priority = (decay * (q.detach() - y).abs().sum(0)).sum(0).clamp(max=LOSS_CAP) + 1e-6
+        metrics |= {f"{name}_loss": window.detach().mean() for name, window in windows.items()}
+        return (batch.weight * total).mean(), z, priority, metrics
+
+    def policy_loss(self, z: Tensor, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        """From detached latents [H+1, B, L]."""
+        model, a = self.model, batch.action
+        if not self.fowm:
+            # A latent counts if the agent could act there: it was reached, and is not terminal.
+            acting = torch.cat([batch.mask[:1], batch.mask & ~batch.terminated])
+            q = self._min_of_two(model.q(z, self._pi(z)))
+            return -(self.rho * acting * q).mean(1).sum(), {}
+        z = z[:-1]
+        with torch.no_grad():
+            advantage = self._min_of_two(self.target_q(z, a)) - model.V(z)
+            weight = (self.config.loss.advantage_scale * advantage).exp().clamp(max=100)
+        log_prob = -0.5 * ((model.policy(z) - a).square() + math.log(2 * math.pi)).sum(-1)
+        loss = -(self.rho[:-1] * batch.mask * weight * log_prob).mean()
+        return loss, {"advantage": _masked_mean(advantage, batch.mask)}
+
+    def state_dict(self) -> dict[str, Any]:
+        """All but the online model."""
+        return {
+            "target_encoder": self.target_encoder.state_dict(),
+            "target_q": self.target_q.state_dict(),
+            "model_optimizer": self.model_optimizer.state_dict()["state"],
+            "policy_optimizer": self.policy_optimizer.state_dict()["state"],
+            "applied": self.applied,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.target_encoder.load_state_dict(state["target_encoder"])
+        self.target_q.load_state_dict(state["target_q"])
+        for name in ("model_optimizer", "policy_optimizer"):
+            optimizer = getattr(self, name)  # It keeps its learning rate, which may be a new one.
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": state[name]})
+        self.applied = state["applied"]
+
+    def _gradients(self, loss: Tensor, parameters: list[nn.Parameter]) -> Tensor | None:
+        """Set clipped gradients, and return their norm before clipping if all is finite."""
+        for parameter in parameters:
+            parameter.grad = None
+        loss.backward(inputs=parameters)
+        norm = nn.utils.clip_grad_norm_(parameters, self.config.grad_clip, foreach=not loss.is_mps)
+        return norm if (loss.detach() + norm).isfinite() else None
+
+    def _stack_and_shift(self, observations: dict[str, Tensor]) -> dict[str, Tensor]:
+        seen, length = dict(observations), self.config.horizon + 1
+        for key in sorted(seen.keys() - {"state"}):
+            frames = [seen[key][i : i + length] for i in range(self.config.model.frames)]
+            seen[key] = torch.cat(frames, 2)
+            if self.config.shift:
+                seen[key] = random_shift(seen[key], min(seen[key].shape[-2:]) // 21, self.generator)
+        return seen
+
+    def _pi(self, z: Tensor) -> Tensor:
+        shape = (*z.shape[:-1], self.model.action_size)
+        noise = torch.randn(shape, generator=self.generator).to(self.device)
+        return self.model.pi(z, self.config.policy_std * noise)
+
+    def _min_of_two(self, q: Tensor) -> Tensor:
+        """Q⁻: the minimum of two distinct members of [E, ...], drawn afresh for each call."""
+        first, second = torch.randperm(len(q), generator=self.generator)[:2].tolist()
+        return torch.minimum(q[first], q[second])
+
+
+def _masked_mean(x: Tensor, mask: Tensor) -> Tensor:
+    return (x * mask).sum() / mask.sum()

@@ -1,0 +1,158 @@
+"""TD-MPC's settings. The defaults are those of FOWM on xArm."""
+
+from collections.abc import Callable
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, model_validator
+
+from rlplatform.algorithms.tdmpc.schedule import Schedule, parse
+from rlplatform.config.base import Config, Section, setting
+from rlplatform.envs.config import EnvConfig
+
+
+def _within(low: float, high: float) -> Callable[[object], object]:
+    def check(schedule: object) -> object:
+        if not isinstance(schedule, int | float | str):
+            raise ValueError("use a number, or a schedule such as linear(0.5, 0.05, 25000)")
+        if not all(low <= end <= high for end in parse(schedule)[:2]):
+            raise ValueError(f"it should stay between {low} and {high}")
+        return schedule
+
+    return check
+
+
+def _scale(value: object) -> object:
+    if value != "auto" and not (isinstance(value, int | float) and value > 0):
+        raise ValueError("use a number above 0, or auto")
+    return value
+
+
+Std = Annotated[Schedule, BeforeValidator(_within(0, 2))]
+Horizon = Annotated[Schedule, BeforeValidator(_within(1, 100))]
+Fraction = Annotated[Schedule, BeforeValidator(_within(0, 1))]
+Scale = Annotated[float | Literal["auto"], BeforeValidator(_scale)]
+
+
+class ModelConfig(Section):
+    latent: int = setting(50, "Width L of the latent state.", ge=2, le=8192)
+    hidden: int = setting(512, "Width M of the hidden layers.", ge=2, le=8192)
+    encoder_hidden: int = setting(256, "Width of the state encoder's hidden layer.", ge=1, le=8192)
+    q_count: int = setting(5, "Members of the Q ensemble.", ge=2, le=64)
+    layer_norm: bool = setting(
+        True,
+        "FOWM's networks, with LayerNorm, Mish and latents in (0, 1). "
+        "Otherwise the original's, with ELU and unbounded latents.",
+    )
+    normalize_states: bool = setting(
+        False, "Standardise states by the mean and deviation of the data before the first update."
+    )
+    image_size: int | None = setting(
+        None, "Shrink images until their longer side has this many pixels.", ge=8
+    )
+    frames: int = setting(1, "Images are stacked over this many decisions.", ge=1, le=16)
+
+
+class PlannerConfig(Section):
+    enabled: bool = setting(True, "Plan. Otherwise act from the policy alone.", resume="tunable")
+    horizon: Horizon | None = setting(
+        None,
+        "Decisions planned ahead, rounded down; a schedule. By default, `horizon`.",
+        resume="tunable",
+    )
+    iterations: int = setting(6, "Rounds of refinement.", resume="tunable", ge=1, le=100)
+    samples: int = setting(512, "Gaussian sequences N a round.", resume="tunable", ge=1, le=100_000)
+    policy_samples: int = setting(
+        51, "Sequences from the policy, added to those.", resume="tunable", ge=0, le=100_000
+    )
+    elites: int = setting(50, "The best K sequences, which are refitted.", resume="tunable", ge=1)
+    temperature: float = setting(
+        0.5, "Elites are weighted by softmax(temperature × score).", resume="tunable", ge=0
+    )
+    momentum: float = setting(
+        0.1, "Share of the old mean that a round keeps.", resume="tunable", ge=0, lt=1
+    )
+    min_std: Std = setting(
+        0.05,
+        "Floor of the sampling deviation, and so of exploration noise; a schedule.",
+        resume="tunable",
+    )
+    uncertainty: float = setting(
+        1.0, "Penalty λ on the deviation of the Q ensemble.", resume="tunable", ge=0
+    )
+
+    @model_validator(mode="after")
+    def _enough_candidates(self) -> Self:
+        if self.elites > self.samples + self.policy_samples:
+            raise ValueError(
+                f"planner.elites is {self.elites}, more than planner.samples and "
+                f"planner.policy_samples together ({self.samples + self.policy_samples}). Lower it"
+            )
+        return self
+
+
+class LossConfig(Section):
+    consistency: float = setting(20.0, "Weight c of latent consistency.", resume="tunable", ge=0)
+    reward: float = setting(0.5, "Weight of the reward loss.", resume="tunable", ge=0)
+    value: float = setting(0.1, "Weight of the Q and V losses.", resume="tunable", ge=0)
+    rho: float = setting(0.5, "Step t of a window weighs ρᵗ.", resume="tunable", gt=0, le=1)
+    expectile: Fraction = setting(
+        0.9, "Expectile κ of Q that V learns; a schedule. FOWM only.", resume="tunable"
+    )
+    advantage_scale: float = setting(
+        3.0, "The policy's data weighs exp(β·advantage). FOWM only.", resume="tunable", ge=0
+    )
+
+
+class ReplayConfig(Section):
+    capacity: int = setting(
+        100_000, "Observations held: one for each decision, and one more an episode.", ge=32
+    )
+    alpha: float = setting(
+        0.6, "Windows are drawn by priority^α, so 0 is uniform.", resume="tunable", ge=0, le=1
+    )
+    beta: float = setting(0.4, "Exponent of the importance weights.", resume="tunable", ge=0, le=1)
+
+
+class TDMPCConfig(Config):
+    env: EnvConfig
+    envs_per_worker: int = setting(
+        1, "Episodes that each collector plays side by side.", resume="tunable", ge=1, le=1024
+    )
+    collector_device: Literal["learner", "cpu"] = setting(
+        "learner", "Whether collectors plan on `device` or on the CPU.", resume="operational"
+    )
+    eval_episodes: int = setting(20, "Episodes an evaluation.", resume="operational", ge=1)
+    eval_video: bool = setting(
+        True, "Film one episode of each evaluation, if it can be rendered.", resume="operational"
+    )
+    variant: Literal["fowm", "original"] = setting(
+        "fowm", "Whose TD target and policy loss: FOWM's, or the original TD-MPC's."
+    )
+    horizon: int = setting(5, "Decisions H in a training window.", ge=1, le=100)
+    discount: float = setting(0.9, "γ, per decision.", resume="tunable", ge=0, le=1)
+    reward_scale: Scale = setting(
+        1.0,
+        "Rewards are learned times this; reports stay unscaled. `auto` brings those seen before "
+        "the first update to a root mean square of 1, with none above 5.",
+    )
+    warmup_steps: int = setting(
+        0, "Steps of random actions first. The updates that they earn follow at once.", ge=0
+    )
+    utd: float = setting(1.0, "Updates for each decision collected.", resume="tunable", ge=0)
+    batch_size: int = setting(256, "Windows an update.", resume="tunable", ge=1, le=65_536)
+    lr: float = setting(3e-4, "Learning rate of both Adams.", resume="tunable", gt=0)
+    grad_clip: float = setting(10.0, "Largest norm of a gradient.", resume="tunable", gt=0)
+    ema_rate: float = setting(
+        0.01, "How far target networks move to the online ones.", resume="tunable", gt=0, le=1
+    )
+    ema_every: int = setting(2, "Updates between those moves.", resume="tunable", ge=1)
+    policy_std: float = setting(
+        0.05, "Noise σ on the policy's actions, cut off at ±0.3.", resume="tunable", ge=0
+    )
+    shift: bool = setting(
+        True, "In training, move images at random by up to 1/21 of their side.", resume="tunable"
+    )
+    model: ModelConfig = ModelConfig()
+    planner: PlannerConfig = PlannerConfig()
+    loss: LossConfig = LossConfig()
+    replay: ReplayConfig = ReplayConfig()

@@ -1,0 +1,127 @@
+"""Model-predictive path integral planning in the latent space, for B environments at once.
+
+It draws nothing itself: each environment's randomness comes in as one row of standard normal
+noise. H is the horizon, N and P the Gaussian and the policy's sequences, K the elites.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+import torch
+from einops import rearrange
+from torch import Tensor
+from torch.nn import functional as F
+
+from rlplatform.algorithms.tdmpc.model import WorldModel
+
+if TYPE_CHECKING:
+    from rlplatform.algorithms.tdmpc.config import TDMPCConfig
+
+MAX_STD = 2.0
+
+
+def noise_shapes(config: TDMPCConfig, horizon: int, actions: int) -> dict[str, tuple[int, ...]]:
+    """What one environment's row of noise is cut into."""
+    planner, H, A = config.planner, horizon, actions
+    rounds, N, P = planner.iterations, planner.samples, planner.policy_samples
+    return {
+        "policy": (H, P, A),
+        "samples": (rounds, H, N, A),
+        "last_action": (rounds, N + P, A),
+        "pair": (rounds, config.model.q_count),
+        "elite": (1,),
+        "explore": (A,),
+    }
+
+
+def score(
+    model: WorldModel,
+    config: TDMPCConfig,
+    z: Tensor,
+    actions: Tensor,
+    last_action_noise: Tensor,
+    pair: Tensor,
+) -> Tensor:
+    """G = Σₜ γᵗ(R − λu) + γᴴ(Q⁻ − λu), where u is the deviation of the Q ensemble.
+
+    Args:
+        z: [B, L]. actions: [B, H, N, A]. last_action_noise: [B, N, A].
+        pair: [B, 2], the members whose minimum is Q⁻.
+
+    Returns:
+        [B, N].
+    """
+    penalty, H, N = config.planner.uncertainty, actions.shape[1], actions.shape[2]
+    z = z[:, None].expand(-1, N, -1)
+    G = torch.zeros_like(z[..., 0])
+    for t in range(H):
+        next_z, reward = model.next(z, actions[:, t])
+        if penalty:
+            reward = reward - penalty * model.q(z, actions[:, t]).std(0)
+        G = G + config.discount**t * reward
+        z = next_z
+    q = model.q(z, model.pi(z, config.policy_std * last_action_noise))  # [E, B, N]
+    value = q.gather(0, pair.T[..., None].expand(-1, -1, N)).amin(0)
+    if penalty:
+        value = value - penalty * q.std(0)
+    return G + config.discount**H * value
+
+
+def plan(
+    model: WorldModel,
+    config: TDMPCConfig,
+    z: Tensor,
+    mean: Tensor,
+    min_std: float,
+    noise: Tensor,
+    explore: bool,
+) -> tuple[Tensor, Tensor]:
+    """The action [B, A] for latents [B, L], and the final mean, from the starting one [B, H, A]."""
+    planner, (_, H, A) = config.planner, mean.shape
+    eps = _cut(noise, noise_shapes(config, H, A))
+
+    guesses, state = [], z[:, None].expand(-1, planner.policy_samples, -1)
+    for t in range(H):
+        guesses.append(model.pi(state, config.policy_std * eps["policy"][:, t]))
+        if t < H - 1:
+            state = model.dynamics(torch.cat([state, guesses[-1]], -1))
+    from_policy = torch.stack(guesses, 1)  # [B, H, P, A]
+
+    std = torch.full_like(mean, MAX_STD)
+    for i in range(planner.iterations):
+        sampled = (mean[:, :, None] + std[:, :, None] * eps["samples"][:, i]).clamp(-1.0, 1.0)
+        actions = torch.cat([sampled, from_policy], 2)
+        pair = eps["pair"][:, i].topk(2).indices
+        G = score(model, config, z, actions, eps["last_action"][:, i], pair)
+        G = G.nan_to_num(nan=-1e30, posinf=-1e30, neginf=-1e30)  # A broken score ranks last.
+
+        best, index = G.topk(planner.elites)
+        elites = actions.gather(2, rearrange(index, "b k -> b 1 k 1").expand(-1, H, -1, A))
+        weight = (planner.temperature * best).softmax(1)  # [B, K]
+        w = rearrange(weight, "b k -> b 1 k 1")
+        centre = (w * elites).sum(2)
+        std = (w * (elites - centre[:, :, None]) ** 2).sum(2).sqrt().clamp(min_std, MAX_STD)
+        mean = planner.momentum * mean + (1 - planner.momentum) * centre
+
+    # One elite, drawn by weight: Φ turns the normal draw into a uniform one.
+    uniform = 0.5 * (1 + torch.erf(eps["elite"] / 2**0.5))
+    drawn = (weight.cumsum(1) < uniform).sum(1).clamp(max=planner.elites - 1)
+    action = elites[:, 0].gather(1, drawn[:, None, None].expand(-1, 1, A))[:, 0]
+    if explore:
+        action = (action + std[:, 0] * eps["explore"]).clamp(-1.0, 1.0)
+    return action, mean
+
+
+def warm_start(previous: Tensor, horizon: int) -> Tensor:
+    """The last plan's mean [B, any, A], one step on, cut or padded with zeros to `horizon`."""
+    return F.pad(previous[:, 1:], (0, 0, 0, horizon))[:, :horizon]
+
+
+def _cut(noise: Tensor, shapes: dict[str, tuple[int, ...]]) -> dict[str, Tensor]:
+    parts, start = {}, 0
+    for name, shape in shapes.items():
+        stop = start + math.prod(shape)
+        parts[name], start = noise[:, start:stop].reshape(noise.shape[0], *shape), stop
+    return parts

@@ -1,0 +1,33 @@
+"""A run's learning curve."""
+
+import io
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+
+def learning_curve(rows: Sequence[dict[str, Any]], metric: str, title: str) -> bytes:
+    """A PNG of `metric` against steps, over its training twin if the run logs one."""
+    from matplotlib.figure import Figure  # Not pyplot, which would pick a display.
+
+    figure = Figure(figsize=(7, 4), dpi=120, layout="constrained")
+    axes = figure.subplots()
+    styles: dict[str, dict[str, Any]] = {
+        metric.replace("eval/", "train/", 1): {"color": "0.7", "linewidth": 1},
+        metric: {"color": "tab:blue", "marker": "o", "markersize": 4},
+    }
+    for name, style in styles.items():
+        if points := [(row["step"], row[name]) for row in rows if row.get(name) is not None]:
+            axes.plot(*zip(*points, strict=True), label=_literal(name), **style)
+    axes.set(title=_literal(title), xlabel="step", ylabel=_literal(metric.rpartition("/")[2]))
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+    picture = io.BytesIO()
+    with warnings.catch_warnings(action="ignore"):  # no lines to name, or a glyph the font lacks
+        axes.legend(frameon=False)
+        figure.savefig(picture, format="png")
+    return picture.getvalue()
+
+
+def _literal(text: str) -> str:
+    return text.replace("$", r"\$")

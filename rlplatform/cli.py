@@ -1,0 +1,196 @@
+"""The `rlplatform` command. Each command imports what it needs, so that help is instant."""
+
+import argparse
+import json
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from rlplatform import __version__
+from rlplatform.errors import InputError
+
+if TYPE_CHECKING:
+    from rlplatform.launch import Plan
+
+# What a command prints: as JSON, as text, and its exit status.
+Answer = tuple[dict[str, Any], str, int]
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    try:
+        arguments = _parse(argv)
+        with _stdout_to_stderr():
+            data, text, status = arguments.command(arguments)
+        if output := json.dumps(data) if arguments.json else text:
+            print(output, flush=True)
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        status = 2
+    except KeyboardInterrupt:
+        status = 128 + signal.SIGINT
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        status = 1
+    except Exception:
+        traceback.print_exc()
+        status = 1
+    sys.exit(status)
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="rlplatform",
+        description="Robot-learning experiments on Ray. Try: rlplatform run tdmpc-pendulum",
+    )
+    parser.add_argument("--version", action="version", version=f"rlplatform {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def add(name: str, function: Any, summary: str, target: str = "") -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.set_defaults(command=function, json=False)
+        if target:
+            metavar, _, meaning = target.partition(": ")
+            command.add_argument("target", metavar=metavar, help=meaning)
+            command.add_argument(
+                "overrides", metavar="KEY=VALUE", nargs="*", default=[], help="such as seed=1"
+            )
+        if name != "ui":
+            command.add_argument("--json", action="store_true", help="print one JSON object")
+        return command
+
+    run = add("run", _run, "Train, or continue the run of that name.", "CONFIG: preset or YAML")
+    resume = add("resume", _resume, "Continue a run.", "RUN: a run's folder")
+    for command in (run, resume):
+        command.add_argument(
+            "--dry-run", action="store_true", help="check and print the config, and train nothing"
+        )
+    evaluate = add("eval", _eval, "Score the best checkpoint afresh.", "RUN: a run's folder")
+    evaluate.add_argument("--episodes", type=int, metavar="N", help="how many episodes to average")
+    ls = add("ls", _ls, "List runs.")
+    add("presets", _presets, "List the named configs.")
+    ui = add("ui", _ui, "Serve MLflow's pages for the runs, on this machine only.")
+    for command in (ls, ui):
+        command.add_argument(
+            "storage", metavar="STORAGE", nargs="?", default="runs", help="default: runs"
+        )
+    ui.add_argument("--port", type=int, default=5000, help="default: 5000")
+
+    # Argparse loses the positional arguments that follow a flag.
+    arguments, rest = parser.parse_known_args(argv)
+    if unknown := [word for word in rest if word.startswith("-") or "overrides" not in arguments]:
+        raise InputError(
+            f"Unknown argument {unknown[0]}. Settings are written KEY=VALUE, as in steps=1000; "
+            "--help lists the flags."
+        )
+    if rest:
+        arguments.overrides += rest
+    return arguments
+
+
+def _overrides(arguments: argparse.Namespace) -> dict[str, Any]:
+    """A key given twice takes its last value, so that a script's arguments can be overridden."""
+    from rlplatform.config.text import parse_override
+
+    return dict(map(parse_override, arguments.overrides))
+
+
+def _run(arguments: argparse.Namespace) -> Answer:
+    from rlplatform.config.request import resolve
+
+    request = resolve(arguments.target, _overrides(arguments))
+    from rlplatform.launch import plan_run
+
+    return _carry_out(plan_run(request), arguments.dry_run, named=request.config.name is not None)
+
+
+def _resume(arguments: argparse.Namespace) -> Answer:
+    from rlplatform.launch import plan_resume
+
+    return _carry_out(plan_resume(arguments.target, _overrides(arguments)), arguments.dry_run)
+
+
+def _carry_out(plan: "Plan", dry_run: bool, named: bool = True) -> Answer:
+    from rlplatform.console import logging_to_console
+    from rlplatform.stopping import Stop
+
+    with logging_to_console() as log_file:
+        if dry_run:
+            return _dry_run(plan, named)
+        from rlplatform.training import execute
+
+        result = execute(plan, stop := Stop(), log_file)
+    stopped = 128 + (stop.signal or signal.SIGINT)
+    return asdict(result), "", stopped if result.status == "stopped" else 0
+
+
+def _dry_run(plan: "Plan", named: bool) -> Answer:
+    from rlplatform import catalog
+    from rlplatform.config.text import dump
+    from rlplatform.launch import check
+    from rlplatform.runtime.devices import choose_device
+
+    check(plan)
+    config = plan.config.model_dump(mode="json") | ({} if named else {"name": None})
+    needed = catalog.experiment_class(plan.config.experiment).resources(plan.config)
+    device = str(choose_device(plan.config.device))
+    resources = {"device": device, "threads": plan.config.threads, **asdict(needed)}
+    text = dump(config) + (
+        f"# Resources: the learner runs on {device}, with {plan.config.threads} CPU thread(s). "
+        f"Workers reserve {needed.cpus:g} CPU(s) and {needed.gpus:g} GPU(s)."
+    )
+    return {"config": config, "resources": resources}, text, 0
+
+
+def _eval(arguments: argparse.Namespace) -> Answer:
+    from rlplatform.console import logging_to_console, number
+    from rlplatform.trained import evaluate
+
+    overrides = _overrides(arguments)
+    if arguments.episodes is not None:
+        overrides["eval_episodes"] = arguments.episodes
+    with logging_to_console():
+        result = evaluate(arguments.target, overrides)
+    lines = [f"{key}: {number(value)}" for key, value in result.metrics.items()]
+    return asdict(result), "\n".join([f"Best checkpoint, step {result.step}", *lines]), 0
+
+
+def _ls(arguments: argparse.Namespace) -> Answer:
+    from rlplatform.runs.listing import as_table, list_runs
+
+    runs = list_runs(arguments.storage.removeprefix("storage="))
+    return {"runs": runs}, as_table(runs) if runs else "No runs yet.", 0
+
+
+def _presets(arguments: argparse.Namespace) -> Answer:
+    from rlplatform.config import presets
+
+    found = {name: presets.summary(name) for name in presets.names()}
+    width = max(map(len, found))
+    return {"presets": found}, "\n".join(f"{k:{width}}  {v}" for k, v in found.items()), 0
+
+
+def _ui(arguments: argparse.Namespace) -> Answer:
+    from rlplatform.runs.ui import serve
+
+    return {}, "", serve(arguments.storage.removeprefix("storage="), arguments.port)
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Keep what simulators and users' code print out of the command's own answer."""
+    sys.stdout.flush()
+    real = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        if "ctypes" in sys.modules:  # Compiled code may have printed into the C library's buffer.
+            sys.modules["ctypes"].CDLL(None).fflush(None)
+        os.dup2(real, 1)
+        os.close(real)

@@ -1,0 +1,192 @@
+"""The settings that every experiment has."""
+
+import re
+from collections.abc import Iterator
+from types import UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic.fields import FieldInfo
+
+OnResume = Literal["fixed", "tunable", "operational"]
+RESERVED_NAMES = ("mlflow.db", "mlartifacts")  # MLflow's files in STORAGE
+
+
+def setting(
+    default: Any,
+    description: str,
+    *,
+    resume: OnResume = "fixed",
+    path: bool = False,
+    **limits: Any,
+) -> Any:
+    """Declare a field of a config.
+
+    Args:
+        default: The default value, or `...` if the user has to give one.
+        description: What it sets, with its unit.
+        resume: What a continued run does if the value has changed. A `fixed` setting is
+            refused, a `tunable` one is recorded with its step, an `operational` one just applies.
+        path: The value is a path. In a file, it is relative to that file.
+        limits: Pydantic's constraints, such as `gt=0`.
+    """
+    extra: dict[str, Any] = {"resume": resume, "path": path}
+    return Field(default, description=description, json_schema_extra=extra, **limits)
+
+
+class Section(BaseModel):
+    """A group of settings."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Tracking(Section):
+    uri: str | None = setting(
+        None,
+        "Where MLflow keeps its copy: a server's `http(s)://` address, `sqlite:///FILE`, or "
+        "`off`. By default, `mlflow.db` in `storage`.",
+        resume="operational",
+    )
+    experiment: str = setting(
+        "rlplatform",
+        "The MLflow experiment that a new run is filed under.",
+        resume="operational",
+        min_length=1,
+        max_length=200,
+    )
+
+    @field_validator("uri", mode="before")
+    @classmethod
+    def _known_scheme(cls, uri: object) -> object:
+        if uri is False or str(uri).lower() in ("off", "false"):
+            return "off"
+        if isinstance(uri, str) and re.match(r"\w+://[^/]*@", uri):
+            raise ValueError(
+                "a password here would be stored with the run. "
+                "Set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD instead"
+            )
+        if isinstance(uri, str) and not re.match(r"https?://[^/\s]|sqlite:///.", uri):
+            raise ValueError("use http://HOST:PORT, https://HOST, sqlite:///FILE or off")
+        return uri
+
+
+class Config(Section):
+    """The settings that every experiment has. Subclass it to add your own."""
+
+    experiment: str = setting(..., "What to train: `tdmpc`, or your own as `package.module:Class`.")
+    name: str | None = setting(
+        None,
+        "The run's folder in `storage`. Repeating a name continues that run. "
+        "With none, each call starts a new run.",
+        resume="operational",
+    )
+    storage: str = setting(
+        "runs", "The folder that holds runs.", resume="operational", path=True, min_length=1
+    )
+    seed: int = setting(0, "Every random draw follows from it.", ge=0)
+    steps: int = setting(
+        10_000,
+        "The budget. In RL, calls of the environment's own `step`; elsewhere, updates.",
+        resume="operational",
+        ge=0,
+    )
+    init_from: str | None = setting(
+        None, "A run whose best weights this one starts from.", path=True, min_length=1
+    )
+    runtime: Literal["ray", "local"] = setting(
+        "ray", "Whether workers are Ray actors, or objects in this process.", resume="operational"
+    )
+    workers: int = setting(1, "Collector actors.", resume="operational", ge=1, le=1024)
+    device: str = setting(
+        "auto",
+        "`cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes CUDA if there is one, or else the CPU.",
+        resume="operational",
+    )
+    threads: int = setting(
+        1, "Torch's CPU threads in each process.", resume="operational", ge=1, le=1024
+    )
+    log_every: int = setting(100, "Steps between rows of metrics.", resume="operational", ge=1)
+    eval_every: int = setting(1000, "Steps between evaluations.", resume="operational", ge=1)
+    checkpoint_every: int = setting(1000, "Steps between checkpoints.", resume="operational", ge=1)
+    checkpoint_seconds: float = setting(
+        600.0, "Also checkpoint after this many seconds without one.", resume="operational", gt=0
+    )
+    keep_checkpoints: int = setting(
+        3, "How many of the latest checkpoints stay, beside the best.", resume="operational", ge=2
+    )
+    tracking: Tracking = Tracking()
+
+    @field_validator("name")
+    @classmethod
+    def _one_folder(cls, name: str | None) -> str | None:
+        if name is None:
+            return None
+        if not name or name != name.strip() or len(name.encode(errors="replace")) > 200:
+            raise ValueError("use 1 to 200 bytes, with no space at either end")
+        if name.startswith(".") or "/" in name or "\\" in name or not name.isprintable():
+            raise ValueError(
+                "it names one folder, so leave out slashes, control characters and a leading dot. "
+                "`storage` sets where that folder goes"
+            )
+        if name.startswith(RESERVED_NAMES):
+            raise ValueError("MLflow's files have that name. Choose another")
+        return name
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, device: str) -> str:
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]{1,2})?", device.lower()):
+            raise ValueError("use auto, cpu, cuda, cuda:N or mps")
+        return device.lower()
+
+
+def section_of(field: FieldInfo) -> type[BaseModel] | None:
+    """The model of a field that is a group of settings."""
+    kind = field.annotation
+    is_model = get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, BaseModel)
+    return kind if is_model else None
+
+
+def leaves(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every setting of a model, by dotted key."""
+    for name, field in model.model_fields.items():
+        if section := section_of(field):
+            yield from leaves(section, f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+def flatten(model: type[BaseModel], tree: dict[str, Any]) -> dict[str, Any]:
+    """The values that `tree` has for the model's settings, by dotted key."""
+    flat = {}
+    for name, field in model.model_fields.items():
+        section = section_of(field)
+        if section and isinstance(tree.get(name), dict):
+            flat |= {f"{name}.{key}": value for key, value in flatten(section, tree[name]).items()}
+        elif name in tree:
+            flat[name] = tree[name]
+    return flat
+
+
+def accepted_types(annotation: Any) -> set[Any]:
+    """The plain types that an annotation admits."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        return accepted_types(arguments[0])
+    if origin is Literal:
+        return {type(argument) for argument in arguments}
+    if origin in (Union, UnionType):
+        return set().union(*map(accepted_types, arguments))
+    return {origin or annotation}
+
+
+def on_resume(field: FieldInfo) -> OnResume:
+    return _extra(field).get("resume", "fixed")
+
+
+def is_path(field: FieldInfo) -> bool:
+    return _extra(field).get("path", False)
+
+
+def _extra(field: FieldInfo) -> dict[str, Any]:
+    return field.json_schema_extra if isinstance(field.json_schema_extra, dict) else {}

@@ -1,0 +1,81 @@
+"""What a command asks for: a preset, a file and overrides, laid over each other in that order."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from rlplatform import catalog
+from rlplatform.config import presets
+from rlplatform.config.base import Config
+from rlplatform.config.settings import Settings, merge, read_layer, validate
+from rlplatform.config.text import read_file, untyped
+from rlplatform.errors import InputError, brief, suggest
+
+Source = str | os.PathLike[str] | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Request:
+    config: Config
+    preset: str | None
+    given: list[str]  # the keys that the user set, as opposed to the preset or the defaults
+
+
+def resolve(source: Source, overrides: Mapping[str, Any]) -> Request:
+    """Check a config: a preset's name, a YAML file, or a mapping shaped like such a file."""
+    tree, file = _open(source)
+    overrides = dict(overrides)
+    preset = untyped(overrides.pop("preset", tree.pop("preset", None)))
+    inherited = presets.layers(str(preset)) if preset is not None else []
+    model = _model([*inherited, tree, overrides], file)
+
+    here = Path.cwd()
+    try:
+        own = read_layer(model, tree, file.absolute().parent if file else here)
+    except InputError as error:
+        raise InputError(f"{file}: {error}" if file else str(error)) from None
+    own = merge(own, read_layer(model, overrides, here))
+    defaults = read_layer(model, {"storage": model.model_fields["storage"].default}, here)
+    below: Settings = reduce(merge, [read_layer(model, t, here) for t in inherited], defaults)
+    return Request(validate(model, merge(below, own)), preset, sorted(own))
+
+
+def _open(source: Source) -> tuple[dict[str, Any], Path | None]:
+    if isinstance(source, Mapping):
+        return dict(source), None
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(
+            f"The config is {brief(source)}. Give a preset's name, a YAML file or a dict."
+        )
+    if source in presets.names():
+        return {"preset": source}, None
+    path = Path(source).expanduser()
+    if os.path.isdir(path):  # noqa: PTH112 (never raises)
+        raise InputError(
+            f"{path} is a folder. Give a YAML file or a preset's name, "
+            "or continue a run with `rlplatform resume FOLDER`."
+        )
+    if not os.path.exists(path):  # noqa: PTH110 (never raises)
+        raise InputError(
+            f"There is no file or preset {brief(str(source))}."
+            f"{suggest(str(source), presets.names())} `rlplatform presets` lists the presets."
+        )
+    return read_file(path), path
+
+
+def _model(trees: list[dict[str, Any]], file: Path | None) -> type[Config]:
+    for tree in reversed(trees):
+        if isinstance(named := tree.get("experiment"), type):
+            tree["experiment"] = f"{named.__module__}:{named.__qualname__}"
+        if named is not None:
+            return catalog.config_class(str(tree["experiment"]))
+    keys = [str(key) for tree in trees for key in tree]
+    near = [key for key in keys if suggest(key, ["preset", "experiment"])]
+    found = f" It has {brief(near[0])}: check the spelling." if near else ""
+    raise InputError(
+        f"{file or 'The config'} does not say what to train.{found} "
+        "Add `preset: NAME` or `experiment: NAME`."
+    )

@@ -1,0 +1,146 @@
+"""From loosely typed trees to a checked config, with errors that a user can act on.
+
+In between, settings are a flat mapping from dotted key to value.
+"""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from types import NoneType
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+
+from rlplatform.config.base import Config, accepted_types, is_path, leaves
+from rlplatform.config.text import MAX_DEPTH, Plain, untyped
+from rlplatform.errors import InputError, brief, suggest
+
+Settings = dict[str, Any]
+
+
+def read_layer(model: type[Config], tree: Mapping[str, Any], beside: Path) -> Settings:
+    """Check the keys of one file or one set of overrides, and give its values their types.
+
+    Keys may be nested, dotted, or both. Relative paths are taken from the folder `beside`.
+    """
+    fields = dict(leaves(model))
+    layer: Settings = {}
+    seen: set[str] = set()
+    for key, value in _walk(tree, fields, prefix=""):
+        if key in seen:
+            raise InputError(f"{key} is set twice. Keep one of the two.")
+        seen.add(key)
+        owner = key if key in fields else _mapping_that_holds(key, fields)
+        inner = key.removeprefix(owner).split(".")[1:]
+        value = untyped(value) if inner else _typed(key, value, fields[key], beside)
+        for part in reversed(inner):
+            value = {part: value}
+        layer = merge(layer, {owner: value})
+    return layer
+
+
+def merge(below: Settings, above: Settings) -> Settings:
+    """`above` laid over `below`. Mappings such as `env.kwargs` merge by key; `{}` empties one."""
+    merged = dict(below)
+    for key, value in above.items():
+        both = value and isinstance(value, dict) and isinstance(below.get(key), dict)
+        merged[key] = merge(below[key], value) if both else value
+    return merged
+
+
+def validate(model: type[Config], settings: Settings) -> Config:
+    tree = _empty_sections(model)
+    for key, value in settings.items():
+        *sections, name = key.split(".")
+        branch = tree
+        for section in sections:
+            branch = branch.setdefault(section, {})
+        branch[name] = value
+    try:
+        return model.model_validate(tree)
+    except ValidationError as error:
+        fields = dict(leaves(model))
+        problems = dict(_explain(detail, fields) for detail in error.errors())
+        raise InputError("\n".join(problems.values())) from None
+
+
+def _empty_sections(model: type[BaseModel]) -> dict[str, Any]:
+    """With these in place, a missing value is reported as `env.id` and not as `env`."""
+    required = (key.split(".") for key, field in leaves(model) if field.is_required())
+    return {parts[0]: {} for parts in required if len(parts) > 1}
+
+
+def _walk(
+    tree: Mapping[str, Any], fields: dict[str, FieldInfo], prefix: str
+) -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items():
+        key = f"{prefix}{name}"
+        children = [known for known in fields if known.startswith(f"{key}.")]
+        if not children:
+            yield key, value
+        elif isinstance(value, Mapping):
+            yield from _walk(value, fields, f"{key}.")
+        elif untyped(value) is not None:  # A heading with nothing under it sets nothing.
+            raise InputError(
+                f"{key} is a group of settings, but it was given {brief(untyped(value))}. "
+                f"Set one of {', '.join(children)}."
+            )
+
+
+def _mapping_that_holds(key: str, fields: dict[str, FieldInfo]) -> str:
+    for known, field in fields.items():
+        if key.startswith(f"{known}.") and dict in accepted_types(field.annotation):
+            if key.count(".") > MAX_DEPTH:
+                raise InputError(f"{known} nests more than {MAX_DEPTH} levels deep. Flatten it.")
+            return known
+    last = key.rpartition(".")[2]
+    elsewhere = [known for known in fields if known.rpartition(".")[2] == last]
+    groups = {known.rpartition(".")[0] for known in fields} - {""}
+    hint = f" Did you mean {elsewhere[0]}?" if elsewhere else suggest(key, [*fields, *groups])
+    raise InputError(
+        f"Unknown setting {brief(key)}.{hint} "
+        "`rlplatform run CONFIG --dry-run` lists the settings there are."
+    )
+
+
+def _typed(key: str, value: Any, field: FieldInfo, beside: Path) -> Any:
+    types = accepted_types(field.annotation)
+    natural = untyped(value)
+    if isinstance(value, Plain) and types <= {str, Path, NoneType}:
+        natural = None if natural is None and NoneType in types else str(value)
+    if natural is None and types in ({dict}, {list}):
+        return types.pop()()
+    if isinstance(natural, bool) and types & {int, float} and bool not in types:
+        raise InputError(f"{key} is {str(natural).lower()}, but it has to be a number.")
+    if not (isinstance(natural, str) and natural):
+        return natural
+    if key == "tracking.uri" and natural.startswith("sqlite:///"):
+        return "sqlite:///" + _absolute(natural.removeprefix("sqlite:///"), beside)
+    return _absolute(natural, beside) if is_path(field) and "://" not in natural else natural
+
+
+def _absolute(path: str, beside: Path) -> str:
+    if path.startswith((".\\", "..\\")):  # as typed on Windows
+        path = path.replace("\\", "/")
+    return os.path.normpath(beside / os.path.expanduser(path))  # noqa: PTH111 (never raises)
+
+
+def _explain(detail: Mapping[str, Any], fields: dict[str, FieldInfo]) -> tuple[str, str]:
+    """One of pydantic's complaints, as its key and a sentence."""
+    location = ".".join(map(str, detail["loc"]))
+    key = next((known for known in fields if f"{location}.".startswith(f"{known}.")), None)
+    reason = detail["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    if key is None:  # A check of several settings, which names them itself.
+        return location, f"{reason}."
+    if detail["type"] == "missing" and location == key:
+        return key, f"{key} is not set. Add {key}=VALUE. {fields[key].description or ''}".strip()
+    if detail["type"] == "extra_forbidden":
+        return key, f"{location} is not a setting. {key}: {fields[key].description}"
+    if detail["type"] == "missing":
+        return key, f"{location} is not set. {key}: {fields[key].description}"
+    if detail["type"] == "invalid-json-value":
+        reason = "it should hold only text, numbers, lists and mappings"
+    secret = key == "tracking.uri" and "@" in str(detail["input"])
+    value = "an address with a password" if secret else brief(detail["input"])
+    return key, f"{key} is {value}: {reason[0].lower()}{reason[1:]}."

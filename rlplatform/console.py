@@ -1,0 +1,108 @@
+"""What a user sees while a run trains. It all goes to standard error, and to `log.txt`."""
+
+import logging
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any, Self
+
+if TYPE_CHECKING:
+    from rlplatform.runs.store import Store
+
+log = logging.getLogger("rlplatform")
+FILE_ONLY = {"file_only": True}  # as `extra=` of a record that the screen does not need
+
+
+class _Screen(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        if not getattr(record, "file_only", False):
+            prefix = "warning: " if record.levelno == logging.WARNING else ""
+            with suppress(OSError):  # A closed terminal is no reason to lose a run.
+                tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+
+
+class LogFile(logging.Handler):
+    """Holds records back until the run is claimed, and from then on adds them to `log.txt`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        self.run: Store | None = None
+        self._held = ""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._held += self.format(record) + "\n"
+        if self.run is not None:
+            with suppress(OSError):
+                self.run.append("log.txt", self._held.encode(errors="backslashreplace"))
+                self._held = ""
+
+
+@contextmanager
+def logging_to_console() -> Iterator[LogFile]:
+    handlers = (_Screen(), file := LogFile())
+    level, propagate = log.level, log.propagate
+    log.setLevel(level or logging.INFO)
+    log.propagate = False
+    for handler in handlers:
+        log.addHandler(handler)
+    try:
+        yield file
+    finally:
+        for handler in handlers:
+            log.removeHandler(handler)
+        log.setLevel(level)
+        log.propagate = propagate
+
+
+class Progress:
+    """A bar on a terminal or in a notebook, and plain lines elsewhere."""
+
+    def __init__(self, step: int, steps: int, metric: str) -> None:
+        from tqdm import tqdm
+
+        self._steps, self._metric = steps, metric
+        self._latest: dict[str, str] = {}
+        self._printed_at = time.monotonic()
+        self._interactive = sys.stderr.isatty() or "ipykernel" in sys.modules
+        self._bar = tqdm(
+            initial=min(step, steps),
+            total=steps,
+            unit="step",
+            file=sys.stderr,
+            dynamic_ncols=True,
+            disable=not self._interactive,
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._bar.close()
+
+    def reach(self, step: int) -> None:
+        self._bar.update(min(step, self._steps) - self._bar.n)
+
+    def show(self, row: dict[str, Any]) -> None:
+        wanted = ("train/return", "train/loss", self._metric)
+        shown = {key: number(row[key]) for key in wanted if key in row}
+        self._latest |= shown
+        brief = [key for key in self._latest if key != "train/loss"]
+        self._bar.set_postfix({key: self._latest[key] for key in brief})
+        figures = "".join(f"  {key} {value}" for key, value in shown.items())
+        worth_a_line = self._metric in row or time.monotonic() - self._printed_at > 5
+        if worth_a_line:
+            self._printed_at = time.monotonic()
+        log.info(
+            f"step {row['step']}/{self._steps}  {row['seconds']:.0f} s{figures}",
+            extra=None if worth_a_line and not self._interactive else FILE_ONLY,
+        )
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "n/a"
+    return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4g}"

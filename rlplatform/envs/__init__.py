@@ -1,0 +1,1 @@
+"""Gymnasium environments: construction, spaces and rollouts."""

@@ -1,0 +1,74 @@
+"""Reading Gymnasium's spaces, and refusing those that the agents cannot use."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from rlplatform.data.spaces import Input, Spaces
+from rlplatform.errors import InputError
+
+_SMALLEST_SIDE = 8  # A smaller array is a table of numbers, whatever its type.
+_MOST_CATEGORIES = 10_000
+
+
+def describe_spaces(observation: Space[Any], action: Space[Any], env_id: str) -> Spaces:
+    if not isinstance(action, spaces.Box) or action.dtype is None or action.dtype.kind != "f":
+        discrete = not isinstance(action, spaces.Dict | spaces.Tuple)
+        raise InputError(
+            f"env.id: {env_id} has {'discrete' if discrete else 'grouped'} actions, {action}, and "
+            "this agent needs one continuous Box. Choose another environment, or convert the "
+            "actions with one of env.wrappers."
+        )
+    if not action.is_bounded() or np.abs([action.low, action.high]).max() > 1e30:
+        raise InputError(
+            f"env.id: {env_id} has unbounded actions, {action}. Give its action_space finite "
+            "bounds, in the environment or with one of env.wrappers."
+        )
+    inputs = tuple(_inputs(observation, (), env_id))
+    if not inputs:
+        raise InputError(f"env.id: {env_id} has an empty observation. Give it something to see.")
+    low, high = (tuple(bound.ravel().tolist()) for bound in (action.low, action.high))
+    return Spaces(inputs, tuple(map(int, action.shape)), action.dtype.name, low, high)
+
+
+def _inputs(space: Space[Any], path: tuple[str | int, ...], env_id: str) -> Iterator[Input]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        named = space.spaces if isinstance(space, spaces.Dict) else dict(enumerate(space.spaces))
+        for key in sorted(named):
+            yield from _inputs(named[key], (*path, key), env_id)
+        return
+    shape, dtype = tuple(map(int, space.shape or ())), str(space.dtype)
+    if isinstance(space, spaces.Discrete) and space.n <= _MOST_CATEGORIES:
+        first = int(space.start)
+        yield Input(path, "category", (), dtype, low=first, high=first + int(space.n) - 1)
+    elif isinstance(space, spaces.Box) and (axes := _image_axes(shape, dtype)):
+        low, high = float(space.low.min()), float(space.high.max())
+        if dtype == "uint8":
+            low, high = 0, high if high == 1 else 255
+        elif not 0 < high - low < 1e30:
+            raise InputError(
+                f"env.id: the image {Input(path, 'image', shape, dtype).name} of {env_id} is "
+                f"{dtype} with no finite bounds. Declare its range, such as 0 to 1, in its Box."
+            )
+        yield Input(path, "image", shape, dtype, axes, low, high)
+    elif isinstance(space, spaces.Box | spaces.MultiBinary | spaces.MultiDiscrete):
+        if 0 not in shape:
+            yield Input(path, "state", shape, dtype)
+    else:
+        raise InputError(
+            f"env.id: the observation of {env_id} holds {space}, which is neither numbers nor an "
+            "image. Leave it out with a wrapper such as FilterObservation, in env.wrappers."
+        )
+
+
+def _image_axes(shape: tuple[int, ...], dtype: str) -> str | None:
+    """How an image's axes are ordered, or None if the array is not an image."""
+    layouts = {2: ["h w"] * (dtype == "uint8"), 3: ["h w c", "c h w"], 4: ["k h w c", "k c h w"]}
+    fitting = []
+    for axes in layouts.get(len(shape), []):
+        size = dict(zip(axes.split(), shape, strict=True))
+        if min(size["h"], size["w"]) >= _SMALLEST_SIDE:
+            fitting.append((size.get("c", 1), axes))
+    return min(fitting)[1] if fitting else None

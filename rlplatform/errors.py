@@ -1,0 +1,26 @@
+"""The error for bad input, and help with wording it."""
+
+import difflib
+import reprlib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A mistake that the user can mend. The message names the cause and the remedy.
+
+    The command line prints it with no traceback and exits with status 2.
+    """
+
+
+def suggest(word: str, options: Iterable[str]) -> str:
+    """' Did you mean ...?' for the option nearest to `word`, or nothing if none is near."""
+    by_lower = {option.lower(): option for option in options}
+    near = difflib.get_close_matches(word.lower()[:200], by_lower, n=1)
+    return f" Did you mean {by_lower[near[0]]}?" if near else ""
+
+
+def brief(value: object) -> str:
+    """A repr that is short enough for a message."""
+    shortener = reprlib.Repr()
+    shortener.maxstring = shortener.maxother = 80
+    return shortener.repr(value)

@@ -1,0 +1,40 @@
+"""Finding the classes that a config names."""
+
+import importlib
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rlplatform.errors import InputError, suggest
+
+
+def import_module(module: str, key: str) -> ModuleType:
+    """Import a user's module, from the current directory too. `key` is the setting naming it."""
+    if not all(part.isidentifier() for part in module.split(".")) or module.endswith(".py"):
+        raise InputError(
+            f"{key}: {module!r} is not a module's name. Write the file tasks/arm.py as tasks.arm."
+        )
+    here = str(Path.cwd())
+    if here not in sys.path:
+        sys.path.insert(0, here)
+    importlib.invalidate_caches()
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name is None or not f"{module}.".startswith(f"{error.name}."):
+            raise  # The module exists, and one of its own imports failed.
+        raise InputError(
+            f"{key}: there is no module {module!r} in {here} or among the installed packages. "
+            "Install it, or start from the folder that holds it."
+        ) from None
+
+
+def import_object(path: str, key: str) -> Any:
+    """The object named as `package.module:Name`."""
+    module_name, _, name = path.partition(":")
+    module = import_module(module_name, key)
+    if not hasattr(module, name):
+        hint = suggest(name, dir(module)) or " Check the name after the colon."
+        raise InputError(f"{key}: module {module_name} has no {name!r}.{hint}")
+    return getattr(module, name)

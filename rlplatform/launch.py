@@ -1,0 +1,162 @@
+"""Starting and continuing runs: everything between a request and the loop."""
+
+import os
+import secrets
+import signal
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlplatform import catalog
+from rlplatform.config import changes
+from rlplatform.config.base import Config
+from rlplatform.config.request import Request, Source, resolve
+from rlplatform.config.settings import merge, read_layer, validate
+from rlplatform.config.text import read_file
+from rlplatform.console import logging_to_console
+from rlplatform.errors import InputError
+from rlplatform.runs import attempts, folder, history
+from rlplatform.runs.folder import Result
+from rlplatform.runs.store import Store
+from rlplatform.stopping import Stop
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A checked config, and the folder that it will train in."""
+
+    config: Config
+    run: Store
+    seen: list[str]  # the attempts that the folder had when the plan was made
+    previous: attempts.Record | None  # the attempt that this one continues
+    origin: dict[str, Any]  # the preset, and the keys that the user set
+
+
+def run(config: Source, /, **overrides: Any) -> Result:
+    """Train, or continue the run of the same `name`.
+
+    Args:
+        config: A preset's name, a YAML file, or a dict shaped like one.
+        overrides: Settings, nested (`env={"id": ...}`) or dotted (`**{"env.id": ...}`).
+
+    Returns:
+        An object with `run` (the folder), `status`, `step`, `resumed_from` and `metrics`.
+
+    Raises:
+        InputError: For a mistake in the settings.
+        KeyboardInterrupt: After Ctrl-C, once the run is saved. SIGTERM gives `SystemExit`.
+    """
+    plan, stop = plan_run(resolve(config, overrides)), Stop()
+    from rlplatform.training import execute
+
+    with logging_to_console() as log_file:
+        result = execute(plan, stop, log_file)
+    if stop.signal == signal.SIGINT:
+        raise KeyboardInterrupt
+    if stop.signal is not None:
+        raise SystemExit(128 + stop.signal)
+    return result
+
+
+def plan_run(request: Request) -> Plan:
+    config = request.config
+    storage = Store.open(config.storage)
+    if config.name is None:
+        label = (request.preset or config.experiment).rpartition(":")[2]
+        name = f"{label}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+        config = config.model_copy(update={"name": name})
+    run = storage / str(config.name)
+    origin = {"preset": request.preset, "given": request.given}
+    seen, records = attempts.ids(run), folder.read_attempts(run)
+    if not records:
+        if set(run.names()) - {"attempts"} or Path(run.root).is_file():
+            raise InputError(f"{run.root} exists and is not a run. Use another name or storage.")
+        return Plan(_located(config, run), run, seen, None, origin)
+    previous = records[-1]
+    if (before := previous["config"]["experiment"]) != config.experiment:
+        if _has_trained(run, records):
+            raise InputError(
+                f"Run {config.name} would become another experiment: experiment was {before!r} "
+                f"and is now {config.experiment!r}. Use another name."
+            )
+        return Plan(_located(config, run), run, seen, None, origin)
+    stored = folder.stored_config(run, previous)
+    config = changes.continued(request, stored, **previous["origin"])
+    return _continuing(_located(config, run), stored, run, seen, records, origin)
+
+
+def plan_resume(location: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Plan:
+    run = folder.open_run(location)
+    seen, records = attempts.ids(run), folder.read_attempts(run)
+    stored = folder.stored_config(run, records[-1])
+    config = stored
+    if run.exists("config.yaml"):  # Users edit it, and expect that to count.
+        path = Path(run.path("config.yaml"))
+        try:
+            edited = read_layer(type(stored), read_file(path), path.parent)
+            config = validate(type(stored), changes.settings_of(stored) | edited)
+        except InputError as error:
+            raise InputError(f"{error}\nMend {path}, or delete it to go on as before.") from None
+    config = overridden(_located(config, run), overrides)
+    return _continuing(config, stored, run, seen, records, records[-1]["origin"])
+
+
+def overridden(config: Config, overrides: Mapping[str, Any]) -> Config:
+    """An existing run's config, with overrides."""
+    layer = read_layer(type(config), overrides, Path.cwd())
+    for key in ("name", "storage"):
+        if layer.get(key, getattr(config, key)) != getattr(config, key):
+            raise InputError(f"{key} follows from the run's folder. Move the folder to change it.")
+    return validate(type(config), merge(changes.settings_of(config), layer))
+
+
+def check(plan: Plan) -> None:
+    """Refuse what can be seen to fail, before Ray starts and before anything is written."""
+    from rlplatform.experiment import Experiment
+    from rlplatform.runtime.devices import choose_device
+    from rlplatform.runtime.session import refuse_job_scratch
+
+    config = plan.config
+    refuse_job_scratch(config.storage)
+    nearest = next(p for p in [Path(plan.run.root), *Path(plan.run.root).parents] if p.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"storage: {nearest} is not a folder that you can write to. Use another.")
+    choose_device(config.device)
+    experiment = catalog.experiment_class(config.experiment)
+    if config.init_from and next(history.readable(plan.run), None) is None:
+        if experiment.load_weights is Experiment.load_weights:
+            raise InputError(f"init_from needs {config.experiment} to define load_weights.")
+        try:
+            source = folder.open_run(config.init_from)
+            history.best(source)
+        except InputError as error:
+            raise InputError(f"init_from: {error}") from None
+        if (other := folder.summarise(source)["experiment"]) != config.experiment:
+            raise InputError(f"init_from is a run of {other}. Give one of {config.experiment}.")
+    experiment.check(config)
+
+
+def _continuing(
+    config: Config,
+    stored: Config,
+    run: Store,
+    seen: list[str],
+    records: list[attempts.Record],
+    origin: dict[str, Any],
+) -> Plan:
+    if _has_trained(run, records):
+        changes.refuse_fixed(stored, config, "Put the old value back, or use another name.")
+    elif changes.differences(stored, config, "fixed"):
+        return Plan(config, run, seen, None, origin)  # It never got going, so nothing is lost.
+    return Plan(config, run, seen, records[-1], origin)
+
+
+def _has_trained(run: Store, records: list[attempts.Record]) -> bool:
+    manifests = (f"checkpoints/{name}/manifest.json" for name in history.names(run))
+    return any(map(run.exists, manifests)) or any(record.get("step") for record in records)
+
+
+def _located(config: Config, run: Store) -> Config:
+    return config.model_copy(update=folder.location_of(run))

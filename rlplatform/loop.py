@@ -1,0 +1,166 @@
+"""The one schedule: advance, log, evaluate, checkpoint."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from rlplatform.config.base import Config
+from rlplatform.console import Progress
+from rlplatform.errors import InputError
+from rlplatform.experiment import Experiment
+from rlplatform.runs import history
+from rlplatform.runs.attempts import Attempt
+from rlplatform.runs.checkpoint import Checkpoint
+from rlplatform.runs.metrics import Means, MetricsLog, finite_or_none
+from rlplatform.runs.store import Store
+from rlplatform.runtime.local import LocalContext
+from rlplatform.seeding import derive_seed, global_generators, restore_global_generators, seeded
+
+
+@dataclass
+class Position:
+    """Where the schedule stands. The last three are the steps at which each was last done."""
+
+    step: int = 0
+    seconds: float = 0.0
+    unlogged: dict[str, list[float]] = field(default_factory=dict)
+    logged: int = -1
+    evaluated: int = -1
+    saved: int = -1
+
+
+def is_complete(checkpoint: Checkpoint, steps: int) -> bool:
+    """Whether a run with a budget of `steps` ends at this checkpoint."""
+    return checkpoint._manifest["position"]["evaluated"] == checkpoint.step >= steps
+
+
+class Loop:
+    def __init__(
+        self,
+        experiment: Experiment,
+        config: Config,
+        context: LocalContext,
+        run: Store,
+        attempt: Attempt,
+        start: Checkpoint | None,
+        on_save: Callable[[], None],
+    ) -> None:
+        self.experiment, self.config, self.context = experiment, config, context
+        self.attempt, self.on_save = attempt, on_save
+        manifest = start._manifest if start else {"position": {}, "best": None, "metrics": {}}
+        self.at = Position(**manifest["position"])
+        self.best: dict[str, Any] | None = manifest["best"]
+        self.means = Means(self.at.unlogged)
+        self.metrics = MetricsLog(run, manifest["metrics"], self.at.step)
+        self.checkpoints = history.Writer(run, attempt.id, start, config.keep_checkpoints)
+        if start:
+            experiment.load(start)
+            restore_global_generators(start._read(start._file("_generators")))
+        self.unsaved = False
+        self.saved_at = time.monotonic()
+        self.began = self.saved_at - self.at.seconds
+
+    def train(self) -> bool:
+        """Run to the end of the budget and return True, or save and return False if stopped."""
+        with Progress(self.at.step, self.config.steps, self.experiment.metric.name) as progress:
+            while not self.context.stopping:
+                self.do_what_is_due(progress)
+                if self.at.step >= self.config.steps:
+                    return True
+                self.advance()
+                progress.reach(self.at.step)
+        if self.unsaved:
+            self.save()
+        return False
+
+    def advance(self) -> None:
+        config, step = self.config, self.at.step
+        periods = (config.log_every, config.eval_every, config.checkpoint_every)
+        target = min(config.steps, *((step // period + 1) * period for period in periods))
+        answer = self.experiment.advance(target)
+        if not (isinstance(answer, tuple) and len(answer) == 2):
+            raise TypeError(f"advance must return (step, metrics), and returned {answer!r}.")
+        reached, metrics = answer
+        if reached < step or (reached == step and not self.context.stopping):
+            raise RuntimeError(f"advance({target}) went from step {step} to step {reached}.")
+        self.at.step, self.unsaved = int(reached), True
+        self.means.add(as_numbers(metrics, "advance"))
+
+    def do_what_is_due(self, progress: Progress) -> None:
+        config, at = self.config, self.at
+        ending = at.step >= config.steps
+
+        def due(period: int, last: int) -> bool:
+            return at.step // period > last // period or (ending and last != at.step)
+
+        scores = self.evaluate() if due(config.eval_every, at.evaluated) else {}
+        if scores or due(config.log_every, at.logged):
+            self.attempt.check()
+            seconds = round(time.monotonic() - self.began, 3)
+            row = {"step": at.step, "phase": self.experiment.phase, "seconds": seconds}
+            row |= {
+                k: v for k, v in finite_or_none(self.means.pop() | scores).items() if k not in row
+            }
+            self.metrics.write(row)
+            progress.show(row)
+            at.logged = at.step
+        improved = bool(scores) and self.beats_best(scores[self.experiment.metric.name])
+        overdue = time.monotonic() - self.saved_at > config.checkpoint_seconds
+        wanted = improved or overdue or ending or due(config.checkpoint_every, at.saved)
+        if wanted and self.unsaved:
+            self.save(scores if improved else None)
+
+    def evaluate(self) -> dict[str, float]:
+        self.context.step = self.at.step
+        # The same seed every time, so that checkpoints are compared on the same episodes.
+        scores = evaluate(self.experiment, derive_seed(self.config.seed, "evaluation"))
+        self.at.evaluated, self.unsaved = self.at.step, True
+        return scores
+
+    def beats_best(self, score: float) -> bool:
+        """A tie goes to the later checkpoint, which has trained for longer."""
+        if not math.isfinite(score):
+            return False
+        metric = self.experiment.metric
+        best = self.best["metrics"][metric.name] if self.best else score
+        return score >= best if metric.mode == "max" else score <= best
+
+    def save(self, best_scores: Mapping[str, float] | None = None) -> None:
+        self.attempt.check()
+        checkpoint = self.checkpoints.begin(self.at.step)
+        checkpoint._write(checkpoint._file("_generators"), global_generators())
+        self.experiment.save(checkpoint)
+        if best_scores:
+            scores = finite_or_none(best_scores)
+            self.best = {"checkpoint": checkpoint._name, "step": self.at.step, "metrics": scores}
+        self.at.saved, self.at.unlogged = self.at.step, self.means.sums
+        self.at.seconds = time.monotonic() - self.began
+        segments = self.metrics.commit(checkpoint._name)
+        self.attempt.check()
+        fields = {"position": asdict(self.at), "best": self.best, "metrics": segments}
+        self.checkpoints.commit(checkpoint, fields)
+        self.unsaved, self.saved_at = False, time.monotonic()
+        self.on_save()
+
+
+def evaluate(experiment: Experiment, seed: int) -> dict[str, float]:
+    """Evaluate on generators of its own, so that how often it is done cannot change training."""
+    with seeded(seed):
+        scores = as_numbers(experiment.evaluate(seed), "evaluate")
+    if experiment.metric.name not in scores:
+        raise InputError(
+            f"The experiment's metric is {experiment.metric.name!r}, but evaluate returned "
+            f"{sorted(scores)}. Make the names agree."
+        )
+    return scores
+
+
+def as_numbers(metrics: Mapping[str, Any], method: str) -> dict[str, float]:
+    """Plain numbers, from the tensors and NumPy scalars that metrics may be."""
+    try:
+        values = {k: v.item() if hasattr(v, "item") else v for k, v in metrics.items()}
+        return {str(k): v if type(v) is int else float(v) for k, v in values.items()}
+    except (AttributeError, TypeError, ValueError, RuntimeError):
+        raise TypeError(f"{method} must give a dict of single numbers: {metrics!r}") from None

@@ -1,0 +1,45 @@
+"""Layers for ensembles, initialisation and target networks."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+class EnsembleLinear(nn.Module):
+    """E affine layers applied in one call: [E, N, inputs] → [E, N, outputs]."""
+
+    def __init__(self, members: int, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(members, inputs, outputs))
+        self.bias = nn.Parameter(torch.zeros(members, 1, outputs))
+        for member in self.weight.data:
+            nn.init.orthogonal_(member)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.baddbmm(self.bias, x, self.weight)
+
+
+class EnsembleLayerNorm(nn.Module):
+    """E LayerNorms, each with its own scale and shift, over [E, N, width]."""
+
+    def __init__(self, members: int, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(members, 1, width))
+        self.bias = nn.Parameter(torch.zeros(members, 1, width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.addcmul(self.bias, F.layer_norm(x, x.shape[-1:]), self.weight)
+
+
+def orthogonal_init(module: nn.Module) -> None:
+    """For `Module.apply`: orthogonal weights and zero biases."""
+    if isinstance(module, nn.Linear | nn.Conv2d):
+        nn.init.orthogonal_(module.weight, gain=2**0.5 if isinstance(module, nn.Conv2d) else 1)
+        assert module.bias is not None
+        nn.init.zeros_(module.bias)
+
+
+@torch.no_grad()
+def ema_update(target: nn.Module, online: nn.Module, rate: float) -> None:
+    """θ̄ ← θ̄ + rate·(θ − θ̄)."""
+    torch._foreach_lerp_(list(target.parameters()), list(online.parameters()), rate)

@@ -1,0 +1,1 @@
+"""The run folder: attempts, checkpoints, metrics and the MLflow mirror."""

@@ -1,0 +1,157 @@
+"""Who owns a run. Each start claims the next attempt, and the highest attempt is the owner.
+
+This needs no lock and no create-only write, so it holds on an object store too.
+"""
+
+import logging
+import os
+import re
+import secrets
+import socket
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from rlplatform.errors import InputError
+from rlplatform.runs.checkpoint import FORMAT_VERSION, check_version
+from rlplatform.runs.store import Store
+
+log = logging.getLogger(__name__)
+HEARTBEAT_SECONDS = 5.0
+STALE_SECONDS = 60.0
+_FILE = re.compile(r"\d+-[0-9a-f]+\.json")
+
+Record = dict[str, Any]
+
+
+class Superseded(InputError):
+    """Another process has claimed the run, so this one must write no more."""
+
+
+def ids(run: Store) -> list[str]:
+    """The run's attempts, oldest first."""
+    found = [name.removesuffix(".json") for name in run.names("attempts") if _FILE.fullmatch(name)]
+    return sorted(found, key=lambda name: (_number(name), name))
+
+
+def records(run: Store) -> list[Record]:
+    """The attempts' records, oldest first, without any that are damaged."""
+    found = []
+    for name in ids(run):
+        record = run.read_json(f"attempts/{name}.json") or {}
+        check_version(record, run.path(f"attempts/{name}.json"))
+        if {"id", "status", "config", "process"} <= record.keys():
+            found.append(record)
+    return found
+
+
+def is_live(run: Store, record: Record) -> bool:
+    if record["status"] != "running":
+        return False
+    if record["process"]["machine"] != _machine():
+        return time.time() - _heartbeat(run, record) < STALE_SECONDS
+    try:
+        process = psutil.Process(record["process"]["pid"])
+        # A process born after the attempt began has only inherited its number.
+        reused = process.create_time() > record["started"] + 2
+        return not reused and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def refuse_if_live(run: Store, record: Record) -> None:
+    """Return once the attempt is known to be dead, and refuse if it is seen to be alive."""
+    process = record["process"]
+    if process["machine"] == _machine():
+        patience = 1.0  # A process that was just killed takes a moment to go.
+    else:
+        patience = STALE_SECONDS
+        if is_live(run, record):
+            log.info("This run was last on %s. Waiting to see if it still is.", process["host"])
+    deadline, beat = time.monotonic() + patience, _heartbeat(run, record)
+    while is_live(run, record):
+        beating = _heartbeat(run, record) != beat
+        if not beating and time.monotonic() < deadline:
+            time.sleep(0.1)
+        elif beating or process["machine"] == _machine():
+            raise InputError(
+                f"{run.root} is being trained by process {process['pid']} on {process['host']}. "
+                "Wait for it or stop it, or use another name."
+            )
+        else:
+            return  # Its clock is ahead of ours, but its heart has not beaten all this while.
+
+
+class Attempt:
+    """This process's claim on a run, kept alive by a heartbeat until `end`."""
+
+    def __init__(self, run: Store, seen: list[str], fields: Record) -> None:
+        """Claim the attempt after those in `seen`, which the caller found to be dead."""
+        self._run = run
+        self.id = f"{_number(seen[-1]) + 1 if seen else 1:04d}-{secrets.token_hex(3)}"
+        self.record: Record = {
+            "format_version": FORMAT_VERSION,
+            "id": self.id,
+            "status": "running",
+            "started": time.time(),
+            "process": {"host": socket.gethostname(), "machine": _machine(), "pid": os.getpid()},
+            **fields,
+        }
+        if ids(run) != seen:
+            raise self._superseded()
+        self.update()
+        time.sleep(0.05)  # Of two processes that claim together, each should see the other.
+        if ids(run)[-1] != self.id:
+            run.delete(f"attempts/{self.id}.json")
+            raise self._superseded()
+        self._ended = threading.Event()
+        self._heart = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
+        self._heart.start()
+
+    def check(self) -> None:
+        """Raise `Superseded` unless this attempt still owns the run."""
+        if ids(self._run)[-1:] != [self.id]:
+            raise self._superseded()
+
+    def update(self, **fields: Any) -> None:
+        self.record |= fields
+        self._run.write_json(f"attempts/{self.id}.json", self.record)
+
+    def end(self, status: str, **fields: Any) -> None:
+        self._ended.set()
+        self._heart.join()
+        self._run.delete(f"attempts/{self.id}.heartbeat")
+        self.update(status=status, ended=time.time(), **fields)
+
+    def _beat(self) -> None:
+        while not self._ended.wait(HEARTBEAT_SECONDS):
+            with suppress(OSError):  # The next beat may get through.
+                self._run.write_json(f"attempts/{self.id}.heartbeat", {"time": time.time()})
+
+    def _superseded(self) -> Superseded:
+        return Superseded(
+            f"Another process has claimed {self._run.root}, or the folder was removed, so this "
+            "one stops. Use another name to train both."
+        )
+
+
+def _number(attempt: str) -> int:
+    return int(attempt.partition("-")[0])
+
+
+def _heartbeat(run: Store, record: Record) -> float:
+    beat = run.read_json(f"attempts/{record['id']}.heartbeat") or {}
+    return beat.get("time", record["started"])
+
+
+def _machine() -> str:
+    """Equal for two processes only if one can look the other up by its number."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot}/{Path('/proc/self/ns/pid').readlink()}"
+    except OSError:
+        return socket.gethostname()

@@ -1,0 +1,118 @@
+"""One checkpoint: files with checksums, complete once the manifest that lists them is written."""
+
+import hashlib
+import json
+import re
+from typing import Any
+
+from rlplatform.errors import InputError
+from rlplatform.runs.store import Store
+
+FORMAT_VERSION = 1
+
+
+class Damaged(InputError):
+    """A stored file is missing, or is not what was written."""
+
+
+class Checkpoint:
+    """A folder of named states that an experiment writes in `save` and reads in `load`."""
+
+    def __init__(self, run: Store, name: str, manifest: dict[str, Any]) -> None:
+        self._run = run
+        self._name = name
+        self._manifest = manifest
+        self._earlier: dict[str, str] = {}  # files of the checkpoint before, which it may keep
+
+    @property
+    def step(self) -> int:
+        return self._manifest["step"]
+
+    def write(self, name: str, state: Any) -> None:
+        """Store tensors, arrays, numbers and text, nested in any dicts, lists and tuples."""
+        if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", name):
+            raise ValueError(f"{name!r} cannot name a state. Use letters, digits, `_` and `-`.")
+        self._write(self._file(name), state)
+
+    def read(self, name: str) -> Any:
+        """What `write` stored under `name`, with tensors on the CPU."""
+        if self._file(name) not in self._manifest["files"]:
+            raise KeyError(f"Checkpoint {self._name} has no {name!r}: `save` did not write it.")
+        return self._read(self._file(name))
+
+    # The rest is for the platform and the built-in experiments.
+
+    def _write_shard(self, label: str, state: Any) -> str:
+        """Store immutable data that later checkpoints can list instead of writing again."""
+        path = f"replay/{self._name}-{label}.safetensors"
+        self._write(path, state)
+        return path
+
+    def _keep_shard(self, path: str) -> None:
+        self._manifest["files"][path] = self._earlier[path]
+
+    def _file(self, name: str) -> str:
+        return f"checkpoints/{self._name}/{name}.safetensors"
+
+    def _write(self, path: str, state: Any) -> None:
+        from rlplatform.runs.state import encode
+
+        data = encode(state)
+        self._run.write(path, data)
+        self._manifest["files"][path] = checksum(data)
+
+    def _read(self, path: str) -> Any:
+        from rlplatform.runs.state import decode
+
+        return decode(read_checked(self._run, path, self._manifest["files"][path]))
+
+
+def commit(checkpoint: Checkpoint) -> None:
+    manifest = checkpoint._manifest
+    sealed = manifest | {"checksum": _seal(manifest)}
+    checkpoint._run.write_json(f"checkpoints/{checkpoint._name}/manifest.json", sealed)
+
+
+def open_checkpoint(run: Store, name: str) -> Checkpoint:
+    """Read a checkpoint's manifest. Its other files are checked as they are read."""
+    path = f"checkpoints/{name}/manifest.json"
+    manifest = run.read_json(path)
+    if manifest is None or manifest.pop("checksum", None) != _seal(manifest):
+        raise Damaged(f"{run.path(path)} is {'damaged' if run.exists(path) else 'missing'}")
+    check_version(manifest, run.path(path))
+    if any(".." in file.split("/") for file in [*manifest["files"], *manifest["metrics"]]):
+        raise Damaged(f"{run.path(path)} lists a file outside the run")
+    return Checkpoint(run, name, manifest)
+
+
+def verify(checkpoint: Checkpoint, *, shards: bool) -> None:
+    for path, expected in checkpoint._manifest["files"].items():
+        if shards or not path.startswith("replay/"):
+            read_checked(checkpoint._run, path, expected)
+
+
+def read_checked(run: Store, path: str, expected: str) -> bytes:
+    try:
+        data = run.read(path)
+    except FileNotFoundError:
+        raise Damaged(f"{run.path(path)} is missing") from None
+    if checksum(data) != expected:
+        raise Damaged(f"{run.path(path)} does not match its checksum")
+    return data
+
+
+def check_version(record: dict[str, Any], path: str) -> None:
+    version = record.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade rlplatform."
+        )
+
+
+def checksum(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _seal(manifest: dict[str, Any]) -> str:
+    return checksum(json.dumps(manifest, sort_keys=True).encode())

@@ -1,0 +1,103 @@
+"""A run's folder as a whole: opening it, and summing it up as `run.json`."""
+
+import os
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from rlplatform import catalog
+from rlplatform.config.base import Config, flatten
+from rlplatform.config.settings import validate
+from rlplatform.errors import InputError, suggest
+from rlplatform.runs import attempts, history
+from rlplatform.runs.checkpoint import FORMAT_VERSION, check_version
+from rlplatform.runs.store import Store
+
+
+@dataclass(frozen=True)
+class Result:
+    """How a run stands. It can be given wherever a run's folder is expected."""
+
+    run: str
+    status: str
+    step: int
+    resumed_from: int | None
+    metrics: dict[str, float | None]
+
+    def __fspath__(self) -> str:
+        return self.run
+
+
+def open_run(location: str | os.PathLike[str]) -> Store:
+    """The folder of an existing run, given as a path or as a name in `./runs`."""
+    run = Store.open(location)
+    if not run.exists() and (named := Store.open("runs") / os.fspath(location)).exists("attempts"):
+        run = named
+    if not read_attempts(run):
+        parent, _, name = run.root.rpartition("/")
+        hint = "" if run.exists() else suggest(name, Store.open(parent or "/").names())
+        raise InputError(
+            f"There is no run in {run.root}.{hint} Give a run's folder: `rlplatform ls` lists them."
+        )
+    return run
+
+
+def read_attempts(run: Store) -> list[attempts.Record]:
+    """The records of a run's attempts, oldest first. A folder that is not a run has none."""
+    check_version(run.read_json("run.json") or {}, run.path("run.json"))
+    records = attempts.records(run)
+    if not records and history.names(run):
+        raise InputError(
+            f"The files in {run.path('attempts')} are missing or damaged, so the run's settings "
+            "are unknown. Restore them from a copy."
+        )
+    return records
+
+
+def stored_config(run: Store, record: attempts.Record | None = None) -> Config:
+    """The config of an attempt (the latest, by default), pointed at where the folder is now."""
+    tree = (record or read_attempts(run)[-1])["config"]
+    model = catalog.config_class(tree["experiment"])
+    return validate(model, flatten(model, tree) | location_of(run))
+
+
+def location_of(run: Store) -> dict[str, str]:
+    storage, _, name = run.root.rpartition("/")
+    return {"storage": storage or "/", "name": name}
+
+
+def summarise(run: Store) -> dict[str, Any]:
+    """The content of `run.json`, from the attempts and the newest manifest."""
+    records = read_attempts(run)
+    record = records[-1]
+    newest = next(history.readable(run), None)
+    manifest = newest._manifest if newest else {}
+    best = manifest.get("best") or {}
+    dead = record["status"] == "running" and not attempts.is_live(run, record)
+    return {
+        "format_version": FORMAT_VERSION,
+        "id": record["run_id"],
+        "experiment": record["config"]["experiment"],
+        "status": "stopped" if dead else record["status"],
+        "error": record.get("error"),
+        "created": datetime.fromtimestamp(records[0]["started"], UTC).isoformat("T", "seconds"),
+        "attempt": record["id"],
+        "step": manifest.get("step", 0),
+        "steps": record["config"]["steps"],
+        "metric": record["metric"],
+        "best_step": best.get("step"),
+        "metrics": best.get("metrics", {}) | record.get("test", {}),
+        "parameters": record.get("parameters", {}),
+        "changes": [change for each in records for change in each["changes"]],
+        "threads": record["config"]["threads"],
+        "workers": record["config"]["workers"],
+        "versions": record["versions"],
+        "git": record["git"],
+        "mlflow_id": record.get("mlflow_id"),
+    }
+
+
+def refresh_summary(run: Store) -> dict[str, Any]:
+    summary = summarise(run)
+    run.write_json("run.json", summary)
+    return summary

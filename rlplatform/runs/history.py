@@ -1,0 +1,123 @@
+"""A run's checkpoints together: which is the last, which the best, and which can go."""
+
+import logging
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from rlplatform.errors import InputError
+from rlplatform.runs.checkpoint import (
+    FORMAT_VERSION,
+    Checkpoint,
+    Damaged,
+    commit,
+    open_checkpoint,
+    verify,
+)
+from rlplatform.runs.store import Store
+
+log = logging.getLogger(__name__)
+_NAME = re.compile(r"(\d+)-([0-9a-f]+)-(\d+)-step\d+")  # attempt, its suffix, serial, step
+
+
+def names(run: Store) -> list[str]:
+    """Checkpoints' folders, newest first. A later attempt outranks all of an earlier one."""
+    return sorted(filter(_NAME.fullmatch, run.names("checkpoints")), key=_order, reverse=True)
+
+
+def readable(run: Store) -> Iterator[Checkpoint]:
+    """The checkpoints whose manifest is whole, newest first."""
+    for name in names(run):
+        try:
+            yield open_checkpoint(run, name)
+        except Damaged:
+            continue
+
+
+def last(run: Store, *, shards: bool = True) -> Checkpoint | None:
+    """The newest intact checkpoint, or None if none was ever completed."""
+    problems = []
+    for name in names(run):
+        if not run.exists(f"checkpoints/{name}/manifest.json"):
+            log.warning("Checkpoint %s has no manifest, so it is passed over.", name)
+            continue
+        try:
+            checkpoint = open_checkpoint(run, name)
+            verify(checkpoint, shards=shards)
+        except Damaged as problem:
+            log.warning("Checkpoint %s is damaged, so an older one is tried: %s.", name, problem)
+            problems.append(problem)
+        else:
+            return checkpoint
+    if problems:
+        raise InputError(
+            f"Every checkpoint of {run.root} is damaged: {problems[0]}. Restore the folder from a "
+            "copy, or start again under another name."
+        )
+    return None
+
+
+def best(run: Store) -> Checkpoint:
+    """The best checkpoint. If that is damaged, the best before it, and failing that the last."""
+    records = (checkpoint._manifest["best"] for checkpoint in readable(run))
+    for name in dict.fromkeys(record["checkpoint"] for record in records if record):
+        try:
+            checkpoint = open_checkpoint(run, name)
+            verify(checkpoint, shards=False)
+        except Damaged as problem:
+            log.warning("The best checkpoint is damaged, so another is used: %s.", problem)
+        else:
+            return checkpoint
+    return require(last(run, shards=False), run)
+
+
+def require(checkpoint: Checkpoint | None, run: Store) -> Checkpoint:
+    if checkpoint is None:
+        raise InputError(f"{run.root} has no checkpoint yet. Train it with `rlplatform resume`.")
+    return checkpoint
+
+
+class Writer:
+    """Adds one attempt's checkpoints after `previous`, and removes those no longer needed."""
+
+    def __init__(self, run: Store, attempt: str, previous: Checkpoint | None, keep: int) -> None:
+        self._run, self._attempt, self._keep = run, attempt, keep
+        self._previous = previous
+        self._serial = 0
+
+    def begin(self, step: int) -> Checkpoint:
+        self._serial += 1
+        name = f"{self._attempt}-{self._serial:04d}-step{step}"
+        manifest = {"format_version": FORMAT_VERSION, "step": step, "files": {}}
+        checkpoint = Checkpoint(self._run, name, manifest)
+        if self._previous:
+            checkpoint._earlier = self._previous._manifest["files"]
+        return checkpoint
+
+    def commit(self, checkpoint: Checkpoint, fields: dict[str, Any]) -> None:
+        before = self._previous._manifest["recent"] if self._previous else []
+        checkpoint._manifest |= fields | {"recent": [checkpoint._name, *before][: self._keep]}
+        commit(checkpoint)
+        self._previous = checkpoint
+        self._prune(checkpoint)
+
+    def _prune(self, newest: Checkpoint) -> None:
+        manifests = {checkpoint._name: checkpoint._manifest for checkpoint in readable(self._run)}
+        kept = set(newest._manifest["recent"]) & set(manifests)
+        # A run that falls back to an older checkpoint needs what was the best at that time.
+        kept |= {manifests[name]["best"]["checkpoint"] for name in kept if manifests[name]["best"]}
+        needed = {path for name in kept & set(manifests) for path in manifests[name]["files"]}
+        for name in names(self._run):
+            if name not in kept and _order(name) < _order(newest._name):
+                self._run.delete(f"checkpoints/{name}/manifest.json")
+                self._run.delete(f"checkpoints/{name}")
+        for name in self._run.names("replay"):
+            ours = _NAME.match(name) and _order(name) < _order(newest._name)
+            if ours and f"replay/{name}" not in needed:
+                self._run.delete(f"replay/{name}")
+
+
+def _order(name: str) -> tuple[int, str, int]:
+    match = _NAME.match(name)
+    assert match
+    return int(match[1]), match[2], int(match[3])

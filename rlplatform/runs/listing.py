@@ -1,0 +1,51 @@
+"""The runs in a storage folder, for `rlplatform ls`."""
+
+from datetime import datetime
+from typing import Any
+
+from rlplatform.console import number
+from rlplatform.errors import InputError
+from rlplatform.runs.folder import read_attempts, summarise
+from rlplatform.runs.store import Store
+
+_FIELDS = ("experiment", "status", "created", "step", "steps", "metric", "metrics", "error")
+
+
+def list_runs(location: str) -> list[dict[str, Any]]:
+    """Oldest first. A run that cannot be read is listed with the reason."""
+    storage = Store.open(location)
+    if location != "runs" and not storage.exists():
+        raise InputError(f"There is no folder {storage.root}. Give the one that holds the runs.")
+    runs = []
+    for name in storage.names():
+        entry = dict.fromkeys(_FIELDS) | {"name": name, "run": storage.path(name)}
+        try:
+            if read_attempts(storage / name):
+                summary = summarise(storage / name)
+                runs.append(entry | {key: summary[key] for key in _FIELDS})
+        except (InputError, OSError) as error:
+            runs.append(entry | {"error": str(error)})
+    return sorted(runs, key=lambda run: run["created"] or "")
+
+
+def as_table(runs: list[dict[str, Any]]) -> str:
+    rows = [["NAME", "EXPERIMENT", "STATUS", "STEP", "STARTED", "BEST"], *map(_row, runs)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+        for row in rows
+    )
+
+
+def _row(run: dict[str, Any]) -> list[str]:
+    if run["status"] is None:
+        return [run["name"], "", "unreadable", "", "", run["error"]]
+    metric = run["metric"]["name"]
+    return [
+        run["name"],
+        run["experiment"],
+        run["status"],
+        f"{run['step']}/{run['steps']}",
+        datetime.fromisoformat(run["created"]).astimezone().strftime("%Y-%m-%d %H:%M"),
+        f"{metric} {number(run['metrics'][metric])}" if metric in run["metrics"] else "",
+    ]

@@ -1,0 +1,105 @@
+"""`metrics.jsonl`, and the segments that it is rebuilt from.
+
+Each checkpoint commits the rows logged since the one before, as a segment. A continued run
+rebuilds the file from its checkpoint's segments, which drops the rows of work that was lost.
+"""
+
+import json
+import logging
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from rlplatform.runs.checkpoint import Damaged, checksum, read_checked
+from rlplatform.runs.store import Store
+
+log = logging.getLogger(__name__)
+Row = dict[str, Any]
+VIEW = "metrics.jsonl"
+
+
+def read_rows(run: Store) -> list[Row]:
+    return _parse(run.read(VIEW)) if run.exists(VIEW) else []
+
+
+def finite_or_none(metrics: Mapping[str, float]) -> dict[str, float | None]:
+    """JSON has no NaN or infinity."""
+    return {key: value if math.isfinite(value) else None for key, value in metrics.items()}
+
+
+class MetricsLog:
+    def __init__(self, run: Store, segments: Mapping[str, str], step: int) -> None:
+        """Go on from the `segments` (path: checksum) of the checkpoint at `step`."""
+        self._run = run
+        self._segments: dict[str, str] = {}
+        self._uncommitted: list[Row] = []
+        rows: list[Row] = []
+        for path, expected in segments.items():
+            try:
+                rows += _parse(read_checked(run, path, expected))
+                self._segments[path] = expected
+            except Damaged as problem:
+                log.warning("%s, so its rows are taken from %s.", problem, VIEW)
+        if len(self._segments) < len(segments):
+            known = {row["step"] for row in rows}
+            rescued = [row for row in read_rows(run) if row["step"] <= step]
+            self._uncommitted = [row for row in rescued if row["step"] not in known]
+        rows = _one_per_step(rows + self._uncommitted)
+        self._last_step = rows[-1]["step"] if rows else None
+        run.write(VIEW, _format(rows))
+
+    def write(self, row: Row) -> None:
+        self._uncommitted.append(row)
+        if row["step"] == self._last_step:  # A continued run evaluates a step that has a row.
+            self._run.write(VIEW, _format(_one_per_step([*read_rows(self._run), row])))
+        else:
+            self._run.append(VIEW, _format([row]))
+        self._last_step = row["step"]
+
+    def commit(self, checkpoint: str) -> dict[str, str]:
+        """Write the new rows as a segment, and return all segments for a manifest to list."""
+        if self._uncommitted:
+            path, data = f"metrics/{checkpoint}.jsonl", _format(self._uncommitted)
+            self._run.write(path, data)
+            self._segments[path] = checksum(data)
+            self._uncommitted = []
+        return dict(self._segments)
+
+
+class Means:
+    """Averages of metrics over several reports. Names that start `total/` keep the last value."""
+
+    def __init__(self, sums: Mapping[str, list[float]] | None = None) -> None:
+        self.sums = {key: list(pair) for key, pair in (sums or {}).items()}  # key: [sum, count]
+
+    def add(self, metrics: Mapping[str, float]) -> None:
+        for key, value in metrics.items():
+            total, count = (0, 0) if key.startswith("total/") else self.sums.get(key, (0, 0))
+            self.sums[key] = [total + value, count + 1]
+
+    def pop(self) -> dict[str, float]:
+        sums, self.sums = self.sums, {}
+        return {key: total / count if count > 1 else total for key, (total, count) in sums.items()}
+
+
+def _one_per_step(rows: Iterable[Row]) -> list[Row]:
+    by_step: dict[int, Row] = {}
+    for row in rows:
+        by_step[row["step"]] = by_step.get(row["step"], {}) | row
+    return [by_step[step] for step in sorted(by_step)]
+
+
+def _format(rows: Iterable[Row]) -> bytes:
+    return "".join(json.dumps(row, allow_nan=False) + "\n" for row in rows).encode()
+
+
+def _parse(data: bytes) -> list[Row]:
+    rows = []
+    for line in data.splitlines():
+        try:
+            row = json.loads(line)
+        except ValueError:
+            continue  # The writer is in the middle of this line, or was killed there.
+        if isinstance(row, dict) and isinstance(row.get("step"), int):
+            rows.append(row)
+    return rows

@@ -1,0 +1,74 @@
+"""The training process's handle on the MLflow mirror.
+
+The mirror is a process of its own that reads the run's folder, so a slow or absent tracker can
+neither stall training nor draw from its random generators.
+"""
+
+import json
+import logging
+import os
+import subprocess
+import sys
+import threading
+
+from rlplatform.config.base import Config
+from rlplatform.runs.store import Store
+
+log = logging.getLogger(__name__)
+FINAL_SYNC_SECONDS = 30
+MLFLOW_ENVIRONMENT = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true"}
+
+
+def sqlite_uri(path: str) -> str:
+    return "sqlite:///" + path.replace("%", "%25").replace("?", "%3F")
+
+
+class Tracker:
+    def __init__(self, run: Store, config: Config) -> None:
+        self.mlflow_id: str | None = None
+        self._process: subprocess.Popen[str] | None = None
+        if config.tracking.uri == "off":
+            return
+        uri = config.tracking.uri or f"sqlite:///{config.storage}/mlflow.db"
+        patience = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "10"}
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "rlplatform.runs.mirror", run.root, uri],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            text=True,
+            env=patience | os.environ | MLFLOW_ENVIRONMENT,
+            start_new_session=True,  # Ctrl-C is for training, which then closes the mirror.
+        )
+        self._listener = threading.Thread(target=self._listen, name="mirror", daemon=True)
+        self._listener.start()
+
+    def close(self) -> bool:
+        """Let the mirror send what is left, and say whether MLflow is now up to date."""
+        if self._process is None:
+            return False
+        assert self._process.stdin
+        self._process.stdin.close()
+        try:
+            self._process.wait(FINAL_SYNC_SECONDS)
+        except subprocess.TimeoutExpired:
+            pass
+        finally:
+            self._process.kill()
+            self._process.wait()
+            self._listener.join()
+        if self._process.returncode:
+            log.warning(
+                "MLflow's copy of this run is incomplete. The run's folder has everything: "
+                "repeat the command once MLflow answers, and the copy catches up."
+            )
+        return self._process.returncode == 0
+
+    def _listen(self) -> None:
+        assert self._process and self._process.stdout
+        with self._process.stdout as lines:
+            for line in lines:
+                message = json.loads(line)
+                self.mlflow_id = message.get("mlflow_id", self.mlflow_id)
+                if "warning" in message:
+                    log.warning("%s", message["warning"])

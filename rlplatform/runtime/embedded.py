@@ -1,0 +1,71 @@
+"""A Ray for one run, which binds and contacts loopback only.
+
+It lives in a session of its own. A signal to the run's process group therefore leaves the actors
+standing while the run saves what they hold.
+"""
+
+import os
+import secrets
+import site
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from rlplatform.experiment import Resources
+
+
+def local_only() -> dict[str, str]:
+    """The environment that the driver and the head both need, from before they import Ray."""
+    return {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, it binds Linux to loopback.
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        # Other users of the machine can reach loopback too.
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    }
+
+
+@contextmanager
+def head(needed: Resources, device: torch.device) -> Iterator["subprocess.Popen[str]"]:
+    """Start the head. `address_of` waits for it, so the caller can do other work first."""
+    parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    if len(os.fsencode(parent)) > 24 or not Path(parent).is_dir():
+        parent = "/tmp"  # Ray's sockets go below it, and a socket's path has about 100 bytes.
+    folder = tempfile.mkdtemp(prefix="rlp", dir=parent)
+    # Without this file in its home, Ray asks cloud metadata services where it is running.
+    Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
+    environment = os.environ | {
+        "HOME": folder,
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_enable_worker_prestart": "0",  # Otherwise, one idle process for each core.
+        "RAY_prestart_worker_first_driver": "0",
+        "RAY_worker_niceness": "0",
+    }
+    if device.type == "cuda":  # Workers share the learner's GPU, and leave the others alone.
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        index = device.index or 0
+        environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[index] if visible else str(index)
+    # More collectors than cores is allowed: an environment may spend its time waiting.
+    cpus = max(os.cpu_count() or 1, int(needed.cpus + 1))
+    with subprocess.Popen(
+        [sys.executable, "-P", "-m", "rlplatform.runtime.head", folder, str(cpus)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        env=environment,
+        start_new_session=True,
+    ) as process:
+        yield process
+
+
+def address_of(process: "subprocess.Popen[str]") -> str:
+    assert process.stdout
+    if address := process.stdout.readline().strip():
+        return address
+    raise RuntimeError("Ray did not start: its error is above. runtime=local runs without Ray.")

@@ -1,0 +1,65 @@
+"""The process that owns an embedded Ray: `python -m ...head FOLDER CPUS`.
+
+It prints the address, and takes Ray down when its standard input closes, which also happens
+when the run is killed. `embedded.py` starts it, with the environment that keeps Ray local.
+"""
+
+import os
+import shutil
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+
+def main(folder: str, cpus: int) -> None:
+    answer = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    try:
+        import ray
+
+        context = ray.init(
+            address="local",
+            num_cpus=cpus,
+            include_dashboard=False,
+            log_to_driver=False,
+            logging_level="ERROR",
+            object_store_memory=min(2**31, psutil.virtual_memory().total // 8),
+            _temp_dir=folder,
+        )
+        print(context.address_info["gcs_address"], file=answer, flush=True)
+        sys.stdin.read()
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        _kill_descendants()
+        shutil.rmtree(Path(folder), ignore_errors=True)
+        os._exit(0)
+
+
+def _kill_descendants() -> None:
+    """Nothing in this Ray is worth a graceful exit, and `ray.shutdown` leaves agents behind."""
+    family = psutil.Process().children(recursive=True)
+    for process in family:
+        with suppress(psutil.Error):
+            process.suspend()  # So that none starts another between the listing and the kill.
+    family = list({*family, *psutil.Process().children(recursive=True)})
+    for process in family:
+        with suppress(psutil.Error):
+            process.kill()
+    for _ in range(100):
+        family = psutil.wait_procs(family, timeout=0.05)[1]
+        if all(map(_is_dead, family)):
+            return
+
+
+def _is_dead(process: psutil.Process) -> bool:
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]))

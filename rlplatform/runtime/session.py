@@ -1,0 +1,139 @@
+"""Opening the runtime that a config asks for."""
+
+import logging
+import os
+import socket
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from rlplatform.config.base import Config
+from rlplatform.errors import InputError
+from rlplatform.experiment import Resources, Worker
+from rlplatform.runs.store import Store
+from rlplatform.runtime import embedded
+from rlplatform.runtime.devices import choose_device
+from rlplatform.runtime.local import LocalContext
+from rlplatform.stopping import Stop
+
+log = logging.getLogger(__name__)
+
+
+class RayContext(LocalContext):
+    def spawn(
+        self, factory: Callable[..., Any], *args: Any, cpus: float = 0, gpus: float = 0
+    ) -> Worker:
+        from rlplatform.runtime.actors import Actor
+
+        self._objects.append(Actor(factory, args, cpus, gpus))
+        return self._objects[-1]
+
+    def close(self) -> None:
+        from rlplatform.runtime.actors import close_all
+
+        close_all(self._objects)
+
+
+@contextmanager
+def open_context(
+    config: Config, needed: Resources, run: Store | None, stop: Stop
+) -> Iterator[LocalContext]:
+    device = choose_device(config.device)
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(config.threads)
+        if config.runtime == "ray":
+            stack.enter_context(_connected(needed, device))
+        context = (RayContext if config.runtime == "ray" else LocalContext)(device, run, stop)
+        stack.callback(context.close)
+        yield context
+
+
+def refuse_job_scratch(storage: str) -> None:
+    """With `--working-dir`, a job starts in a cache that Ray deletes."""
+    if "working_dir_files" in Path(storage).parts and "runtime_resources" in Path(storage).parts:
+        raise InputError(
+            f"storage is {storage}, inside Ray's temporary copy of the working directory, where "
+            "the run would be lost. Give an absolute path, as in storage=/data/runs."
+        )
+
+
+@contextmanager
+def _connected(needed: Resources, device: torch.device) -> Iterator[None]:
+    with ExitStack() as stack:
+        if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+            log.info("Using the Ray that this program is connected to.")
+        elif os.environ.get("RAY_ADDRESS", "") not in ("", "local"):
+            _join(stack, os.environ["RAY_ADDRESS"])
+        else:
+            _start(stack, needed, device)
+        from rlplatform.runtime.actors import check_capacity
+
+        check_capacity(needed)
+        yield
+
+
+def _join(stack: ExitStack, address: str) -> None:
+    _refuse_unreachable(address)
+    log.info("Joining the Ray cluster at %s.", address)
+    try:
+        _init(stack, address)
+    except ConnectionError as error:
+        raise InputError(
+            f"Cannot join the Ray cluster at RAY_ADDRESS={address}: {error} "
+            "Check the address and RAY_AUTH_TOKEN, or unset RAY_ADDRESS to run on this machine."
+        ) from None
+
+
+def _refuse_unreachable(address: str) -> None:
+    """Ray itself retries a dead address for many minutes."""
+    if address == "auto":
+        return
+    if "://" in address:
+        raise InputError(
+            f"RAY_ADDRESS is {address}. Set it to the head's HOST:PORT (6379 by default) on a "
+            "node of the cluster, or send the command there with `ray job submit`."
+        )
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+    except (OSError, ValueError, OverflowError) as error:
+        raise InputError(
+            f"No Ray cluster answers at RAY_ADDRESS={address} ({error}). Start one there, "
+            "or unset RAY_ADDRESS to run on this machine."
+        ) from None
+
+
+def _start(stack: ExitStack, needed: Resources, device: torch.device) -> None:
+    log.info("Starting Ray on this machine.")
+    stack.callback(_reread_ray_settings)
+    stack.enter_context(patch.dict(os.environ, embedded.local_only()))
+    head = stack.enter_context(embedded.head(needed, device))
+    from ray._private import ray_constants
+
+    # A program that imported Ray earlier has had both settings read already.
+    stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+    _reread_ray_settings()
+    _init(stack, embedded.address_of(head), runtime_env={"env_vars": {"HOME": str(Path.home())}})
+
+
+def _reread_ray_settings() -> None:
+    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
+
+    Config.initialize("")
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
+def _init(stack: ExitStack, address: str, **options: Any) -> None:
+    import ray
+    from ray._private import utils
+
+    stack.callback(ray.shutdown)
+    # Ray's own handler would exit on SIGTERM, without saving.
+    with patch.object(utils, "set_sigterm_handler", lambda handler: None):
+        ray.init(address=address, logging_level="ERROR", **options)

@@ -1,0 +1,41 @@
+"""Turning Ctrl-C and SIGTERM into a request to save and stop."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Stop:
+    def __init__(self) -> None:
+        self.signal: int | None = None
+        self._since = 0.0
+
+    @property
+    def requested(self) -> bool:
+        return self.signal is not None
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():
+            yield  # Only the main thread receives signals.
+            return
+        before = {number: signal.signal(number, self._handle) for number in _SIGNALS}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _handle(self, number: int, frame: object) -> None:
+        if self.signal is None:
+            self.signal, self._since = number, time.monotonic()
+            with suppress(OSError):  # Not through logging, whose stream may be in mid-write.
+                os.write(2, b"\nSaving, then stopping. Ctrl-C again stops without saving.\n")
+        # Wrappers such as `timeout` deliver one signal twice, so a quick repeat is the same one.
+        elif number == signal.SIGINT and time.monotonic() - self._since > 1:
+            raise KeyboardInterrupt

@@ -1,0 +1,66 @@
+"""Using a trained run. Nothing here writes to its folder."""
+
+import os
+from collections.abc import Mapping
+from contextlib import closing
+from typing import TYPE_CHECKING, Any, Literal
+
+from rlplatform import catalog
+from rlplatform.config.changes import refuse_fixed
+from rlplatform.errors import InputError
+from rlplatform.launch import overridden
+from rlplatform.runs import folder, history
+from rlplatform.runs.folder import Result
+from rlplatform.runs.metrics import finite_or_none
+from rlplatform.stopping import Stop
+
+if TYPE_CHECKING:
+    import torch
+
+
+def load(
+    run: str | os.PathLike[str], checkpoint: Literal["best", "last"] = "best"
+) -> "torch.nn.Module":
+    """A run's trained model, on the CPU and in evaluation mode. It needs no Ray and no MLflow."""
+    import torch
+
+    if checkpoint not in ("best", "last"):
+        raise InputError(f'checkpoint is {checkpoint!r}. Use "best" or "last".')
+    store = folder.open_run(run)
+    config = folder.stored_config(store)
+    if checkpoint == "best":
+        chosen = history.best(store)
+    else:
+        chosen = history.require(history.last(store, shards=False), store)
+    with torch.random.fork_rng(devices=[]):  # Building a network draws its initial weights.
+        module, _ = catalog.experiment_class(config.experiment).predictor(config, chosen)
+    return module.eval()
+
+
+def evaluate(run: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Result:
+    """Score a run's best checkpoint on seeds that played no part in choosing it."""
+    store = folder.open_run(run)
+    stored = folder.stored_config(store)
+    config = overridden(stored, overrides)
+    remedy = "An evaluation can change `seed`, `env` and the settings that a resumed run can."
+    refuse_fixed(stored, config, remedy, allow=("seed", "env"))
+
+    from rlplatform import loop
+    from rlplatform.experiment import Experiment
+    from rlplatform.runtime.session import open_context
+    from rlplatform.seeding import derive_seed, seeded
+
+    kind, best = catalog.experiment_class(config.experiment), history.best(store)
+    kind.check(config)
+    with (
+        open_context(config, kind.resources(config), None, Stop()) as context,
+        seeded(derive_seed(config.seed, "experiment")),
+        closing(kind(config, context)) as experiment,
+    ):
+        if kind.load_weights is Experiment.load_weights:
+            experiment.load(best)
+        else:
+            experiment.load_weights(best)
+        scores = loop.evaluate(experiment, derive_seed(config.seed, "fresh evaluation"))
+    status = folder.summarise(store)["status"]
+    return Result(store.root, status, best.step, None, finite_or_none(scores))

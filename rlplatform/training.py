@@ -1,0 +1,178 @@
+"""One attempt at a run: claim the folder, build the experiment, loop, and record the outcome."""
+
+import logging
+import secrets
+import shlex
+from contextlib import closing, suppress
+from dataclasses import asdict
+from typing import Any
+
+from rlplatform import catalog
+from rlplatform.analysis.curves import learning_curve
+from rlplatform.config import changes
+from rlplatform.config.text import dump
+from rlplatform.console import FILE_ONLY, LogFile, number
+from rlplatform.errors import InputError
+from rlplatform.launch import Plan, check
+from rlplatform.loop import Loop, as_numbers, is_complete
+from rlplatform.runs import attempts, folder, history, provenance
+from rlplatform.runs.attempts import Attempt, Superseded
+from rlplatform.runs.checkpoint import Checkpoint
+from rlplatform.runs.folder import Result
+from rlplatform.runs.metrics import finite_or_none, read_rows
+from rlplatform.runs.store import Store
+from rlplatform.runs.tracker import Tracker
+from rlplatform.runtime.session import open_context
+from rlplatform.seeding import derive_seed, seeded
+from rlplatform.stopping import Stop
+
+log = logging.getLogger(__name__)
+CURVE = "media/learning_curve.png"
+
+
+def execute(plan: Plan, stop: Stop, log_file: LogFile) -> Result:
+    run, config = plan.run, plan.config
+    records = folder.read_attempts(run)
+    if records:
+        attempts.refuse_if_live(run, records[-1])
+    start = _starting_point(run, records)
+    resumed_from = start.step if start else None
+    if start and records[-1]["status"] == "finished" and is_complete(start, config.steps):
+        log.info("This run is already finished. Raise `steps` to train it further.")
+        uri = config.tracking.uri
+        if not records[-1].get("mirrored") or uri != records[-1]["config"]["tracking"]["uri"]:
+            Tracker(run, config).close()
+        return _report(run, resumed_from)
+    check(plan)
+
+    with stop.listening():
+        attempt = Attempt(run, plan.seen, _describe(plan, start))
+        log_file.run = run
+        tracker = None
+        try:
+            run.write("config.yaml", dump(attempt.record["config"]).encode())
+            folder.refresh_summary(run)
+            tracker = Tracker(run, config)
+            verb = f"Continuing from step {start.step}" if start else "Starting"
+            log.info("%s: %s", verb, run.root)
+            status, outcome = _train(plan, attempt, start, stop, tracker)
+        except BaseException as error:
+            interrupted = stop.requested or isinstance(error, KeyboardInterrupt)
+            failed = isinstance(error, Superseded) or not interrupted
+            if isinstance(error, Superseded):
+                log_file.run = None
+            log.error("The run ended early.", exc_info=True, extra=FILE_ONLY)
+            outcome = {"error": f"{type(error).__name__}: {error}"[-2000:]}
+            if failed:
+                with suppress(OSError):  # The first error is the one to show.
+                    _conclude(run, attempt, tracker, "failed", outcome)
+                raise
+            status = "stopped"
+            log.warning("Stopped without saving. The run will go on from its last checkpoint.")
+        _conclude(run, attempt, tracker, status, outcome)
+    return _report(run, resumed_from)
+
+
+def _starting_point(run: Store, records: list[attempts.Record]) -> Checkpoint | None:
+    start = history.last(run)
+    if start is None and (reached := max((r.get("step", 0) for r in records), default=0)):
+        raise InputError(
+            f"{run.root} reached step {reached}, but its checkpoints are gone. Restore them from "
+            "a copy, or start again under another name."
+        )
+    return start
+
+
+def _describe(plan: Plan, start: Checkpoint | None) -> attempts.Record:
+    """What an attempt records of itself. Differences from the one before are logged."""
+    config, previous = plan.config, plan.previous
+    software = provenance.describe()
+    tuned: changes.Changes = {}
+    if previous and start:
+        stored = folder.stored_config(plan.run, previous)
+        provenance.warn_of_changes(previous, software)
+        if tuned := changes.differences(stored, config, "tunable"):
+            log.info("From step %d on: %s.", start.step, changes.describe(tuned))
+        operational = changes.differences(stored, config, "operational")
+        if inexact := {
+            k: v for k, v in operational.items() if k in ("threads", "workers", "device")
+        }:
+            log.warning(
+                "%s, so the result will differ from an uninterrupted run's.",
+                changes.describe(inexact),
+            )
+    return software | {
+        "run_id": previous["run_id"] if previous else secrets.token_hex(16),
+        "mlflow_id": previous.get("mlflow_id") if previous else None,
+        "config": config.model_dump(mode="json"),
+        "origin": plan.origin,
+        "metric": asdict(catalog.experiment_class(config.experiment).metric),
+        "changes": [
+            {"step": start.step if start else 0, "key": key, "from": old, "to": new}
+            for key, (old, new) in tuned.items()
+        ],
+    }
+
+
+def _train(
+    plan: Plan, attempt: Attempt, start: Checkpoint | None, stop: Stop, tracker: Tracker
+) -> tuple[str, dict[str, Any]]:
+    run, config = plan.run, plan.config
+    kind = catalog.experiment_class(config.experiment)
+    with (
+        open_context(config, kind.resources(config), run, stop) as context,
+        seeded(derive_seed(config.seed, "experiment")),
+        closing(kind(config, context)) as experiment,
+    ):
+        if config.init_from and not start:
+            experiment.load_weights(history.best(folder.open_run(config.init_from)))
+        attempt.update(parameters=dict(experiment.parameter_counts()), device=str(context.device))
+
+        def on_save() -> None:
+            if tracker.mlflow_id not in (None, attempt.record["mlflow_id"]):
+                attempt.update(mlflow_id=tracker.mlflow_id)
+            folder.refresh_summary(run)
+
+        if not Loop(experiment, config, context, run, attempt, start, on_save).train():
+            return "stopped", {}
+        with seeded(derive_seed(config.seed, "test")):
+            test = as_numbers(experiment.finish(history.best(run)), "finish")
+        return "finished", {"test": finite_or_none(test)}
+
+
+def _conclude(
+    run: Store, attempt: Attempt, tracker: Tracker | None, status: str, outcome: dict[str, Any]
+) -> None:
+    owner = attempts.ids(run)[-1:] == [attempt.id]
+    try:
+        newest = next(history.readable(run), None) if owner else None
+        if newest:
+            metric = attempt.record["metric"]["name"]
+            run.write(CURVE, learning_curve(read_rows(run), metric, run.root.rpartition("/")[2]))
+        outcome = outcome | {"step": newest.step if newest else 0}
+    finally:
+        try:
+            attempt.end(status, **outcome)
+        finally:
+            if tracker:
+                mirrored = tracker.close()
+                mlflow_id = tracker.mlflow_id or attempt.record["mlflow_id"]
+                attempt.update(mirrored=mirrored, mlflow_id=mlflow_id)
+    if attempts.ids(run)[-1:] == [attempt.id]:
+        folder.refresh_summary(run)
+
+
+def _report(run: Store, resumed_from: int | None) -> Result:
+    summary = folder.summarise(run)
+    metric, metrics = summary["metric"]["name"], summary["metrics"]
+    lines = [f"{summary['status'].capitalize()} at step {summary['step']}."]
+    if metric in metrics:
+        lines[0] += f" Best {metric}: {number(metrics[metric])}, at step {summary['best_step']}."
+    lines += [f"{key}: {number(metrics[key])}" for key in metrics if key.startswith("test/")]
+    lines.append(f"Run folder:     {run.root}")
+    if run.exists(CURVE):
+        lines.append(f"Learning curve: {run.path(CURVE)}")
+    if summary["status"] == "stopped":
+        lines.append(f"To go on:       rlplatform resume {shlex.quote(run.root)}")
+    log.info("%s", "\n".join(lines))
+    return Result(run.root, summary["status"], summary["step"], resumed_from, metrics)
