@@ -143,8 +143,9 @@ class Config(Section):
 def section_of(field: FieldInfo) -> type[BaseModel] | None:
     """The model of a field that is a group of settings."""
     kind = field.annotation
-    is_model = get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, BaseModel)
-    return kind if is_model else None
+    if get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, BaseModel):
+        return kind
+    return None
 
 
 def leaves(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -158,7 +159,7 @@ def leaves(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Fiel
 
 def flatten(model: type[BaseModel], tree: dict[str, Any]) -> dict[str, Any]:
     """The values that `tree` has for the model's settings, by dotted key."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, field in model.model_fields.items():
         section = section_of(field)
         if section and isinstance(tree.get(name), dict):

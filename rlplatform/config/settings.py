@@ -26,16 +26,14 @@ def read_layer(model: type[Config], tree: Mapping[str, Any], beside: Path) -> Se
     """
     fields = dict(leaves(model))
     layer: Settings = {}
-    seen: set[str] = set()
     for key, value in _walk(tree, fields, prefix=""):
-        if key in seen:
-            raise InputError(f"{key} is set twice. Keep one of the two.")
-        seen.add(key)
         owner = key if key in fields else _mapping_that_holds(key, fields)
         inner = key.removeprefix(owner).split(".")[1:]
         value = untyped(value) if inner else _typed(key, value, fields[key], beside)
         for part in reversed(inner):
             value = {part: value}
+        if twice := _set_by_both(layer, {owner: value}):
+            raise InputError(f"{twice} is set twice. Keep one of the two.")
         layer = merge(layer, {owner: value})
     return layer
 
@@ -63,6 +61,15 @@ def validate(model: type[Config], settings: Settings) -> Config:
         fields = dict(leaves(model))
         problems = dict(_explain(detail, fields) for detail in error.errors())
         raise InputError("\n".join(problems.values())) from None
+
+
+def _set_by_both(one: Settings, other: Settings) -> str | None:
+    for key in one.keys() & other.keys():
+        if not (isinstance(one[key], dict) and isinstance(other[key], dict)):
+            return key
+        if inner := _set_by_both(one[key], other[key]):
+            return f"{key}.{inner}"
+    return None
 
 
 def _empty_sections(model: type[BaseModel]) -> dict[str, Any]:

@@ -35,12 +35,13 @@ def describe_spaces(observation: Space[Any], action: Space[Any], env_id: str) ->
 
 def _inputs(space: Space[Any], path: tuple[str | int, ...], env_id: str) -> Iterator[Input]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
+        named: dict[Any, Space[Any]]
         named = space.spaces if isinstance(space, spaces.Dict) else dict(enumerate(space.spaces))
         for key in sorted(named):
             yield from _inputs(named[key], (*path, key), env_id)
         return
     shape, dtype = tuple(map(int, space.shape or ())), str(space.dtype)
-    if isinstance(space, spaces.Discrete) and space.n <= _MOST_CATEGORIES:
+    if isinstance(space, spaces.Discrete) and int(space.n) <= _MOST_CATEGORIES:
         first = int(space.start)
         yield Input(path, "category", (), dtype, low=first, high=first + int(space.n) - 1)
     elif isinstance(space, spaces.Box) and (axes := _image_axes(shape, dtype)):

@@ -83,7 +83,8 @@ class Controller(nn.Module, ABC):
 
     def prepare(self, observation: Any) -> Prepared:
         device = next(self.parameters()).device
-        states, seen = [], {}
+        states = []
+        seen: Prepared = {}
         for each in self.spaces.inputs:
             x = _tensor(each.pick(observation)).to(device)
             if x.ndim != len(each.shape) + 1 or tuple(x.shape[1:]) != each.shape:

@@ -145,7 +145,7 @@ def _number(attempt: str) -> int:
 
 def _heartbeat(run: Store, record: Record) -> float:
     beat = run.read_json(f"attempts/{record['id']}.heartbeat") or {}
-    return beat.get("time", record["started"])
+    return beat.get("time") or record["started"]
 
 
 def _machine() -> str:

@@ -52,8 +52,8 @@ def _git() -> dict[str, Any] | None:
 
 def _user_code() -> dict[str, str]:
     """A hash of each imported module that is not Python's, ours or an installed package's."""
-    library = (sysconfig.get_path("stdlib"), str(Path(rlplatform.__file__).parent))
-    library = tuple(f"{folder}/" for folder in library)
+    folders = (sysconfig.get_path("stdlib"), str(Path(rlplatform.__file__).parent))
+    library = tuple(f"{folder}/" for folder in folders)
     hashes = {}
     for name, module in sys.modules.copy().items():
         file = getattr(module, "__dict__", {}).get("__file__")

@@ -37,6 +37,7 @@ def serve(location: str, port: int) -> int:
         return server.wait()
     finally:
         with suppress(psutil.Error):
-            for process in [*psutil.Process(server.pid).children(recursive=True), server]:
+            for process in psutil.Process(server.pid).children(recursive=True):
                 process.terminate()
+        server.terminate()
         server.wait()

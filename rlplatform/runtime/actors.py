@@ -45,7 +45,8 @@ class Actor:
                     f"One worker needs {amount:g} {kind}s, and the cluster's largest node has "
                     f"{most:g}. Lower `threads`, or add a larger node."
                 )
-        self._handle: Any = ray.remote(Worker).options(num_cpus=cpus, num_gpus=gpus).remote()
+        actor_class: Any = ray.remote(Worker)
+        self._handle = actor_class.options(num_cpus=cpus, num_gpus=gpus).remote()
         recipe = cloudpickle.dumps((factory, args))
         self._built = _Pending(self._handle.build.remote(recipe, sys.path, str(Path.cwd())))
 

@@ -4,6 +4,7 @@ It prints the address, and takes Ray down when its standard input closes, which 
 when the run is killed. `embedded.py` starts it, with the environment that keeps Ray local.
 """
 
+import logging
 import os
 import shutil
 import sys
@@ -19,16 +20,16 @@ def main(folder: str, cpus: int) -> None:
     try:
         import ray
 
-        context = ray.init(
+        ray.init(
             address="local",
             num_cpus=cpus,
             include_dashboard=False,
             log_to_driver=False,
-            logging_level="ERROR",
+            logging_level=logging.ERROR,
             object_store_memory=min(2**31, psutil.virtual_memory().total // 8),
             _temp_dir=folder,
         )
-        print(context.address_info["gcs_address"], file=answer, flush=True)
+        print(ray.get_runtime_context().gcs_address, file=answer, flush=True)
         sys.stdin.read()
     except Exception:
         sys.excepthook(*sys.exc_info())

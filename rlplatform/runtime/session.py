@@ -136,4 +136,4 @@ def _init(stack: ExitStack, address: str, **options: Any) -> None:
     stack.callback(ray.shutdown)
     # Ray's own handler would exit on SIGTERM, without saving.
     with patch.object(utils, "set_sigterm_handler", lambda handler: None):
-        ray.init(address=address, logging_level="ERROR", **options)
+        ray.init(address=address, logging_level=logging.ERROR, **options)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -60,7 +60,8 @@ class Agent:
         """
         self.generator.manual_seed(seed)
         expectile = value_at(self.config.loss.expectile, step)
-        loss, z, priority, metrics = self.model_loss(batch, expectile)
+        modelled = self._absorb(batch) if self.config.absorbing else batch
+        loss, z, priority, metrics = self.model_loss(modelled, expectile)
         norm = self._gradients(loss / self.config.horizon, self.model_parameters)
         if norm is None:
             return None, {}
@@ -174,6 +175,19 @@ class Agent:
         loss.backward(inputs=parameters)
         norm = nn.utils.clip_grad_norm_(parameters, self.config.grad_clip, foreach=not loss.is_mps)
         return norm if (loss.detach() + norm).isfinite() else None
+
+    def _absorb(self, batch: Batch) -> Batch:
+        """Go on past a termination: any action there earns nothing, and the state stays."""
+        ended = (batch.terminated & batch.mask).cumsum(0) > 0
+        after = ended & ~batch.mask
+        anything = 2 * torch.rand(batch.action.shape, generator=self.generator).to(self.device) - 1
+        return replace(
+            batch,
+            action=torch.where(after[..., None], anything, batch.action),
+            reward=batch.reward * ~after,
+            terminated=ended,
+            mask=batch.mask | after,
+        )
 
     def _stack_and_shift(self, observations: dict[str, Tensor]) -> dict[str, Tensor]:
         seen, length = dict(observations), self.config.horizon + 1

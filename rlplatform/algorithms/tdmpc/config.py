@@ -130,6 +130,12 @@ class TDMPCConfig(Config):
     )
     horizon: int = setting(5, "Decisions H in a training window.", ge=1, le=100)
     discount: float = setting(0.9, "γ, per decision.", resume="tunable", ge=0, le=1)
+    absorbing: bool = setting(
+        False,
+        "Teach the model that a terminal state leads to itself, with no reward, so that plans "
+        "account for terminations. The papers leave what follows one untrained.",
+        resume="tunable",
+    )
     reward_scale: Scale = setting(
         1.0,
         "Rewards are learned times this; reports stay unscaled. `auto` brings those seen before "

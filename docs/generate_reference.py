@@ -1,0 +1,55 @@
+"""Writes docs/configuration.md from the config models. With the argument `-`, prints it."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Literal, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from rlplatform.algorithms.tdmpc.config import TDMPCConfig
+from rlplatform.config import presets
+from rlplatform.config.base import Config, leaves, on_resume
+
+HEADER = """\
+<!-- Generated from the config models by `make docs`. Edit their descriptions, not this page. -->
+
+# Configuration reference
+
+[Settings](settings.md) explains files, overrides and the last column. A default applies where the
+preset sets nothing: `rlplatform run PRESET --dry-run` prints a preset's values.
+"""
+BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
+
+
+def allowed(field: FieldInfo) -> str:
+    if get_origin(field.annotation) is Literal:
+        return ", ".join(f"`{option}`" for option in get_args(field.annotation))
+    limits = [(sign, getattr(m, key, None)) for key, sign in BOUNDS.items() for m in field.metadata]
+    return ", ".join(f"{sign} {limit}" for sign, limit in limits if limit is not None)
+
+
+def table(fields: dict[str, FieldInfo]) -> str:
+    lines = ["| Key | Default | Range | Meaning | On resume |", "|---|---|---|---|---|"]
+    for key, field in fields.items():
+        text = "required" if field.is_required() else json.dumps(field.default).strip('"')
+        default = text if field.is_required() else f"`{text}`"
+        cells = [f"`{key}`", default, allowed(field), str(field.description), on_resume(field)]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines) + "\n"
+
+
+def page() -> str:
+    common = dict(leaves(Config))
+    tdmpc = {key: field for key, field in leaves(TDMPCConfig) if key not in common}
+    listing = "".join(f"| `{name}` | {presets.summary(name)} |\n" for name in presets.names())
+    parts = [HEADER, "## Presets\n", f"| Name | For |\n|---|---|\n{listing}"]
+    parts += ["## Every experiment\n", table(common), "## TD-MPC\n", table(tdmpc)]
+    return "\n".join(parts)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] == ["-"]:
+        sys.stdout.buffer.write(page().encode())
+    else:
+        Path(__file__).with_name("configuration.md").write_text(page(), "utf-8")

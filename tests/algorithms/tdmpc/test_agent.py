@@ -1,0 +1,133 @@
+from copy import deepcopy
+from dataclasses import replace
+
+import pytest
+import torch
+
+from rlplatform.algorithms.tdmpc.agent import Agent, Batch
+from rlplatform.algorithms.tdmpc.model import WorldModel
+from rlplatform.algorithms.tdmpc.schedule import value_at
+from tests.helpers import assert_identical, tdmpc_config
+
+both = pytest.mark.parametrize("variant", ["fowm", "original"])
+
+
+def make(variant, **settings):
+    torch.manual_seed(0)
+    sizes = {"latent": 6, "hidden": 16, "q_count": 2, "layer_norm": variant == "fowm"}
+    config = tdmpc_config(variant=variant, horizon=2, policy_std=0, model=sizes, **settings)
+    model = WorldModel(config.model, {"state": (3,)}, actions=2, with_value=variant == "fowm")
+    for parameter in model.parameters():  # so that the heads that start at zero say something
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    return Agent(config, model)
+
+
+def batch(**changes):
+    torch.manual_seed(1)
+    yes = torch.ones(2, 4, dtype=torch.bool)
+    made = Batch(
+        {"state": torch.randn(3, 4, 3)},
+        torch.rand(2, 4, 2),
+        torch.randn(2, 4),
+        ~yes,
+        yes,
+        yes[0] + 0.0,
+    )
+    return replace(made, **changes)
+
+
+def everything(agent):
+    return deepcopy({"model": agent.model.state_dict(), **agent.state_dict()})
+
+
+FIRST_ONLY = torch.tensor([[True] * 4, [False] * 4])
+
+
+@both
+@pytest.mark.parametrize("terminated", [False, True])
+def test_only_a_termination_stops_bootstrapping(variant, terminated):
+    agent, b = make(variant), batch(mask=FIRST_ONLY, terminated=FIRST_ONLY & terminated)
+    model = agent.model
+    z, z_next, _ = model.encode(b.observations)
+    if variant == "fowm":
+        future = model.V(z_next)
+    else:
+        future = agent.target_q(z_next, model.policy(z_next)).amin(0)
+    error = model.q(z, b.action[0]) - (b.reward[0] + (0 if terminated else 0.9 * future))
+
+    priority, metrics = agent.update(b, step=0, seed=0)
+    assert metrics["q_loss"] == pytest.approx(error.square().sum(0).mean().item(), rel=1e-5)
+    torch.testing.assert_close(priority, error.abs().sum(0).detach())
+
+
+def test_the_original_policy_maximises_q_over_every_latent():
+    agent, z = make("original"), torch.randn(3, 4, 6)
+    q = agent.model.q(z, agent.model.policy(z)).amin(0).mean(1)
+    torch.testing.assert_close(agent.policy_loss(z, batch())[0], -(q[0] + q[1] / 2 + q[2] / 4))
+
+
+@both
+def test_nothing_past_an_episodes_end_reaches_any_weight(variant):
+    clean, noisy, b = make(variant), make(variant), batch(mask=FIRST_ONLY)
+    clean.update(b, step=0, seed=0)
+    b.observations["state"][2], b.action[1], b.reward[1] = 9, -1, 100
+    noisy.update(b, step=0, seed=0)
+    assert_identical(everything(clean), everything(noisy))
+
+
+@both
+def test_each_window_has_its_own_weight(variant):
+    def loss(*weights):
+        return make(variant).update(batch(weight=torch.tensor(weights)), 0, 0)[1]["loss"]
+
+    first, second = loss(1.0, 0, 0, 0), loss(0, 1.0, 0, 0)
+    assert first != pytest.approx(second)
+    assert loss(1.0, 0.5, 0, 0) == pytest.approx(first + second / 2)
+
+
+@both
+@pytest.mark.parametrize("reward", [float("nan"), float("inf"), 1e30])
+def test_an_update_that_is_not_finite_changes_nothing(variant, reward):
+    agent, b = make(variant, ema_every=1), batch()
+    agent.update(b, step=0, seed=0)
+    before = everything(agent)
+    b.reward[0, 0] = reward
+    assert agent.update(b, step=0, seed=1) == (None, {})
+    assert_identical(everything(agent), before)
+
+
+@both
+def test_every_parameter_has_exactly_one_optimiser(variant):
+    agent = make(variant)
+    optimisers = (agent.model_optimizer, agent.policy_optimizer)
+    owned = [id(p) for optimiser in optimisers for p in optimiser.param_groups[0]["params"]]
+    assert sorted(owned) == sorted(map(id, agent.model.parameters()))
+
+
+def test_targets_move_on_every_second_update():
+    agent = make("fowm")
+    start = agent.target_q.layers[0].weight.clone()
+    agent.update(batch(), step=0, seed=0)
+    assert torch.equal(agent.target_q.layers[0].weight, start)
+    agent.update(batch(), step=0, seed=1)
+    expected = start + 0.01 * (agent.model.q.layers[0].weight - start)
+    assert torch.allclose(agent.target_q.layers[0].weight, expected, rtol=0, atol=1e-7)
+
+
+@pytest.mark.parametrize("terminated", [False, True])
+def test_an_absorbing_model_learns_that_nothing_follows_a_termination(terminated):
+    agent = make("fowm", absorbing=True, lr=1e-2)
+    b = batch(mask=FIRST_ONLY, terminated=FIRST_ONLY & terminated, reward=torch.ones(2, 4))
+    b.observations["state"][2] = b.observations["state"][1]  # as replay pads it
+    for seed in range(150):
+        agent.update(b, step=0, seed=seed)
+    z, reward = agent.model.next(agent.model.encode(b.observations)[0], b.action[0])
+    assert reward.mean().item() == pytest.approx(1, abs=0.1)
+    afterwards = agent.model.next(z, b.action[1])[1].abs().mean()
+    assert (afterwards < 0.1) == terminated
+
+
+def test_schedules():
+    assert [value_at("linear(1, 5, 100)", t) for t in (0, 50, 100, 999)] == [1, 3, 5, 5]
+    assert [value_at("linear(1, 0, 10, 30)", t) for t in (0, 10, 15, 30)] == [1, 1, 0.75, 0]
+    assert value_at(0.3, 7) == 0.3

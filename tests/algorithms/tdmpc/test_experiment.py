@@ -1,0 +1,138 @@
+"""Whole TD-MPC runs in one process."""
+
+import itertools
+import signal
+import subprocess
+import sys
+
+import gymnasium as gym
+import pytest
+import torch
+
+import rlplatform
+from rlplatform import InputError
+from rlplatform.algorithms.tdmpc.agent import Agent
+from rlplatform.config import presets
+from rlplatform.runs import history
+from rlplatform.runs.store import Store
+from tests.helpers import TINY, assert_same_run, rows
+
+CAMERA = [{"id": "examples.reach:Camera", "kwargs": {"size": 24}}]
+
+
+def test_the_demo_learns_and_its_loaded_policy_swings_the_pendulum_up():
+    quick = {"runtime": "local", "tracking": {"uri": "off"}, "eval_video": False}
+    policy = rlplatform.load(rlplatform.run("tdmpc-pendulum", steps=2400, **quick))
+    torch.manual_seed(0)
+    envs = gym.make_vec("Pendulum-v1", num_envs=40)
+    observation, state, total = envs.reset(seed=1000)[0], None, 0
+    for _ in range(200 // policy.action_repeat):
+        action, state = policy(observation, state)
+        for _ in range(policy.action_repeat):
+            observation, reward, *_ = envs.step(action.numpy())
+            total += reward.mean()
+    assert total > -300  # Random actions give about -1200.
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"variant": "fowm", "utd": 0.3, "loss": {"expectile": "linear(0.5, 0.9, 150)"}},
+        {"variant": "original", "model": {"layer_norm": False}, "workers": 2, "envs_per_worker": 2},
+        {"env": {"wrappers": CAMERA, "action_repeat": 2}, "model": {"frames": 2}},
+        {"planner": {"horizon": "linear(1, 4, 150)", "min_std": "linear(0.5, 0.1, 150)"}},
+        {"planner": {"enabled": False}, "warmup_steps": 120},
+    ],
+)
+def test_resumed_equals_uninterrupted(settings):
+    whole = rlplatform.run(TINY, name="whole", **settings)
+    assert rows(whole)[-1]["total/updates"] > 0
+    rlplatform.run(TINY, steps=100, **settings)
+    assert_same_run(rlplatform.run(TINY, **settings), whole)
+
+
+def test_a_stop_in_the_middle_of_a_rounds_updates_is_exact(monkeypatch):
+    whole = rlplatform.run(TINY, name="whole", utd=3)
+    update, calls = Agent.update, itertools.count(1)
+
+    def interrupted(*arguments):
+        if next(calls) in (10, 40, 200):
+            signal.raise_signal(signal.SIGINT)
+        return update(*arguments)
+
+    monkeypatch.setattr(Agent, "update", interrupted)
+    owed = []
+    for _ in range(3):
+        with pytest.raises(KeyboardInterrupt):
+            rlplatform.run(TINY, utd=3)
+        owed.append(history.last(Store.open("runs/tiny")).read("progress")["learner"]["owed"])
+    assert max(owed) > 16
+    assert_same_run(rlplatform.run(TINY, utd=3), whole)
+    assert next(calls) - 1 == rows(whole)[-1]["total/updates"]  # Nothing was done twice.
+
+
+def test_steps_count_the_environments_and_updates_count_decisions():
+    env = {"kwargs": {"radius": 0}, "action_repeat": 2}
+    logged = rows(rlplatform.run(TINY, env=env, utd=0.25, steps=100, warmup_steps=60, log_every=1))
+    progress = [(row["step"], row["total/updates"]) for row in logged[1:]]
+    assert progress == [(20, 0), (40, 0), (60, 7), (80, 10), (100, 12)]
+    reported = "return max_reward success loss q_loss reward_loss consistency_loss grad_norm q"
+    assert {f"train/{name}" for name in reported.split()} <= logged[-1].keys()
+
+
+def test_scaling_rewards_does_not_scale_the_reported_return():
+    one, other = (
+        rows(rlplatform.run(TINY, name=f"x{scale}", reward_scale=scale, steps=30))
+        for scale in (1, 100)
+    )
+    assert one[1]["train/return"] == other[1]["train/return"]
+    assert other[-1]["train/reward_loss"] > 100 * one[-1]["train/reward_loss"]
+
+
+def test_a_new_learning_rate_reaches_the_restored_optimisers():
+    before = rlplatform.load(rlplatform.run(TINY, steps=100), "last").model
+    after = rlplatform.load(rlplatform.run(TINY, lr=1e-12), "last").model
+    torch.testing.assert_close(after.state_dict(), before.state_dict(), atol=1e-8, rtol=0)
+
+
+def test_divergence_fails_the_run_with_a_remedy():
+    with pytest.raises(FloatingPointError, match="Lower `lr`"):
+        rlplatform.run(TINY, reward_scale=1e30)
+
+
+def test_init_from_takes_weights_and_refuses_a_model_that_does_not_fit():
+    source = rlplatform.run(TINY)
+    assert rlplatform.run(TINY, name="a", init_from=source, steps=0).metrics == source.metrics
+    with pytest.raises(InputError, match="stored networks differ"):
+        rlplatform.run(TINY, name="b", init_from=source, model={"hidden": 8})
+    with pytest.raises(InputError, match=r"trained on goal \[2\].*observation \[24, 24, 3\]"):
+        rlplatform.run(TINY, name="b", init_from=source, env={"wrappers": CAMERA})
+
+
+@pytest.mark.parametrize("preset", [name for name in presets.names() if "paper" in name])
+def test_the_papers_presets_train(preset):
+    env = {"id": "examples.reach:Reach-v0", "max_episode_steps": 4}
+    if "pixels" in preset:
+        env["wrappers"] = [{"id": "examples.reach:Camera", "kwargs": {"size": 84}}]
+    brief = {
+        "steps": 4,
+        "warmup_steps": 0,
+        "batch_size": 2,
+        "eval_episodes": 1,
+        "planner.iterations": 1,
+    }
+    result = rlplatform.run(preset, env=env, runtime="local", tracking={"uri": "off"}, **brief)
+    assert rows(result)[-1]["train/loss"] > 0
+
+
+def test_loading_needs_no_ray_mlflow_environment_or_pickle():
+    result = rlplatform.run(TINY, steps=40)
+    program = f"""
+import sys
+sys.modules.update(ray=None, mlflow=None, gymnasium=None, examples=None)
+import torch, rlplatform
+sys.addaudithook(lambda event, _: event == "pickle.find_class" and sys.exit("unpickled"))
+policy = rlplatform.load({result.run!r})
+print(list(policy(*policy.example_inputs())[0].shape))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[2, 2]\n"

@@ -1,0 +1,24 @@
+import os
+import sys
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.helpers import ROOT
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+# Tests reach only this machine, whatever the shell that started them is set up for.
+for name in list(os.environ):
+    if name.startswith(("RAY_ADDRESS", "RAY_AUTH", "MLFLOW_TRACKING")):
+        del os.environ[name]
+os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "PYTHONPATH": str(ROOT), "no_proxy": "*"}
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))

@@ -1,0 +1,48 @@
+import pytest
+
+from rlplatform import InputError
+from rlplatform.envs.config import EnvConfig
+from rlplatform.envs.factory import EnvFactory
+
+
+def factory(id, **settings):
+    return EnvFactory.resolve(EnvConfig(id=id, **settings))
+
+
+def test_arguments_wrappers_and_time_limit_apply():
+    stack = {"id": "FrameStackObservation", "kwargs": {"stack_size": 2}}
+    wrappers = [stack, "FlattenObservation"]
+    env = factory("Pendulum", kwargs={"g": 3}, wrappers=wrappers, max_episode_steps=2).make()
+    assert env.unwrapped.g == 3
+    assert env.reset(seed=0)[0].shape == (6,)
+    assert [env.step([0.0])[3] for _ in range(2)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("id", "settings", "message"),
+    [
+        ("Pendulm-v1", {}, "Did you mean Pendulum-v1?"),
+        ("Pendulum-v0", {}, "Did you mean Pendulum-v1?"),
+        ("not an id", {}, "no environment 'not an id'"),
+        ("nowhere:Arm-v0", {}, "no module 'nowhere'"),
+        ("tasks/arm.py:Arm", {}, "as tasks.arm"),
+        ("CartPole-v1", {}, r"discrete actions, Discrete\(2\)"),
+        ("Pendulum-v1", {"kwargs": {"gg": 1}}, "env.kwargs: .*'gg'.*Did you mean g?"),
+        ("Pendulum-v1", {"wrappers": ["ClipActions"]}, "Did you mean ClipAction?"),
+        ("Pendulum-v1", {"wrappers": ["FrameStackObservation"]}, "stack_size"),
+        ("tests.envs.samples:Unbounded", {}, "unbounded actions"),
+        ("tests.envs.samples:Talks", {}, "neither numbers nor an image"),
+        ("tests.envs.samples:WrongShape", {}, r"shape \(2,\), but reset gave \(1,\)"),
+    ],
+)
+def test_an_environment_that_cannot_work_is_refused(id, settings, message):
+    with pytest.raises(InputError, match=message):
+        factory(id, **settings).check()
+
+
+def test_doubtful_environments_get_a_warning_and_sound_ones_none(caplog):
+    factory("Pendulum-v1").check()
+    assert not caplog.text
+    factory("tests.envs.samples:IgnoresSeed").check()
+    assert "cannot be repeated" in caplog.text
+    assert "no time limit" in caplog.text

@@ -1,0 +1,121 @@
+"""What several test files need."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from rlplatform.config.request import resolve
+from rlplatform.runs import history
+from rlplatform.runs.store import Store
+
+ROOT = Path(__file__).parent.parent
+COMMAND = [sys.executable, "-m", "rlplatform"]
+# A whole TD-MPC run in a second or two, with terminations and a replay buffer that wraps.
+TINY = str(ROOT / "tests/tiny.yaml")
+SINE = {
+    "experiment": "examples.regression:Regression",
+    "name": "sine",
+    "runtime": "local",
+    "tracking": {"uri": "off"},
+    "width": 8,
+    "steps": 40,
+    "log_every": 5,
+    "eval_every": 10,
+    "checkpoint_every": 10,
+}
+
+
+def tdmpc_config(**overrides):
+    return resolve({"experiment": "tdmpc", "env.id": "Pendulum-v1"}, overrides).config
+
+
+def rows(run, timings=False):
+    lines = Path(run, "metrics.jsonl").read_text().splitlines()
+    return [
+        {k: v for k, v in row.items() if timings or not k.startswith(("time/", "seconds"))}
+        for row in map(json.loads, lines)
+    ]
+
+
+def summary(run):
+    return json.loads(Path(run, "run.json").read_text())
+
+
+def checkpoints(run):
+    """Newest first."""
+    return [Path(run, "checkpoints", name) for name in history.names(Store.open(run))]
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def assert_same_run(one, other, states=("policy", "agent")):
+    """The last checkpoints are equal bit for bit, and so is every metric but the timings."""
+    ours, theirs = (history.last(Store.open(run)) for run in (one, other))
+    for name in states:
+        assert_identical(ours.read(name), theirs.read(name))
+    assert rows(one) == rows(other)
+
+
+def assert_identical(one, other):
+    if isinstance(one, dict):
+        assert one.keys() == other.keys()
+        for key in one:
+            assert_identical(one[key], other[key])
+    elif isinstance(one, torch.Tensor):
+        assert torch.equal(one, other)
+    else:
+        assert one == other
+
+
+def cli(*arguments, **options):
+    command = [*COMMAND, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+@contextmanager
+def started(command, **options):
+    """A process in a group of its own, which is killed on the way out."""
+    options = {"stdout": subprocess.PIPE, "text": True} | options
+    with subprocess.Popen(list(map(str, command)), start_new_session=True, **options) as process:
+        try:
+            yield process
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.01)
+
+
+def has_checkpoint(run, step):
+    return any(checkpoint.step >= step for checkpoint in history.readable(Store.open(run)))
+
+
+def alive(processes):
+    found = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+def free_port():
+    import socket
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]

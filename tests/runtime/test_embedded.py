@@ -1,0 +1,59 @@
+import ipaddress
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+import rlplatform
+from tests.helpers import ROOT, TINY, assert_same_run
+
+
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+def test_a_run_uses_only_loopback_and_leaves_nothing_behind(tmp_path, monkeypatch):
+    (home := tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    calls = "trace=bind,connect,sendto,sendmsg,sendmmsg"
+    trace = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", calls, "-s", "0", "-o", "trace"]
+    script = [sys.executable, ROOT / "experiments/tdmpc.py", "steps=200", "eval_episodes=1"]
+    # strace ends when the last descendant does, so one left behind would time this out.
+    subprocess.run([*trace, *script], check=True, timeout=240)
+
+    pattern = r'inet_addr\("([^"]+)"\)|inet_pton\(AF_INET6, "([^"]+)"'
+    found = {old or new for old, new in re.findall(pattern, Path("trace").read_text())}
+    addresses = {ipaddress.ip_address(each.removeprefix("::ffff:")) for each in found}
+    assert addresses and all(address.is_loopback for address in addresses), addresses
+    assert not (home / ".ray").exists()
+    assert Path("runs/mlflow.db").exists()
+
+
+NOTEBOOK = f"""
+import os, psutil, ray, gymnasium as gym, rlplatform
+from examples.reach import Reach
+
+class Mine(Reach):
+    def reset(self, **arguments):
+        assert os.environ["HOME"] == HOME
+        return super().reset(**arguments)
+
+HOME = os.environ["HOME"]
+gym.register("Mine-v0", entry_point="__main__:Mine")
+settings = dict(runtime="ray", workers=2, env=dict(id="Mine-v0"))
+rlplatform.run({TINY!r}, steps=100, **settings)
+result = rlplatform.run({TINY!r}, **settings)
+assert not ray.is_initialized() and not psutil.Process().children()
+assert not [name for name in os.environ if name.startswith("RAY_AUTH")]
+print("action", rlplatform.load(result).act(Mine().reset()[0]).shape)
+"""
+
+
+def test_a_notebook_runs_twice_with_an_environment_defined_in_a_cell(monkeypatch):
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:/usr/bin:/bin")
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(NOTEBOOK)])
+    NotebookClient(notebook, timeout=240, kernel_name="python3").execute()
+    assert "action (2,)" in "".join(output.get("text", "") for output in notebook.cells[0].outputs)
+    assert_same_run("runs/tiny", rlplatform.run(TINY, name="local", workers=2))

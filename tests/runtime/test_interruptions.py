@@ -1,0 +1,89 @@
+"""Real processes, real signals and a real Ray."""
+
+import json
+import os
+import random
+import signal
+import time
+
+import psutil
+import pytest
+
+import rlplatform
+from rlplatform.runs.listing import list_runs
+from tests.helpers import (
+    COMMAND,
+    TINY,
+    alive,
+    assert_same_run,
+    cli,
+    has_checkpoint,
+    rows,
+    started,
+    summary,
+    wait_until,
+)
+
+STEPS = 800
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    """Trained in this process, so the Ray runs are also shown to equal a local one."""
+    return rlplatform.run(TINY, steps=STEPS, storage=tmp_path_factory.mktemp("whole"))
+
+
+def command(runtime):
+    return [*COMMAND, "run", TINY, f"steps={STEPS}", f"runtime={runtime}", "--json"]
+
+
+def finish(runtime):
+    with started(command(runtime)) as process:
+        return json.loads(process.communicate()[0])
+
+
+@pytest.mark.parametrize("runtime", ["local", "ray"])
+def test_a_run_killed_and_repeated_at_once_ends_bit_identical(runtime, whole):
+    delays = random.Random(0)
+    for step in (0, 300):
+        with started(command(runtime)) as process:
+            wait_until(lambda step=step: has_checkpoint("runs/tiny", step))
+            time.sleep(delays.uniform(0, 0.2))
+            family = psutil.Process(process.pid).children(recursive=True)
+            process.kill()
+    assert list_runs("runs")[0]["status"] == "stopped"
+    answer = finish(runtime)
+    assert 300 <= answer["resumed_from"] < STEPS
+    assert_same_run(answer["run"], whole)
+    steps = [row["step"] for row in rows(answer["run"])]
+    assert steps == sorted(set(steps))
+    assert not alive(family)
+
+
+@pytest.mark.parametrize(("runtime", "number"), [("local", signal.SIGINT), ("ray", signal.SIGTERM)])
+def test_a_signal_to_the_whole_group_saves_first(runtime, number, whole):
+    never = ["checkpoint_every=100000", "eval_every=100000"]
+    with started([*command(runtime), *never]) as process:
+        wait_until(lambda: has_checkpoint("runs/tiny", 0) and len(rows("runs/tiny")) > 3)
+        family = psutil.Process(process.pid).children(recursive=True)
+        os.killpg(process.pid, number)
+        answer = json.loads(process.communicate()[0])
+    assert (process.returncode, answer["status"]) == (128 + number, "stopped")
+    assert summary("runs/tiny")["status"] == "stopped"
+    assert answer["step"] >= rows("runs/tiny")[-1]["step"] > 0
+    assert not alive(family)
+
+    result = rlplatform.run(TINY, steps=STEPS)
+    assert result.resumed_from == answer["step"]
+    ours, theirs = (rlplatform.load(run, "last").state_dict() for run in (result, whole))
+    assert all(ours[key].equal(theirs[key]) for key in theirs)
+
+
+def test_a_second_process_on_a_live_run_is_refused():
+    with started([*COMMAND, "run", TINY, "steps=1000000"]) as process:
+        wait_until(lambda: has_checkpoint("runs/tiny", 0))
+        second = cli("resume", "runs/tiny")
+        assert second.returncode == 2
+        assert f"being trained by process {process.pid}" in second.stderr
+        assert process.poll() is None
+        assert list_runs("runs")[0]["status"] == "running"
