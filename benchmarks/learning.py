@@ -15,6 +15,7 @@ from pathlib import Path
 import gymnasium as gym
 
 from examples.reach import scripted
+from rlplatform.config.request import resolve
 
 TASKS = {
     "pendulum": "tdmpc-pendulum",
@@ -28,8 +29,10 @@ def command(*arguments: str) -> dict:
     return json.loads(subprocess.run(words, stdout=subprocess.PIPE, check=True).stdout)
 
 
-def reach_baselines(episodes: int = 2000) -> tuple[float, float]:
-    env = gym.make("Reach-v0")
+def reach_baselines(task: str, episodes: int = 2000) -> tuple[float, float]:
+    """Both see the true state, whatever the agent sees."""
+    settings = resolve(TASKS[task], {}).config.env
+    env = gym.make("Reach-v0", settings.max_episode_steps, **settings.kwargs)
     env.action_space.seed(0)
 
     def mean_return(policy) -> float:
@@ -41,7 +44,8 @@ def reach_baselines(episodes: int = 2000) -> tuple[float, float]:
                 total, done = total + float(reward), terminated or truncated
         return total / episodes
 
-    return mean_return(lambda observation: env.action_space.sample()), mean_return(scripted)
+    at_random = mean_return(lambda observation: env.action_space.sample())
+    return at_random, mean_return(lambda observation: scripted(observation, env.unwrapped.inertia))
 
 
 def main() -> None:
@@ -50,7 +54,7 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--seeds", type=int, default=5)
     arguments = parser.parse_args()
-    baselines = reach_baselines() if arguments.task != "pendulum" else None
+    baselines = reach_baselines(arguments.task) if arguments.task != "pendulum" else None
     if baselines:
         print("random {:.2f}, scripted {:.2f}".format(*baselines))
 

@@ -15,8 +15,8 @@ class Reach(gym.Env):
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
 
-    def __init__(self, radius=0.1, render_mode=None):
-        self.radius, self.render_mode = radius, render_mode
+    def __init__(self, radius=0.1, inertia=0.7, render_mode=None):
+        self.radius, self.inertia, self.render_mode = radius, inertia, render_mode
         self.action_space = spaces.Box(LOW, HIGH)  # Two forces, in different units.
         self.observation_space = spaces.Dict(
             {key: spaces.Box(-1, 1, (2,)) for key in ("position", "velocity", "goal")}
@@ -29,7 +29,8 @@ class Reach(gym.Env):
         return self.observe(), {}
 
     def step(self, action):
-        self.velocity = 0.7 * self.velocity + 0.04 * np.asarray(action) / -LOW
+        pull = 0.13 * np.asarray(action) / -LOW
+        self.velocity = self.inertia * self.velocity + (1 - self.inertia) * pull
         self.position = np.clip(self.position + self.velocity, -1, 1)
         distance = float(np.linalg.norm(self.position - self.goal))
         reached = distance < self.radius
@@ -61,10 +62,11 @@ class Camera(gym.ObservationWrapper):
         return self.unwrapped.render(self.size)
 
 
-def scripted(observation):
-    """A PD controller, to compare the agent with."""
-    force = 6 * (observation["goal"] - observation["position"]) - 10 * observation["velocity"]
-    return np.clip(force * -LOW, LOW, HIGH)
+def scripted(observation, inertia=0.7):
+    """A controller that knows the physics, to compare the agent with."""
+    wanted = (1 - inertia / 2) * (observation["goal"] - observation["position"])
+    pull = (wanted - inertia * observation["velocity"]) / (1 - inertia)
+    return np.clip(pull / 0.13 * -LOW, LOW, HIGH)
 
 
 gym.register("Reach-v0", entry_point=Reach, max_episode_steps=50)

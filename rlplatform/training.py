@@ -10,6 +10,7 @@ from typing import Any
 from rlplatform import catalog
 from rlplatform.analysis.curves import learning_curve
 from rlplatform.config import changes
+from rlplatform.config.base import Config
 from rlplatform.config.text import dump
 from rlplatform.console import FILE_ONLY, LogFile, number
 from rlplatform.errors import InputError
@@ -39,9 +40,7 @@ def execute(plan: Plan, stop: Stop, log_file: LogFile) -> Result:
     resumed_from = start.step if start else None
     if start and records[-1]["status"] == "finished" and is_complete(start, config.steps):
         log.info("This run is already finished. Raise `steps` to train it further.")
-        uri = config.tracking.uri
-        if not records[-1].get("mirrored") or uri != records[-1]["config"]["tracking"]["uri"]:
-            Tracker(run, config).close()
+        _catch_mlflow_up(run, config, records[-1])
         return _report(run, resumed_from)
     check(plan)
 
@@ -71,6 +70,16 @@ def execute(plan: Plan, stop: Stop, log_file: LogFile) -> Result:
             log.warning("Stopped without saving. The run will go on from its last checkpoint.")
         _conclude(run, attempt, tracker, status, outcome)
     return _report(run, resumed_from)
+
+
+def _catch_mlflow_up(run: Store, config: Config, record: attempts.Record) -> None:
+    """For a finished run whose tracker was down, or that is now given another."""
+    if record.get("mirrored") and config.tracking.uri == record["config"]["tracking"]["uri"]:
+        return
+    tracker = Tracker(run, config)
+    if tracker.close() and not record.get("mirrored"):
+        attempts.save(run, record | {"mirrored": True, "mlflow_id": tracker.mlflow_id})
+        folder.refresh_summary(run)
 
 
 def _starting_point(run: Store, records: list[attempts.Record]) -> Checkpoint | None:

@@ -5,6 +5,7 @@ while `name: 007` keeps its zeros.
 """
 
 import codecs
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -45,8 +46,8 @@ def untyped(tree: Any) -> Any:
         return [untyped(value) for value in tree]
     if isinstance(tree, Plain):
         return tree.value()
-    if isinstance(tree, Path):
-        return str(tree)
+    if isinstance(tree, os.PathLike):
+        return os.fspath(tree)
     return tree.tolist() if hasattr(tree, "tolist") else tree  # NumPy's numbers and arrays
 
 

@@ -2,16 +2,13 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 
 def random_shift(images: Tensor, pad: int, generator: torch.Generator) -> Tensor:
-    """Move each of [..., C, h, w] by up to `pad` whole pixels each way, repeating its edge.
-
-    This equals padding and then cropping at random (Kostrikov et al., 2020), without the padding.
-    """
-    *batch, _, height, width = images.shape
-    offsets = torch.randint(-pad, pad + 1, (2, *batch, 1, 1, 1), generator=generator)
-    down, across = offsets.to(images.device)
-    rows = (torch.arange(height, device=images.device)[:, None] + down).clamp(0, height - 1)
-    columns = (torch.arange(width, device=images.device) + across).clamp(0, width - 1)
-    return images.gather(-2, rows.expand_as(images)).gather(-1, columns.expand_as(images))
+    """Pad each of [..., C, h, w] with its edge, and crop it back to size at a random offset."""
+    height, width = images.shape[-2:]
+    padded = F.pad(images.flatten(0, -4), (pad, pad, pad, pad), mode="replicate")
+    crops = padded.unfold(2, height, 1).unfold(3, width, 1)  # a view: [N, C, 2p+1, 2p+1, h, w]
+    down, across = torch.randint(2 * pad + 1, (2, len(padded)), generator=generator)
+    return crops[torch.arange(len(padded)), :, down, across].reshape(images.shape)

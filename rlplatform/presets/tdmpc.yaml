@@ -3,29 +3,30 @@ experiment: tdmpc
 steps: 20000
 log_every: 200
 eval_every: 1000
-eval_episodes: 10
+eval_episodes: 20
 checkpoint_every: 1000
-collector_device: cpu  # A network this small plans no faster on a GPU.
+collector_device: cpu  # A network this small gains little from a GPU.
 
-variant: original
+variant: fowm
 horizon: 3
-discount: 0.97
+discount: 0.95
+absorbing: true
 reward_scale: auto
 warmup_steps: 1000
-batch_size: 128
-lr: 1e-3
-ema_rate: 0.02
+batch_size: 64
+lr: 3e-3
+ema_rate: 0.03
 ema_every: 1
 model:
-  latent: 32
-  hidden: 128
-  encoder_hidden: 128
+  latent: 16
+  hidden: 64
+  encoder_hidden: 64
   q_count: 2
   normalize_states: true
-  image_size: 48
+  image_size: 32
 planner:
   iterations: 3
-  samples: 128
-  policy_samples: 12
-  elites: 16
+  samples: 64
+  policy_samples: 6
+  elites: 8
   uncertainty: 0

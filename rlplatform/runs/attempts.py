@@ -49,6 +49,10 @@ def records(run: Store) -> list[Record]:
     return found
 
 
+def save(run: Store, record: Record) -> None:
+    run.write_json(f"attempts/{record['id']}.json", record)
+
+
 def is_live(run: Store, record: Record) -> bool:
     if record["status"] != "running":
         return False
@@ -119,7 +123,7 @@ class Attempt:
 
     def update(self, **fields: Any) -> None:
         self.record |= fields
-        self._run.write_json(f"attempts/{self.id}.json", self.record)
+        save(self._run, self.record)
 
     def end(self, status: str, **fields: Any) -> None:
         self._ended.set()

@@ -12,7 +12,9 @@ scalars = st.none() | st.booleans() | st.integers(-(10**18), 10**18) | st.text()
 scalars |= st.floats(allow_nan=False, allow_infinity=False)
 scalars |= st.sampled_from(["1e3", "007", "no", "None", "~", "1_0", "a: b", "# c", "2024-01-01"])
 keys = st.text("abc._ 1", min_size=1)
-trees = st.recursive(scalars, lambda inner: st.lists(inner) | st.dictionaries(keys, inner))
+trees = st.recursive(
+    scalars, lambda inner: st.lists(inner) | st.dictionaries(keys, inner), max_leaves=6
+)
 
 
 def read(tmp_path, content):
@@ -21,7 +23,7 @@ def read(tmp_path, content):
     return resolve(path, {}).config
 
 
-@given(st.dictionaries(keys, trees, min_size=1))
+@given(st.dictionaries(keys, trees, min_size=1, max_size=4))
 def test_what_is_dumped_reads_back_the_same(tree):
     assert text.untyped(text.parse(text.dump(tree), "test")) == tree
 

@@ -50,7 +50,7 @@ class WorldModel(nn.Module):
     def scale(self, seen: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """An encoder's input: standardised states, and images from uint8 to [0, 1]."""
         return {
-            key: (x - self.state_mean) / self.state_std if key == "state" else x / 255
+            key: (x - self.state_mean) / self.state_std if key == "state" else x.float() / 255
             for key, x in seen.items()
         }
 
@@ -138,6 +138,6 @@ def _convolutions(channels: int, height: int, width: int) -> tuple[list[nn.Modul
     layers: list[nn.Module] = []
     for kernel in (7, 5, 3, 3):
         if min(height, width) >= kernel:
-            layers += [nn.Conv2d(channels, 32, kernel, stride=2), nn.ReLU()]
+            layers += [nn.Conv2d(channels, 32, kernel, stride=2), nn.ReLU(inplace=True)]
             channels, height, width = 32, (height - kernel) // 2 + 1, (width - kernel) // 2 + 1
     return [*layers, nn.Flatten()], channels * height * width

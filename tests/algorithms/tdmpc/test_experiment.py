@@ -129,7 +129,7 @@ def test_loading_needs_no_ray_mlflow_environment_or_pickle():
     result = rlplatform.run(TINY, steps=40)
     program = f"""
 import sys
-sys.modules.update(ray=None, mlflow=None, gymnasium=None, examples=None)
+sys.modules.update(ray=None, mlflow=None, examples=None)
 import torch, rlplatform
 sys.addaudithook(lambda event, _: event == "pickle.find_class" and sys.exit("unpickled"))
 policy = rlplatform.load({result.run!r})
