@@ -7,7 +7,7 @@ demo: .venv
 	$(BIN)/rlplatform run tdmpc-pendulum
 
 test: .venv
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: .venv
 	$(BIN)/ruff check
@@ -23,6 +23,7 @@ docs: .venv
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rlplatform needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")'
+	@echo "Installing into .venv. The first time, this takes a few minutes."
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[dev]'
 	@touch $@

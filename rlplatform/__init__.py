@@ -23,14 +23,13 @@ __all__ = [
 if TYPE_CHECKING:
     from rlplatform.config.base import Config, setting
     from rlplatform.errors import InputError
-    from rlplatform.experiment import Context, Experiment, Metric, Resources
+    from rlplatform.experiment import Checkpoint, Context, Experiment, Metric, Resources
     from rlplatform.launch import run
-    from rlplatform.runs.checkpoint import Checkpoint
     from rlplatform.trained import load
 
 # Imported on first use, so that `--help` and a model's own file load next to nothing.
 _HOMES = {
-    "Checkpoint": "runs.checkpoint",
+    "Checkpoint": "experiment",
     "Config": "config.base",
     "Context": "experiment",
     "Experiment": "experiment",

@@ -12,8 +12,6 @@ from rlplatform.config import base
 if TYPE_CHECKING:
     import torch
 
-    from rlplatform.runs.checkpoint import Checkpoint
-
 T = TypeVar("T")
 
 
@@ -35,6 +33,20 @@ class Resources:
 
     cpus: float = 0
     gpus: float = 0
+
+
+class Checkpoint(Protocol):
+    """A folder of named states that an experiment writes in `save` and reads in `load`."""
+
+    @property
+    def step(self) -> int:
+        """The step at which it is taken."""
+
+    def write(self, name: str, state: Any) -> None:
+        """Store tensors, arrays, numbers and text, nested in any dicts, lists and tuples."""
+
+    def read(self, name: str) -> Any:
+        """What `write` stored under `name`, with tensors on the CPU."""
 
 
 class Future(Protocol):

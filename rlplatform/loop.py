@@ -1,5 +1,6 @@
 """The one schedule: advance, log, evaluate, checkpoint."""
 
+import logging
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -7,16 +8,18 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from rlplatform.config.base import Config
-from rlplatform.console import Progress
+from rlplatform.console import FILE_ONLY, Progress
 from rlplatform.errors import InputError
 from rlplatform.experiment import Experiment
 from rlplatform.runs import history
 from rlplatform.runs.attempts import Attempt
-from rlplatform.runs.checkpoint import Checkpoint
+from rlplatform.runs.checkpoint import StoredCheckpoint
 from rlplatform.runs.metrics import Means, MetricsLog, finite_or_none
 from rlplatform.runs.store import Store
 from rlplatform.runtime.local import LocalContext
 from rlplatform.seeding import derive_seed, global_generators, restore_global_generators, seeded
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -31,9 +34,9 @@ class Position:
     saved: int = -1
 
 
-def is_complete(checkpoint: Checkpoint, steps: int) -> bool:
+def is_complete(checkpoint: StoredCheckpoint, steps: int) -> bool:
     """Whether a run with a budget of `steps` ends at this checkpoint."""
-    return checkpoint._manifest["position"]["evaluated"] == checkpoint.step >= steps
+    return checkpoint.manifest["position"]["evaluated"] == checkpoint.step >= steps
 
 
 class Loop:
@@ -44,12 +47,12 @@ class Loop:
         context: LocalContext,
         run: Store,
         attempt: Attempt,
-        start: Checkpoint | None,
+        start: StoredCheckpoint | None,
         on_save: Callable[[], None],
     ) -> None:
         self.experiment, self.config, self.context = experiment, config, context
         self.attempt, self.on_save = attempt, on_save
-        manifest = start._manifest if start else {"position": {}, "best": None, "metrics": {}}
+        manifest = start.manifest if start else {"position": {}, "best": None, "metrics": {}}
         self.at = Position(**manifest["position"])
         self.best: dict[str, Any] | None = manifest["best"]
         self.means = Means(self.at.unlogged)
@@ -57,7 +60,7 @@ class Loop:
         self.checkpoints = history.Writer(run, attempt.id, start, config.keep_checkpoints)
         if start:
             experiment.load(start)
-            restore_global_generators(start._read(start._file("_generators")))
+            restore_global_generators(start.read_file(start.file("_generators")))
         self.unsaved = False
         self.saved_at = time.monotonic()
         self.began = self.saved_at - self.at.seconds
@@ -130,18 +133,19 @@ class Loop:
     def save(self, best_scores: Mapping[str, float] | None = None) -> None:
         self.attempt.check()
         checkpoint = self.checkpoints.begin(self.at.step)
-        checkpoint._write(checkpoint._file("_generators"), global_generators())
+        checkpoint.write_file(checkpoint.file("_generators"), global_generators())
         self.experiment.save(checkpoint)
         if best_scores:
             scores = finite_or_none(best_scores)
-            self.best = {"checkpoint": checkpoint._name, "step": self.at.step, "metrics": scores}
+            self.best = {"checkpoint": checkpoint.name, "step": self.at.step, "metrics": scores}
         self.at.saved, self.at.unlogged = self.at.step, self.means.sums
         self.at.seconds = time.monotonic() - self.began
-        segments = self.metrics.commit(checkpoint._name)
+        segments = self.metrics.commit(checkpoint.name)
         self.attempt.check()
         fields = {"position": asdict(self.at), "best": self.best, "metrics": segments}
         self.checkpoints.commit(checkpoint, fields)
         self.unsaved, self.saved_at = False, time.monotonic()
+        log.info("Saved checkpoint %s.", checkpoint.name, extra=FILE_ONLY)
         self.on_save()
 
 

@@ -18,7 +18,7 @@ from rlplatform.launch import Plan, check
 from rlplatform.loop import Loop, as_numbers, is_complete
 from rlplatform.runs import attempts, folder, history, provenance
 from rlplatform.runs.attempts import Attempt, Superseded
-from rlplatform.runs.checkpoint import Checkpoint
+from rlplatform.runs.checkpoint import StoredCheckpoint
 from rlplatform.runs.folder import Result
 from rlplatform.runs.metrics import finite_or_none, read_rows
 from rlplatform.runs.store import Store
@@ -51,7 +51,7 @@ def execute(plan: Plan, stop: Stop, log_file: LogFile) -> Result:
         try:
             run.write("config.yaml", dump(attempt.record["config"]).encode())
             folder.refresh_summary(run)
-            tracker = Tracker(run, config)
+            tracker = Tracker(run, attempt.id, config)
             verb = f"Continuing from step {start.step}" if start else "Starting"
             log.info("%s: %s", verb, run.root)
             status, outcome = _train(plan, attempt, start, stop, tracker)
@@ -67,7 +67,7 @@ def execute(plan: Plan, stop: Stop, log_file: LogFile) -> Result:
                     _conclude(run, attempt, tracker, "failed", outcome)
                 raise
             status = "stopped"
-            log.warning("Stopped without saving. The run will go on from its last checkpoint.")
+            log.warning("Stopped without saving (%r). The last checkpoint stands.", error)
         _conclude(run, attempt, tracker, status, outcome)
     return _report(run, resumed_from)
 
@@ -76,13 +76,13 @@ def _catch_mlflow_up(run: Store, config: Config, record: attempts.Record) -> Non
     """For a finished run whose tracker was down, or that is now given another."""
     if record.get("mirrored") and config.tracking.uri == record["config"]["tracking"]["uri"]:
         return
-    tracker = Tracker(run, config)
+    tracker = Tracker(run, record["id"], config)
     if tracker.close() and not record.get("mirrored"):
         attempts.save(run, record | {"mirrored": True, "mlflow_id": tracker.mlflow_id})
         folder.refresh_summary(run)
 
 
-def _starting_point(run: Store, records: list[attempts.Record]) -> Checkpoint | None:
+def _starting_point(run: Store, records: list[attempts.Record]) -> StoredCheckpoint | None:
     start = history.last(run)
     if start is None and (reached := max((r.get("step", 0) for r in records), default=0)):
         raise InputError(
@@ -92,7 +92,7 @@ def _starting_point(run: Store, records: list[attempts.Record]) -> Checkpoint | 
     return start
 
 
-def _describe(plan: Plan, start: Checkpoint | None) -> attempts.Record:
+def _describe(plan: Plan, start: StoredCheckpoint | None) -> attempts.Record:
     """What an attempt records of itself. Differences from the one before are logged."""
     config, previous = plan.config, plan.previous
     software = provenance.describe()
@@ -124,7 +124,7 @@ def _describe(plan: Plan, start: Checkpoint | None) -> attempts.Record:
 
 
 def _train(
-    plan: Plan, attempt: Attempt, start: Checkpoint | None, stop: Stop, tracker: Tracker
+    plan: Plan, attempt: Attempt, start: StoredCheckpoint | None, stop: Stop, tracker: Tracker
 ) -> tuple[str, dict[str, Any]]:
     run, config = plan.run, plan.config
     kind = catalog.experiment_class(config.experiment)

@@ -15,6 +15,7 @@ eval_episodes: 2
 eval_video: false
 checkpoint_every: 40
 batch_size: 8
+utd: 0.3
 model: {latent: 8, hidden: 16, encoder_hidden: 16, q_count: 3}
 planner: {iterations: 1, samples: 8, policy_samples: 2, elites: 4}
 replay: {capacity: 96}

@@ -15,65 +15,61 @@ class Damaged(InputError):
     """A stored file is missing, or is not what was written."""
 
 
-class Checkpoint:
-    """A folder of named states that an experiment writes in `save` and reads in `load`."""
+class StoredCheckpoint:
+    """Experiments know it as `rlplatform.Checkpoint`, which is `step`, `write` and `read`."""
 
     def __init__(self, run: Store, name: str, manifest: dict[str, Any]) -> None:
-        self._run = run
-        self._name = name
-        self._manifest = manifest
-        self._earlier: dict[str, str] = {}  # files of the checkpoint before, which it may keep
+        self.run = run
+        self.name = name
+        self.manifest = manifest
+        self.earlier: dict[str, str] = {}  # files of the checkpoint before, which it may keep
 
     @property
     def step(self) -> int:
-        return self._manifest["step"]
+        return self.manifest["step"]
 
     def write(self, name: str, state: Any) -> None:
-        """Store tensors, arrays, numbers and text, nested in any dicts, lists and tuples."""
         if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", name):
             raise ValueError(f"{name!r} cannot name a state. Use letters, digits, `_` and `-`.")
-        self._write(self._file(name), state)
+        self.write_file(self.file(name), state)
 
     def read(self, name: str) -> Any:
-        """What `write` stored under `name`, with tensors on the CPU."""
-        if self._file(name) not in self._manifest["files"]:
-            raise KeyError(f"Checkpoint {self._name} has no {name!r}: `save` did not write it.")
-        return self._read(self._file(name))
+        if self.file(name) not in self.manifest["files"]:
+            raise KeyError(f"Checkpoint {self.name} has no {name!r}: `save` did not write it.")
+        return self.read_file(self.file(name))
 
-    # The rest is for the platform and the built-in experiments.
-
-    def _write_shard(self, label: str, state: Any) -> str:
+    def write_shard(self, label: str, state: Any) -> str:
         """Store immutable data that later checkpoints can list instead of writing again."""
-        path = f"replay/{self._name}-{label}.safetensors"
-        self._write(path, state)
+        path = f"replay/{self.name}-{label}.safetensors"
+        self.write_file(path, state)
         return path
 
-    def _keep_shard(self, path: str) -> None:
-        self._manifest["files"][path] = self._earlier[path]
+    def keep_shard(self, path: str) -> None:
+        self.manifest["files"][path] = self.earlier[path]
 
-    def _file(self, name: str) -> str:
-        return f"checkpoints/{self._name}/{name}.safetensors"
+    def file(self, name: str) -> str:
+        return f"checkpoints/{self.name}/{name}.safetensors"
 
-    def _write(self, path: str, state: Any) -> None:
+    def write_file(self, path: str, state: Any) -> None:
         from rlplatform.runs.state import encode
 
         data = encode(state)
-        self._run.write(path, data)
-        self._manifest["files"][path] = checksum(data)
+        self.run.write(path, data)
+        self.manifest["files"][path] = checksum(data)
 
-    def _read(self, path: str) -> Any:
+    def read_file(self, path: str) -> Any:
         from rlplatform.runs.state import decode
 
-        return decode(read_checked(self._run, path, self._manifest["files"][path]))
+        return decode(read_checked(self.run, path, self.manifest["files"][path]))
 
 
-def commit(checkpoint: Checkpoint) -> None:
-    manifest = checkpoint._manifest
+def commit(checkpoint: StoredCheckpoint) -> None:
+    manifest = checkpoint.manifest
     sealed = manifest | {"checksum": _seal(manifest)}
-    checkpoint._run.write_json(f"checkpoints/{checkpoint._name}/manifest.json", sealed)
+    checkpoint.run.write_json(f"checkpoints/{checkpoint.name}/manifest.json", sealed)
 
 
-def open_checkpoint(run: Store, name: str) -> Checkpoint:
+def open_checkpoint(run: Store, name: str) -> StoredCheckpoint:
     """Read a checkpoint's manifest. Its other files are checked as they are read."""
     path = f"checkpoints/{name}/manifest.json"
     manifest = run.read_json(path)
@@ -82,13 +78,13 @@ def open_checkpoint(run: Store, name: str) -> Checkpoint:
     check_version(manifest, run.path(path))
     if any(".." in file.split("/") for file in [*manifest["files"], *manifest["metrics"]]):
         raise Damaged(f"{run.path(path)} lists a file outside the run")
-    return Checkpoint(run, name, manifest)
+    return StoredCheckpoint(run, name, manifest)
 
 
-def verify(checkpoint: Checkpoint, *, shards: bool) -> None:
-    for path, expected in checkpoint._manifest["files"].items():
+def verify(checkpoint: StoredCheckpoint, *, shards: bool) -> None:
+    for path, expected in checkpoint.manifest["files"].items():
         if shards or not path.startswith("replay/"):
-            read_checked(checkpoint._run, path, expected)
+            read_checked(checkpoint.run, path, expected)
 
 
 def read_checked(run: Store, path: str, expected: str) -> bytes:

@@ -71,7 +71,7 @@ def summarise(run: Store) -> dict[str, Any]:
     records = read_attempts(run)
     record = records[-1]
     newest = next(history.readable(run), None)
-    manifest = newest._manifest if newest else {}
+    manifest = newest.manifest if newest else {}
     best = manifest.get("best") or {}
     dead = record["status"] == "running" and not attempts.is_live(run, record)
     return {

@@ -8,8 +8,8 @@ from typing import Any
 from rlplatform.errors import InputError
 from rlplatform.runs.checkpoint import (
     FORMAT_VERSION,
-    Checkpoint,
     Damaged,
+    StoredCheckpoint,
     commit,
     open_checkpoint,
     verify,
@@ -25,7 +25,7 @@ def names(run: Store) -> list[str]:
     return sorted(filter(_NAME.fullmatch, run.names("checkpoints")), key=_order, reverse=True)
 
 
-def readable(run: Store) -> Iterator[Checkpoint]:
+def readable(run: Store) -> Iterator[StoredCheckpoint]:
     """The checkpoints whose manifest is whole, newest first."""
     for name in names(run):
         try:
@@ -34,7 +34,7 @@ def readable(run: Store) -> Iterator[Checkpoint]:
             continue
 
 
-def last(run: Store, *, shards: bool = True) -> Checkpoint | None:
+def last(run: Store, *, shards: bool = True) -> StoredCheckpoint | None:
     """The newest intact checkpoint, or None if none was ever completed."""
     problems = []
     for name in names(run):
@@ -57,9 +57,9 @@ def last(run: Store, *, shards: bool = True) -> Checkpoint | None:
     return None
 
 
-def best(run: Store) -> Checkpoint:
+def best(run: Store) -> StoredCheckpoint:
     """The best checkpoint. If that is damaged, the best before it, and failing that the last."""
-    records = (checkpoint._manifest["best"] for checkpoint in readable(run))
+    records = (checkpoint.manifest["best"] for checkpoint in readable(run))
     for name in dict.fromkeys(record["checkpoint"] for record in records if record):
         try:
             checkpoint = open_checkpoint(run, name)
@@ -71,7 +71,7 @@ def best(run: Store) -> Checkpoint:
     return require(last(run, shards=False), run)
 
 
-def require(checkpoint: Checkpoint | None, run: Store) -> Checkpoint:
+def require(checkpoint: StoredCheckpoint | None, run: Store) -> StoredCheckpoint:
     if checkpoint is None:
         raise InputError(f"{run.root} has no checkpoint yet. Train it with `rlplatform resume`.")
     return checkpoint
@@ -80,39 +80,41 @@ def require(checkpoint: Checkpoint | None, run: Store) -> Checkpoint:
 class Writer:
     """Adds one attempt's checkpoints after `previous`, and removes those no longer needed."""
 
-    def __init__(self, run: Store, attempt: str, previous: Checkpoint | None, keep: int) -> None:
+    def __init__(
+        self, run: Store, attempt: str, previous: StoredCheckpoint | None, keep: int
+    ) -> None:
         self._run, self._attempt, self._keep = run, attempt, keep
         self._previous = previous
         self._serial = 0
 
-    def begin(self, step: int) -> Checkpoint:
+    def begin(self, step: int) -> StoredCheckpoint:
         self._serial += 1
         name = f"{self._attempt}-{self._serial:04d}-step{step}"
         manifest = {"format_version": FORMAT_VERSION, "step": step, "files": {}}
-        checkpoint = Checkpoint(self._run, name, manifest)
+        checkpoint = StoredCheckpoint(self._run, name, manifest)
         if self._previous:
-            checkpoint._earlier = self._previous._manifest["files"]
+            checkpoint.earlier = self._previous.manifest["files"]
         return checkpoint
 
-    def commit(self, checkpoint: Checkpoint, fields: dict[str, Any]) -> None:
-        before = self._previous._manifest["recent"] if self._previous else []
-        checkpoint._manifest |= fields | {"recent": [checkpoint._name, *before][: self._keep]}
+    def commit(self, checkpoint: StoredCheckpoint, fields: dict[str, Any]) -> None:
+        before = self._previous.manifest["recent"] if self._previous else []
+        checkpoint.manifest |= fields | {"recent": [checkpoint.name, *before][: self._keep]}
         commit(checkpoint)
         self._previous = checkpoint
         self._prune(checkpoint)
 
-    def _prune(self, newest: Checkpoint) -> None:
-        manifests = {checkpoint._name: checkpoint._manifest for checkpoint in readable(self._run)}
-        kept = set(newest._manifest["recent"]) & set(manifests)
+    def _prune(self, newest: StoredCheckpoint) -> None:
+        manifests = {checkpoint.name: checkpoint.manifest for checkpoint in readable(self._run)}
+        kept = set(newest.manifest["recent"]) & set(manifests)
         # A run that falls back to an older checkpoint needs what was the best at that time.
         kept |= {manifests[name]["best"]["checkpoint"] for name in kept if manifests[name]["best"]}
         needed = {path for name in kept & set(manifests) for path in manifests[name]["files"]}
         for name in names(self._run):
-            if name not in kept and _order(name) < _order(newest._name):
+            if name not in kept and _order(name) < _order(newest.name):
                 self._run.delete(f"checkpoints/{name}/manifest.json")
                 self._run.delete(f"checkpoints/{name}")
         for name in self._run.names("replay"):
-            ours = _NAME.match(name) and _order(name) < _order(newest._name)
+            ours = _NAME.match(name) and _order(name) < _order(newest.name)
             if ours and f"replay/{name}" not in needed:
                 self._run.delete(f"replay/{name}")
 

@@ -1,7 +1,7 @@
-"""Keeps one MLflow run in step with one run folder: `python -m ...mirror RUN URI`.
+"""Keeps one MLflow run in step with one run folder: `python -m ...mirror RUN ATTEMPT URI`.
 
-It syncs every few seconds, and once more when its standard input closes. Each sync sends only
-what MLflow lacks, so it can be repeated after any failure.
+It syncs every few seconds, and once more when it is dismissed or the run is killed. Each sync
+sends only what MLflow lacks, so it can be repeated after any failure.
 """
 
 import json
@@ -12,6 +12,7 @@ import signal
 import sys
 import threading
 import time
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -35,9 +36,7 @@ _ID_TAG = "rlplatform.id"
 class Mirror:
     def __init__(self, run: Store, uri: str) -> None:
         self._run = run
-        database = Path(uri.removeprefix("sqlite:///")) if uri.startswith("sqlite:") else None
-        if database:
-            _create_database(database)
+        database = _database(uri)
         self._client = MlflowClient(sqlite_uri(str(database)) if database else uri)
         self._artifacts = (database.parent / "mlartifacts").as_uri() if database else None
         self.mlflow_id = self._find_or_create()
@@ -138,9 +137,13 @@ class Mirror:
                 self._media.add(name)
 
 
-def _create_database(path: Path) -> None:
+def _database(uri: str) -> Path | None:
+    return Path(uri.removeprefix("sqlite:///")) if uri.startswith("sqlite:") else None
+
+
+def _create_database(path: Path | None) -> None:
     """Processes that create MLflow's tables together leave them broken for good."""
-    if path.exists():
+    if path is None or path.exists():
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(f".{path.name}.lock")):
@@ -169,16 +172,13 @@ def _legal(name: str) -> str:
     return "/".join(part.lstrip(".") or "_" for part in parts)
 
 
-def main(folder: str, uri: str) -> int:
+def main(folder: str, attempt: str, uri: str) -> int:
     messages = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # MLflow prints links there.
 
     def tell(**message: str) -> None:
-        if not closed.is_set() or "mlflow_id" in message:
-            try:
-                messages.write(json.dumps(message) + "\n")
-            except BrokenPipeError:
-                closed.set()
+        with suppress(BrokenPipeError):
+            messages.write(json.dumps(message) + "\n")
 
     def wait_for_close() -> None:
         select.select([sys.stdin], [], [])
@@ -187,19 +187,24 @@ def main(folder: str, uri: str) -> int:
 
     closed = threading.Event()
     threading.Thread(target=wait_for_close, daemon=True).start()
-    mirror, healthy = None, True
+    run, mirror, healthy = Store.open(folder), None, True
     while True:
         final, began = closed.is_set(), time.monotonic()
         try:
+            _create_database(_database(uri))
+            if attempts.ids(run)[-1:] != [attempt]:
+                return 0  # A later attempt has its own mirror, and two would send things twice.
+            if final and summarise(run)["status"] == "running":
+                time.sleep(0.5)  # It was killed, and takes a moment to go.
             if mirror is None:
-                mirror = Mirror(Store.open(folder), uri)
+                mirror = Mirror(run, uri)
                 tell(mlflow_id=mirror.mlflow_id)
             mirror.sync()
             healthy = True
         except Exception as error:
             if healthy:
                 reason = " ".join(str(error).split())[:200]
-                tell(warning=f"MLflow at {uri} is not taking updates; training goes on. {reason}")
+                tell(warning=f"MLflow at {uri} is not taking updates. The run goes on. {reason}")
             mirror, healthy = None, False  # Ask again what it has: a batch may have half landed.
         if final:
             return 0 if healthy else 1

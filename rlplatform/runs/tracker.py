@@ -8,9 +8,9 @@ import json
 import logging
 import os
 import subprocess
-import sys
 import threading
 
+from rlplatform import helper_process
 from rlplatform.config.base import Config
 from rlplatform.runs.store import Store
 
@@ -24,21 +24,18 @@ def sqlite_uri(path: str) -> str:
 
 
 class Tracker:
-    def __init__(self, run: Store, config: Config) -> None:
+    def __init__(self, run: Store, attempt: str, config: Config) -> None:
         self.mlflow_id: str | None = None
         self._process: subprocess.Popen[str] | None = None
         if config.tracking.uri == "off":
             return
         uri = config.tracking.uri or f"sqlite:///{config.storage}/mlflow.db"
         patience = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "10"}
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "rlplatform.runs.mirror", run.root, uri],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
+        self._process = helper_process.start(
+            "rlplatform.runs.mirror",
+            [run.root, attempt, uri],
+            patience | os.environ | MLFLOW_ENVIRONMENT,
             stderr=subprocess.DEVNULL,
-            text=True,
-            env=patience | os.environ | MLFLOW_ENVIRONMENT,
-            start_new_session=True,  # Ctrl-C is for training, which then closes the mirror.
         )
         self._listener = threading.Thread(target=self._listen, name="mirror", daemon=True)
         self._listener.start()
@@ -47,8 +44,7 @@ class Tracker:
         """Let the mirror send what is left, and say whether MLflow is now up to date."""
         if self._process is None:
             return False
-        assert self._process.stdin
-        self._process.stdin.close()
+        helper_process.dismiss(self._process)
         try:
             self._process.wait(FINAL_SYNC_SECONDS)
         except subprocess.TimeoutExpired:

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import torch
 
+from rlplatform import helper_process
 from rlplatform.experiment import Resources
 
 
@@ -53,15 +54,11 @@ def head(needed: Resources, device: torch.device) -> Iterator["subprocess.Popen[
         environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[index] if visible else str(index)
     # More collectors than cores is allowed: an environment may spend its time waiting.
     cpus = max(os.cpu_count() or 1, int(needed.cpus + 1))
-    with subprocess.Popen(
-        [sys.executable, "-P", "-m", "rlplatform.runtime.head", folder, str(cpus)],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-        env=environment,
-        start_new_session=True,
-    ) as process:
-        yield process
+    with helper_process.start("rlplatform.runtime.head", [folder, str(cpus)], environment) as ray:
+        try:
+            yield ray
+        finally:
+            helper_process.dismiss(ray)
 
 
 def address_of(process: "subprocess.Popen[str]") -> str:

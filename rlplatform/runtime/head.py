@@ -1,7 +1,7 @@
 """The process that owns an embedded Ray: `python -m ...head FOLDER CPUS`.
 
-It prints the address, and takes Ray down when its standard input closes, which also happens
-when the run is killed. `embedded.py` starts it, with the environment that keeps Ray local.
+It prints the address, and takes Ray down when it is dismissed or the run is killed. `embedded.py`
+starts it, with the environment that keeps Ray local.
 """
 
 import logging
@@ -30,7 +30,7 @@ def main(folder: str, cpus: int) -> None:
             _temp_dir=folder,
         )
         print(ray.get_runtime_context().gcs_address, file=answer, flush=True)
-        sys.stdin.read()
+        sys.stdin.readline()
     except Exception:
         sys.excepthook(*sys.exc_info())
     finally:

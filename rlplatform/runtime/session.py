@@ -4,11 +4,10 @@ import logging
 import os
 import socket
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
@@ -112,12 +111,13 @@ def _refuse_unreachable(address: str) -> None:
 def _start(stack: ExitStack, needed: Resources, device: torch.device) -> None:
     log.info("Starting Ray on this machine.")
     stack.callback(_reread_ray_settings)
-    stack.enter_context(patch.dict(os.environ, embedded.local_only()))
+    for name, value in embedded.local_only().items():
+        _set_for_now(stack, os.environ, name, value)
     head = stack.enter_context(embedded.head(needed, device))
     from ray._private import ray_constants
 
     # A program that imported Ray earlier has had both settings read already.
-    stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+    _set_for_now(stack, vars(ray_constants), "ENABLE_RAY_CLUSTER", False)
     _reread_ray_settings()
     _init(stack, embedded.address_of(head), runtime_env={"env_vars": {"HOME": str(Path.home())}})
 
@@ -131,9 +131,18 @@ def _reread_ray_settings() -> None:
 
 def _init(stack: ExitStack, address: str, **options: Any) -> None:
     import ray
-    from ray._private import utils
+    from ray._private import ray_constants, utils
 
     stack.callback(ray.shutdown)
-    # Ray's own handler would exit on SIGTERM, without saving.
-    with patch.object(utils, "set_sigterm_handler", lambda handler: None):
-        ray.init(address=address, logging_level=logging.ERROR, **options)
+    # Ray has two handlers for SIGTERM. One exits at once, and the other aborts after 3 seconds.
+    _set_for_now(stack, vars(utils), "set_sigterm_handler", lambda handler: None)
+    _set_for_now(stack, vars(ray_constants), "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True)
+    ray.init(address=address, logging_level=logging.ERROR, **options)
+
+
+def _set_for_now(stack: ExitStack, names: MutableMapping[str, Any], name: str, value: Any) -> None:
+    if name in names:
+        stack.callback(names.__setitem__, name, names[name])
+    else:
+        stack.callback(names.pop, name, None)
+    names[name] = value

@@ -88,7 +88,8 @@ def test_runs_that_start_together_share_a_new_database(tmp_path):
     runs = [rlplatform.run(SINE, name=name) for name in "abc"]
     mirror = [sys.executable, "-m", "rlplatform.runs.mirror"]
     processes = [
-        subprocess.Popen([*mirror, run.run, uri], stdin=subprocess.DEVNULL) for run in runs
+        subprocess.Popen([*mirror, run.run, summary(run)["attempt"], uri], stdin=subprocess.DEVNULL)
+        for run in runs
     ]
     assert [process.wait() for process in processes] == [0, 0, 0]
     assert sorted(run.info.run_name for run in MlflowClient(uri).search_runs(["1"])) == list("abc")

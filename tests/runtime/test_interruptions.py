@@ -24,7 +24,7 @@ from tests.helpers import (
     wait_until,
 )
 
-STEPS = 800
+STEPS = 700
 
 
 @pytest.fixture(scope="module")

@@ -22,9 +22,8 @@ from rlplatform.envs.collector import Collector, Mode
 from rlplatform.envs.factory import EnvFactory
 from rlplatform.envs.pool import Pool, summarise
 from rlplatform.errors import InputError
-from rlplatform.experiment import Context, Experiment, Metric, Resources
+from rlplatform.experiment import Checkpoint, Context, Experiment, Metric, Resources
 from rlplatform.nn.controller import prepared_shapes
-from rlplatform.runs.checkpoint import Checkpoint
 from rlplatform.runs.metrics import Means
 from rlplatform.runtime.devices import choose_device
 from rlplatform.seeding import derive_seed

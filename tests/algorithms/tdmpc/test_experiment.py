@@ -37,7 +37,7 @@ def test_the_demo_learns_and_its_loaded_policy_swings_the_pendulum_up():
 @pytest.mark.parametrize(
     "settings",
     [
-        {"variant": "fowm", "utd": 0.3, "loss": {"expectile": "linear(0.5, 0.9, 150)"}},
+        {"variant": "fowm", "loss": {"expectile": "linear(0.5, 0.9, 150)"}},
         {"variant": "original", "model": {"layer_norm": False}, "workers": 2, "envs_per_worker": 2},
         {"env": {"wrappers": CAMERA, "action_repeat": 2}, "model": {"frames": 2}},
         {"planner": {"horizon": "linear(1, 4, 150)", "min_std": "linear(0.5, 0.1, 150)"}},
@@ -52,11 +52,11 @@ def test_resumed_equals_uninterrupted(settings):
 
 
 def test_a_stop_in_the_middle_of_a_rounds_updates_is_exact(monkeypatch):
-    whole = rlplatform.run(TINY, name="whole", utd=3)
+    whole = rlplatform.run(TINY, name="whole", utd=1.5)
     update, calls = Agent.update, itertools.count(1)
 
     def interrupted(*arguments):
-        if next(calls) in (10, 40, 200):
+        if next(calls) in (10, 40, 120):
             signal.raise_signal(signal.SIGINT)
         return update(*arguments)
 
@@ -64,10 +64,10 @@ def test_a_stop_in_the_middle_of_a_rounds_updates_is_exact(monkeypatch):
     owed = []
     for _ in range(3):
         with pytest.raises(KeyboardInterrupt):
-            rlplatform.run(TINY, utd=3)
+            rlplatform.run(TINY, utd=1.5)
         owed.append(history.last(Store.open("runs/tiny")).read("progress")["learner"]["owed"])
     assert max(owed) > 16
-    assert_same_run(rlplatform.run(TINY, utd=3), whole)
+    assert_same_run(rlplatform.run(TINY, utd=1.5), whole)
     assert next(calls) - 1 == rows(whole)[-1]["total/updates"]  # Nothing was done twice.
 
 
@@ -97,7 +97,7 @@ def test_a_new_learning_rate_reaches_the_restored_optimisers():
 
 def test_divergence_fails_the_run_with_a_remedy():
     with pytest.raises(FloatingPointError, match="Lower `lr`"):
-        rlplatform.run(TINY, reward_scale=1e30)
+        rlplatform.run(TINY, reward_scale=1e30, utd=4)
 
 
 def test_init_from_takes_weights_and_refuses_a_model_that_does_not_fit():
