@@ -1,6 +1,7 @@
 """The settings that every experiment has."""
 
 import re
+import unicodedata
 from collections.abc import Iterator
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -123,14 +124,15 @@ class Config(Section):
             return None
         if not name or name != name.strip() or len(name.encode(errors="replace")) > 200:
             raise ValueError("use 1 to 200 bytes, with no space at either end")
-        if name.startswith(".") or "/" in name or "\\" in name or not name.isprintable():
+        controls = any(unicodedata.category(letter) in ("Cc", "Cs", "Zl", "Zp") for letter in name)
+        if name.startswith(".") or "/" in name or "\\" in name or controls:
             raise ValueError(
                 "it names one folder, so leave out slashes, control characters and a leading dot. "
                 "`storage` sets where that folder goes"
             )
         if name.startswith(RESERVED_NAMES):
             raise ValueError("MLflow's files have that name. Choose another")
-        return name
+        return unicodedata.normalize("NFC", name)  # Two spellings of é must find the same run.
 
     @field_validator("device")
     @classmethod

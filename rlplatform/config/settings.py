@@ -114,12 +114,15 @@ def _mapping_that_holds(key: str, fields: dict[str, FieldInfo]) -> str:
 def _typed(key: str, value: Any, field: FieldInfo, beside: Path) -> Any:
     types = accepted_types(field.annotation)
     natural = untyped(value)
-    if isinstance(value, Plain) and types <= {str, Path, NoneType}:
-        natural = None if natural is None and NoneType in types else str(value)
+    if isinstance(value, Plain):
+        if NoneType in types and (natural is None or value.lower() == "none"):
+            return None
+        if types <= {str, Path, NoneType}:
+            natural = str(value)
     if natural is None and types in ({dict}, {list}):
         return types.pop()()
     if isinstance(natural, bool) and types & {int, float} and bool not in types:
-        raise InputError(f"{key} is {str(natural).lower()}, but it has to be a number.")
+        raise InputError(f"{key} is {str(value).lower()}, but it has to be a number.")
     if not (isinstance(natural, str) and natural):
         return natural
     if key == "tracking.uri" and natural.startswith("sqlite:///"):

@@ -18,7 +18,8 @@ MAX_BYTES = 256_000
 MAX_DEPTH = 32
 MAX_VALUES = 50_000  # with aliases expanded
 
-_WORDS = {"": None, "~": None, "null": None, "none": None, "true": True, "false": False}
+_NULLS = ("", "~", "null", "Null", "NULL", "None")
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,99}")
 _FLOAT = re.compile(r"[-+]?([0-9][0-9_]*(\.[0-9_]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
@@ -29,8 +30,10 @@ class Plain(str):
     def value(self) -> Any:
         """What it means where any type would do."""
         text = str(self)
-        if text.lower() in _WORDS:
-            return _WORDS[text.lower()]
+        if text in _NULLS:
+            return None
+        if text.lower() in _TRUTHS:
+            return _TRUTHS[text.lower()]
         if _INTEGER.fullmatch(text):
             return int(text.replace("_", ""))
         if _FLOAT.fullmatch(text):
@@ -131,7 +134,10 @@ def _decode(data: bytes) -> str:
             text = data.decode("cp1252", errors="replace")
     # Editors leave blanks at the ends of lines, and web pages indent with no-break spaces.
     lines = re.split(r"\r\n|\r|\n", text.rstrip("\x1a"))
-    return "\n".join(_plain_indent(line.rstrip(" \t\xa0")) for line in lines) + "\n"
+    text = "\n".join(_plain_indent(line.rstrip(" \t\xa0")) for line in lines) + "\n"
+    if re.search(r"^ +[^ #]", text, re.MULTILINE):
+        return text  # Beside spaces, a tab's width would be a guess.
+    return re.sub(r"^\t+", lambda match: "  " * len(match[0]), text, flags=re.MULTILINE)
 
 
 def _plain_indent(line: str) -> str:

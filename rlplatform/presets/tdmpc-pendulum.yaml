@@ -4,9 +4,7 @@ env:
   id: Pendulum-v1
   action_repeat: 2
 steps: 4000
-eval_every: 800
 eval_episodes: 10
-checkpoint_every: 800
 device: cpu
 batch_size: 128
 planner:

@@ -25,7 +25,9 @@ def test_overrides_beat_the_file_and_the_file_beats_its_preset():
     assert config.env.kwargs == {"g": 1, "h": [1, "two"]}
 
 
-@pytest.mark.parametrize("name", ["007", "1e3", "no", "true", "a: b #c", "=1+1", "2024-01-01"])
+@pytest.mark.parametrize(
+    "name", ["007", "1e3", "no", "true", "a: b #c", "=1+1", "2024-01-01", "👩\u200d🎨"]
+)
 def test_text_stays_text(name):
     config = demo(f"name={name}")
     assert config.name == name

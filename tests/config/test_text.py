@@ -45,6 +45,8 @@ def test_any_text_is_either_read_or_refused(content):
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
         CLEAN.encode("cp1252"),
         CLEAN.replace("\n", "\r"),
+        CLEAN.replace("  ", "\t"),
+        CLEAN.replace("é", "e\u0301"),
         CLEAN.replace("\n", " \t\n"),
         CLEAN.replace("  ", "\xa0\xa0"),
         f"---\n{CLEAN}---\n",
@@ -55,6 +57,11 @@ def test_a_file_as_people_save_it_equals_a_clean_one(tmp_path, saved):
     config = read(tmp_path, saved)
     assert config == read(tmp_path, CLEAN)
     assert (config.name, config.lr, config.env.kwargs) == ("café", 3e-4, {"g": 9.5})
+
+
+def test_arguments_with_no_declared_type_mean_what_they_do_in_other_yaml(tmp_path):
+    config = read(tmp_path, CLEAN + "    all: [no, On, None, none, 1e-3, '1', 010]\n")
+    assert config.env.kwargs["all"] == [False, True, None, "none", 0.001, "1", 10]
 
 
 def test_anchors_and_merges_work(tmp_path):
@@ -73,7 +80,7 @@ BOMB = "a0: &a0 [x, x, x, x]\n" + "".join(
         (CLEAN + "lr: 1e-3\n", "line 7 sets 'lr' a second time"),
         (CLEAN + "env.kwargs: {g: 1}\n", "env.kwargs.g is set twice"),
         (CLEAN + "  id: a\nenv.id: b\n", "env.id is set twice"),
-        ("env:\n\tid: x\n", "line 2 .* tabs"),
+        ("env:\n\tid: x\n  kwargs: {}\n", "line 2 .* tabs"),
         ('storage: "C:\\Users\\me"\n', "single quotes"),
         ("", "holds no settings"),
         ("- a\n", "holds no settings"),

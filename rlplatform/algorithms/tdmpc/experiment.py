@@ -39,6 +39,11 @@ class TDMPC(Experiment):
     @classmethod
     def check(cls, config: TDMPCConfig) -> None:
         spaces = EnvFactory.resolve(config.env).check()
+        if 0 < config.steps < config.warmup_steps:
+            log.warning(
+                f"steps is {config.steps} and warmup_steps is {config.warmup_steps}, so the run "
+                "may end before it has learned anything."
+            )
         rows = min(config.replay.capacity, config.steps // config.env.action_repeat)
         needed, memory = rows * _observation_bytes(config, spaces), psutil.virtual_memory().total
         if needed > memory:
