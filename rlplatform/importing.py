@@ -34,6 +34,12 @@ def import_object(path: str, key: str) -> Any:
     """The object named as `package.module:Name`."""
     module_name, _, name = path.partition(":")
     module = import_module(module_name, key)
+    if module_name == "__main__" and not hasattr(module, name):
+        raise InputError(
+            f"{key}: {name} was defined in the script or notebook that started the run. Define or "
+            f"import {name} in your program, and call rlplatform.run or rlplatform.load there. "
+            "The commands need a class that lives in a module."
+        )
     if not hasattr(module, name):
         hint = suggest(name, dir(module)) or " Check the name after the colon."
         raise InputError(f"{key}: module {module_name} has no {name!r}.{hint}")

@@ -146,6 +146,7 @@ def _continuing(
     records: list[attempts.Record],
     origin: dict[str, Any],
 ) -> Plan:
+    stored = changes.after_a_move(stored, records[-1]["config"]["storage"], config)
     if _has_trained(run, records):
         changes.refuse_fixed(stored, config, "Put the old value back, or use another name.")
     elif changes.differences(stored, config, "fixed"):

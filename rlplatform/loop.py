@@ -70,10 +70,11 @@ class Loop:
         with Progress(self.at.step, self.config.steps, self.experiment.metric.name) as progress:
             while not self.context.stopping:
                 self.do_what_is_due(progress)
-                if self.at.step >= self.config.steps:
+                if self.at.evaluated == self.at.step >= self.config.steps:
                     return True
-                self.advance()
-                progress.reach(self.at.step)
+                if not self.context.stopping:
+                    self.advance()
+                    progress.reach(self.at.step)
         if self.unsaved:
             self.save()
         return False
@@ -99,6 +100,8 @@ class Loop:
             return at.step // period > last // period or (ending and last != at.step)
 
         scores = self.evaluate() if due(config.eval_every, at.evaluated) else {}
+        if scores is None:
+            return
         if scores or due(config.log_every, at.logged):
             self.attempt.check()
             seconds = round(time.monotonic() - self.began, 3)
@@ -115,10 +118,16 @@ class Loop:
         if wanted and self.unsaved:
             self.save(scores if improved else None)
 
-    def evaluate(self) -> dict[str, float]:
+    def evaluate(self) -> dict[str, float] | None:
+        """None if a stop cut it short, which leaves it owed."""
         self.context.step = self.at.step
         # The same seed every time, so that checkpoints are compared on the same episodes.
-        scores = evaluate(self.experiment, derive_seed(self.config.seed, "evaluation"))
+        try:
+            scores = evaluate(self.experiment, derive_seed(self.config.seed, "evaluation"))
+        except Exception:
+            if self.context.stopping:  # The same signal may have ended a simulator's process.
+                return None
+            raise
         self.at.evaluated, self.unsaved = self.at.step, True
         return scores
 

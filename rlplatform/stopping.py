@@ -1,4 +1,4 @@
-"""Turning Ctrl-C and SIGTERM into a request to save and stop."""
+"""Turning Ctrl-C, SIGTERM and a closed terminal into a request to save and stop."""
 
 import os
 import signal
@@ -7,13 +7,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-
 
 class Stop:
     def __init__(self) -> None:
         self.signal: int | None = None
         self._since = 0.0
+        self._pid = os.getpid()
 
     @property
     def requested(self) -> bool:
@@ -24,7 +23,10 @@ class Stop:
         if threading.current_thread() is not threading.main_thread():
             yield  # Only the main thread receives signals.
             return
-        before = {number: signal.signal(number, self._handle) for number in _SIGNALS}
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+            numbers.append(signal.SIGHUP)
+        before = {number: signal.signal(number, self._handle) for number in numbers}
         try:
             yield
         finally:
@@ -32,7 +34,12 @@ class Stop:
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _handle(self, number: int, frame: object) -> None:
-        if self.signal is None:
+        if os.getpid() != self._pid:
+            # A forked child. It serves on through Ctrl-C, but its parent must be able to end it.
+            if number == signal.SIGTERM:
+                signal.signal(number, signal.SIG_DFL)
+                signal.raise_signal(number)
+        elif self.signal is None:
             self.signal, self._since = number, time.monotonic()
             with suppress(OSError):  # Not through logging, whose stream may be in mid-write.
                 os.write(2, b"\nSaving, then stopping. Ctrl-C again stops without saving.\n")

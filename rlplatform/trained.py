@@ -41,6 +41,11 @@ def evaluate(run: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Resul
     """Score a run's best checkpoint on seeds that played no part in choosing it."""
     store = folder.open_run(run)
     stored = folder.stored_config(store)
+    if "eval_episodes" in overrides and "eval_episodes" not in type(stored).model_fields:
+        raise InputError(
+            f"--episodes sets eval_episodes, and {stored.experiment} has no such setting. "
+            "Leave it out."
+        )
     config = overridden(stored, overrides)
     remedy = "An evaluation can change `seed`, `env` and the settings that a resumed run can."
     refuse_fixed(stored, config, remedy, allow=("seed", "env"))

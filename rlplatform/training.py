@@ -40,6 +40,8 @@ def execute(plan: Plan, stop: Stop, log_file: LogFile) -> Result:
     resumed_from = start.step if start else None
     if start and records[-1]["status"] == "finished" and is_complete(start, config.steps):
         log.info("This run is already finished. Raise `steps` to train it further.")
+        if unused := changes.differences(folder.stored_config(run), config, "tunable"):
+            log.warning("Not applied: %s. To compare, use another name.", changes.describe(unused))
         _catch_mlflow_up(run, config, records[-1])
         return _report(run, resumed_from)
     check(plan)

@@ -7,11 +7,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from pydantic import BaseModel
 
 import rlplatform
 from examples.regression import Regression
 from rlplatform import InputError
 from rlplatform.config import presets
+from rlplatform.launch import plan_resume
 from tests.helpers import ROOT, SINE, TINY, assert_same_run, cli, rows, snapshot, summary
 
 STATES = ("model", "optimizer")
@@ -173,3 +175,57 @@ def test_a_broken_experiment_is_told_what_is_wrong(monkeypatch, method, answer, 
     monkeypatch.setattr(Regression, method, lambda self, argument: answer)
     with pytest.raises(error, match=message):
         rlplatform.run(SINE)
+
+
+class Net(BaseModel):
+    width: int = 8
+    depth: int = 2
+
+
+class Own(Regression):
+    class Config(Regression.Config):
+        steps: int = 10
+        data: str = rlplatform.setting("data.csv", "A path with a default.", path=True)
+        net: Net = Net(width=256)
+
+
+class BadDefault(Regression):
+    class Config(Regression.Config):
+        start: str = rlplatform.setting(None, "Its default is not of its type.")
+
+
+def test_a_users_defaults_hold_through_overrides_and_resume():
+    settings = {key: value for key, value in SINE.items() if key != "steps"}
+    result = rlplatform.run(settings, experiment=Own, net={"depth": 3})
+    plan = plan_resume(result, {"steps": 20})
+    assert (result.step, plan.config.steps) == (10, 20)
+    assert (plan.config.net.width, plan.config.data) == (256, str(Path("data.csv").absolute()))
+
+
+def test_a_default_that_could_not_be_read_back_is_refused_at_the_start():
+    with pytest.raises(InputError, match="start is None"):
+        rlplatform.run(SINE, experiment=BadDefault)
+
+
+def test_a_project_can_move_with_the_run_that_another_started_from():
+    rlplatform.run(SINE)
+    rlplatform.run(SINE, name="child", init_from="runs/sine", steps=5)
+    shutil.move("runs", "moved")
+    settings = {"name": "child", "storage": "moved", "steps": 10}
+    assert rlplatform.run(SINE, init_from="moved/sine", **settings).resumed_from == 5
+    with pytest.raises(InputError, match="init_from was"):
+        rlplatform.run(SINE, init_from="moved/other", **settings)
+
+
+def test_a_finished_run_says_which_change_it_did_not_apply(capsys):
+    rlplatform.run(SINE)
+    rlplatform.run(SINE, lr=0.5)
+    assert "Not applied: lr was 0.003 and is now 0.5" in capsys.readouterr().err
+
+
+def test_a_run_is_found_by_name_beside_a_folder_of_that_name():
+    rlplatform.run(SINE)
+    Path("sine").mkdir()
+    assert isinstance(rlplatform.load("sine"), torch.nn.Module)
+    with pytest.raises(InputError, match=r"Did you mean .*runs/sine\?"):
+        rlplatform.load("sinee")

@@ -38,7 +38,9 @@ def setting(
 class Section(BaseModel):
     """A group of settings."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, validate_default=True
+    )
 
 
 class Tracking(Section):
@@ -116,6 +118,12 @@ class Config(Section):
         3, "How many of the latest checkpoints stay, beside the best.", resume="operational", ge=2
     )
     tracking: Tracking = Tracking()
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        """A subclass may give these settings other defaults, and they keep their kind."""
+        for name, field in Config.model_fields.items():
+            cls.model_fields[name].json_schema_extra = field.json_schema_extra
 
     @field_validator("name")
     @classmethod

@@ -1,9 +1,10 @@
 """Which settings a continued run takes from its folder, and which it may change."""
 
 from collections.abc import Collection
+from os.path import relpath
 from typing import Any
 
-from rlplatform.config.base import Config, OnResume, flatten, leaves, on_resume
+from rlplatform.config.base import Config, OnResume, flatten, is_path, leaves, on_resume
 from rlplatform.config.request import Request
 from rlplatform.config.settings import Settings, validate
 from rlplatform.errors import InputError, brief
@@ -26,6 +27,16 @@ def continued(request: Request, stored: Config, preset: str | None, given: list[
     asked = settings_of(request.config)
     keys = {"name", "storage", *request.given, *given} & set(asked)
     return validate(type(stored), settings_of(stored) | {key: asked[key] for key in keys})
+
+
+def after_a_move(stored: Config, stored_in: str, config: Config) -> Config:
+    """`stored`, with the new value of each path that has only moved along with the run."""
+    old, new = settings_of(stored), settings_of(config)
+    for key, field in leaves(type(config)):
+        if is_path(field) and old[key] and new[key]:
+            before, after = relpath(old[key], stored_in), relpath(new[key], config.storage)
+            old[key] = new[key] if before == after else old[key]
+    return validate(type(stored), old)
 
 
 def differences(before: Config, after: Config, kind: OnResume) -> Changes:

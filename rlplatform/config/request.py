@@ -9,7 +9,7 @@ from typing import Any
 
 from rlplatform import catalog
 from rlplatform.config import presets
-from rlplatform.config.base import Config
+from rlplatform.config.base import Config, is_path, leaves
 from rlplatform.config.settings import Settings, merge, read_layer, validate
 from rlplatform.config.text import read_file, untyped
 from rlplatform.errors import InputError, brief, suggest
@@ -38,7 +38,10 @@ def resolve(source: Source, overrides: Mapping[str, Any]) -> Request:
     except InputError as error:
         raise InputError(f"{file}: {error}" if file else str(error)) from None
     own = merge(own, read_layer(model, overrides, here))
-    defaults = read_layer(model, {"storage": model.model_fields["storage"].default}, here)
+    paths = {key: field.default for key, field in leaves(model) if is_path(field)}
+    defaults = read_layer(
+        model, {k: v for k, v in paths.items() if isinstance(v, str | Path)}, here
+    )
     below: Settings = reduce(merge, [read_layer(model, t, here) for t in inherited], defaults)
     return Request(validate(model, merge(below, own)), preset, sorted(own))
 

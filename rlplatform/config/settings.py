@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
-from rlplatform.config.base import Config, accepted_types, is_path, leaves
+from rlplatform.config.base import Config, accepted_types, is_path, leaves, section_of
 from rlplatform.config.text import MAX_DEPTH, Plain, untyped
 from rlplatform.errors import InputError, brief, suggest
 
@@ -48,7 +48,7 @@ def merge(below: Settings, above: Settings) -> Settings:
 
 
 def validate(model: type[Config], settings: Settings) -> Config:
-    tree = _empty_sections(model)
+    tree = _sections(model)
     for key, value in settings.items():
         *sections, name = key.split(".")
         branch = tree
@@ -72,10 +72,18 @@ def _set_by_both(one: Settings, other: Settings) -> str | None:
     return None
 
 
-def _empty_sections(model: type[BaseModel]) -> dict[str, Any]:
-    """With these in place, a missing value is reported as `env.id` and not as `env`."""
-    required = (key.split(".") for key, field in leaves(model) if field.is_required())
-    return {parts[0]: {} for parts in required if len(parts) > 1}
+def _sections(model: type[BaseModel]) -> dict[str, Any]:
+    """Each group as its parent declares it, so that setting one key leaves the others be.
+
+    With these in place, a missing value is also reported as `env.id` and not as `env`.
+    """
+    tree = {}
+    for name, field in model.model_fields.items():
+        if section := section_of(field):
+            default = field.get_default(call_default_factory=True)
+            given = default.model_dump(exclude_unset=True) if isinstance(default, section) else {}
+            tree[name] = merge(_sections(section), given)
+    return tree
 
 
 def _walk(
@@ -149,6 +157,8 @@ def _explain(detail: Mapping[str, Any], fields: dict[str, FieldInfo]) -> tuple[s
         return key, f"{location} is not a setting. {key}: {fields[key].description}"
     if detail["type"] == "missing":
         return key, f"{location} is not set. {key}: {fields[key].description}"
+    if detail["type"] == "finite_number":
+        reason += ", such as 1e30 for no limit"
     if detail["type"] == "invalid-json-value":
         reason = "it should hold only text, numbers, lists and mappings"
     secret = key == "tracking.uri" and "@" in str(detail["input"])

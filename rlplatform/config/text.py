@@ -38,6 +38,8 @@ class Plain(str):
             return int(text.replace("_", ""))
         if _FLOAT.fullmatch(text):
             return float(text.replace("_", ""))
+        if re.fullmatch(r"[-+]?\.(inf|nan)", text, re.IGNORECASE):
+            return float(text.replace(".", ""))
         return text
 
 

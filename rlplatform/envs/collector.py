@@ -105,11 +105,15 @@ class Collector:
     def _stack(self, rollouts: list[_Rollout]) -> dict[str, np.ndarray]:
         stacked = {}
         for each in self._policy.spaces.inputs:
-            batch = np.stack([each.pick(rollout.observation) for rollout in rollouts])
-            if batch.dtype.kind == "f" and not np.isfinite(batch).all():
-                faulty = np.argwhere(~np.isfinite(batch))[0][0]
-                raise rollouts[faulty].error(f"gave NaN or infinity in {each.name}")
-            stacked[each.name] = batch
+            arrays = [np.asarray(each.pick(rollout.observation)) for rollout in rollouts]
+            for rollout, array in zip(rollouts, arrays, strict=True):
+                if array.shape != each.shape:
+                    raise rollout.error(
+                        f"declares {each.name} with shape {each.shape}, but gave {array.shape}"
+                    )
+                if array.dtype.kind == "f" and not np.isfinite(array).all():
+                    raise rollout.error(f"gave NaN or infinity in {each.name}")
+            stacked[each.name] = np.stack(arrays)
         return stacked
 
 

@@ -4,7 +4,8 @@ import inspect
 import logging
 import os
 import sys
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,7 +17,7 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_i
 from rlplatform.data.spaces import Spaces
 from rlplatform.envs.config import EnvConfig
 from rlplatform.envs.spaces import describe_spaces
-from rlplatform.errors import InputError, suggest
+from rlplatform.errors import InputError, brief, suggest
 from rlplatform.importing import import_module, import_object
 from rlplatform.seeding import seeded
 
@@ -48,14 +49,28 @@ class EnvFactory:
         kwargs: dict[str, Any] = (
             {"render_mode": "rgb_array"} if render and self._takes_mode() else {}
         )
-        kwargs |= self.config.model_dump()["kwargs"]
-        limit = self.config.max_episode_steps
-        try:
-            env = gym.make(self.spec, max_episode_steps=limit, disable_env_checker=True, **kwargs)
+        kwargs |= _with_tuples(_creator(self.spec), self.config.model_dump()["kwargs"])
+        limit = self.config.max_episode_steps or self.spec.max_episode_steps
+        try:  # -1 leaves the time limit out, so that it can go outside the check.
+            env = gym.make(self.spec, max_episode_steps=-1, disable_env_checker=True, **kwargs)
         except gym.error.DependencyNotInstalled as error:
             raise InputError(f"env.id: {self.config.id} lacks a package: {error}") from None
+        env = _CheckedStep(env)
+        if limit:
+            env = gym.wrappers.TimeLimit(env, limit)
         for wrapper, settings in zip(self.wrappers, self.config.wrappers, strict=True):
-            env = wrapper(env, **settings.model_dump()["kwargs"])
+            try:
+                env = wrapper(env, **_with_tuples(wrapper, settings.model_dump()["kwargs"]))
+            except Exception as error:
+                env.close()
+                if not wrapper.__module__.startswith("gymnasium."):
+                    raise  # Users' own code gets its traceback.
+                line = traceback.extract_tb(error.__traceback__)[-1].line
+                raise InputError(
+                    f"env.wrappers: {settings.id} does not fit {self.config.id}: "
+                    f"{str(error) or line}. Check its kwargs and env.kwargs; one that renders "
+                    "needs env.kwargs.render_mode=rgb_array."
+                ) from None
         return env
 
     def examine(self) -> tuple[Spaces, bool]:
@@ -70,7 +85,14 @@ class EnvFactory:
         with seeded(0), closing(self.make()) as env:
             spaces = describe_spaces(env.observation_space, env.action_space, self.config.id)
             first, again = (self._first_observation(env, spaces) for _ in range(2))
-        if not all(map(np.array_equal, first, again)):
+            running = _running_statistics(env)
+        if running:
+            log.warning(
+                f"{running} keeps running statistics, which are not saved with the model and "
+                "change the reported return or what a loaded policy sees. Use "
+                "model.normalize_states=true and reward_scale=auto instead."
+            )
+        elif not all(map(np.array_equal, first, again)):
             log.warning(
                 f"{self.config.id} gives different observations from reset(seed=0) twice, so its "
                 "runs cannot be repeated or resumed bit for bit. In a simulator, call "
@@ -102,6 +124,21 @@ class EnvFactory:
         return arrays
 
 
+class _CheckedStep(gym.Wrapper[Any, Any, Any, Any]):
+    def step(self, action: Any) -> Any:
+        answer = self.env.step(action)
+        if not (isinstance(answer, tuple | list) and len(answer) == 5):
+            found = f"{len(answer)} values" if isinstance(answer, tuple | list) else brief(answer)
+        elif not isinstance(answer[4], Mapping):
+            found = f"the info {brief(answer[4])}"
+        else:
+            return answer
+        raise InputError(
+            f"env.id: step of {type(self.unwrapped).__name__} returned {found}. It must return "
+            "(observation, reward, terminated, truncated, info), where info is a dict."
+        )
+
+
 def _quieten_pygame() -> None:
     """With no desktop, it prints an error for each sound and display system that it tries."""
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
@@ -113,14 +150,14 @@ def _quieten_pygame() -> None:
 def _find_spec(env_id: str) -> EnvSpec:
     module_name, _, name = env_id.rpartition(":")
     module = import_module(module_name, "env.id") if module_name else None
+    if callable(getattr(module, name, None)):  # It comes before a registered id of that name.
+        return EnvSpec(name, entry_point=getattr(module, name))
     try:
         namespace, bare, version = parse_env_id(name)
     except gym.error.Error:
         namespace, bare, version = None, name, None
     newest = get_env_id(namespace, bare, find_highest_version(namespace, bare))
     spec = gym.registry.get(name) or (gym.registry.get(newest) if version is None else None)
-    if spec is None and callable(getattr(module, name, None)):
-        spec = EnvSpec(name, entry_point=getattr(module, name))
     if spec is None:
         raise InputError(
             f"env.id: there is no environment {env_id!r}."
@@ -144,6 +181,25 @@ def _creator(spec: EnvSpec) -> Callable[..., Any]:
 
 def _find_wrapper(name: str) -> Callable[..., gym.Env[Any, Any]]:
     return import_object(name if ":" in name else f"gymnasium.wrappers:{name}", "env.wrappers")
+
+
+def _running_statistics(env: gym.Env[Any, Any]) -> str | None:
+    while isinstance(env, gym.Wrapper):
+        if isinstance(env, gym.wrappers.NormalizeObservation | gym.wrappers.NormalizeReward):
+            return type(env).__name__
+        env = env.env
+    return None
+
+
+def _with_tuples(function: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Configs have only lists. Make tuples of those whose annotation or default asks for one."""
+    converted = dict(kwargs)
+    for name, parameter in inspect.signature(function).parameters.items():
+        annotation = str(parameter.annotation).lower()
+        wanted = "tuple" in annotation and "list" not in annotation
+        if isinstance(kwargs.get(name), list) and (wanted or isinstance(parameter.default, tuple)):
+            converted[name] = tuple(kwargs[name])
+    return converted
 
 
 def _check_arguments(

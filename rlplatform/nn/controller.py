@@ -90,7 +90,8 @@ class Controller(nn.Module, ABC):
             if x.ndim != len(each.shape) + 1 or tuple(x.shape[1:]) != each.shape:
                 raise InputError(
                     f"A batch of {each.name} has shape {list(x.shape)}, and the model expects "
-                    f"{['batch', *each.shape]}. For a single observation, call `act`."
+                    f"{['batch', *each.shape]}. `act` takes one observation, and calling the "
+                    "model takes a batch."
                 )
             if each.kind == "image":
                 key = f"image{len(seen)}"
@@ -133,6 +134,11 @@ def _prepare_image(x: Tensor, image: Input, sides: tuple[int, ...]) -> Tensor:
     x = rearrange(x, f"b {image.axes} -> b ({channels}) h w")
     if x.dtype == torch.uint8 and (image.low, image.high) == (0, 255) and x.shape[2:] == sides:
         return x.contiguous()
+    if image.high == 255 and x.is_floating_point() and x.max() <= 1 and x.frac().any():
+        raise InputError(
+            f"The image {image.name} has values between 0 and 1, but its space runs to 255, so it "
+            "would be black. Give it as uint8, or declare the space as 0 to 1."
+        )
     x = (x.float() - image.low) * (255 / (image.high - image.low))
     if x.shape[2:] != sides:
         x = F.interpolate(x, sides, mode="bilinear", antialias=True)

@@ -3,12 +3,13 @@
 import os
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from difflib import get_close_matches
 from typing import Any
 
 from rlplatform import catalog
 from rlplatform.config.base import Config, flatten
 from rlplatform.config.settings import validate
-from rlplatform.errors import InputError, suggest
+from rlplatform.errors import InputError
 from rlplatform.runs import attempts, history
 from rlplatform.runs.checkpoint import FORMAT_VERSION, check_version
 from rlplatform.runs.store import Store
@@ -30,16 +31,20 @@ class Result:
 
 def open_run(location: str | os.PathLike[str]) -> Store:
     """The folder of an existing run, given as a path or as a name in `./runs`."""
-    run = Store.open(location)
-    if not run.exists() and (named := Store.open("runs") / os.fspath(location)).exists("attempts"):
-        run = named
-    if not read_attempts(run):
-        parent, _, name = run.root.rpartition("/")
-        hint = "" if run.exists() else suggest(name, Store.open(parent or "/").names())
-        raise InputError(
-            f"There is no run in {run.root}.{hint} Give a run's folder: `rlplatform ls` lists them."
-        )
-    return run
+    run, default = Store.open(location), Store.open("runs")
+    if read_attempts(run):
+        return run
+    if "/" not in (name := os.fspath(location)) and read_attempts(default / name):
+        return default / name
+    parent, _, name = run.root.rpartition("/")
+    near = [
+        store / each for store in (default, Store.open(parent or "/")) for each in store.names()
+    ]
+    known = {each.root.rpartition("/")[2]: each.root for each in near if each.exists("attempts")}
+    hint = "".join(f" Did you mean {known[each]}?" for each in get_close_matches(name, known, n=1))
+    raise InputError(
+        f"There is no run in {run.root}.{hint} Give a run's folder: `rlplatform ls` lists them."
+    )
 
 
 def read_attempts(run: Store) -> list[attempts.Record]:

@@ -66,6 +66,7 @@ def test_paths_in_a_file_are_beside_it_and_others_are_from_here(tmp_path):
         ("action_repeat=1", "Did you mean env.action_repeat?"),
         ("lr=-1", "lr is -1: it should be greater than 0"),
         ("lr=nan", "lr is 'nan': it should be a finite number"),
+        ("env.kwargs.limit=.inf", "env.kwargs is inf: .*such as 1e30"),
         ("steps=true", "steps is true, but it has to be a number"),
         ("steps=1.5", "steps is 1.5"),
         ("runtime=cloud", "'ray' or 'local'"),

@@ -71,3 +71,17 @@ class Talks(Counter):
 
 class WrongShape(Counter):
     observation_space = Box(0, 1, (2,))
+
+
+class Pendulum(Counter):
+    """Named like one of Gymnasium's."""
+
+
+class FourValues(Counter):
+    def step(self, action):
+        return super().step(action)[:4]
+
+
+class GrowsInStep(Counter):
+    def step(self, action):
+        return np.zeros(2), *super().step(action)[1:]

@@ -71,3 +71,12 @@ def test_the_video_has_every_decision():
 def test_a_failure_to_render_costs_only_the_video():
     (outcome,) = collector("tests.envs.samples:CannotRender").play([0], "evaluate", film=True)
     assert (outcome.steps, outcome.video, outcome.video_error) == (5, None, "OSError: no display")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("FourValues", "returned 4 values"), ("GrowsInStep", r"\(1,\), but gave \(2,\), at step 1")],
+)
+def test_a_malformed_step_is_explained(name, message):
+    with pytest.raises((ValueError, RuntimeError), match=message):
+        collector(f"tests.envs.samples:{name}", max_episode_steps=3).play([0], "random")

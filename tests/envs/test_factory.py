@@ -30,6 +30,7 @@ def test_arguments_wrappers_and_time_limit_apply():
         ("Pendulum-v1", {"kwargs": {"gg": 1}}, "env.kwargs: .*'gg'.*Did you mean g?"),
         ("Pendulum-v1", {"wrappers": ["ClipActions"]}, "Did you mean ClipAction?"),
         ("Pendulum-v1", {"wrappers": ["FrameStackObservation"]}, "stack_size"),
+        ("Pendulum-v1", {"wrappers": ["AddRenderObservation"]}, "does not fit.*render_mode"),
         ("tests.envs.samples:Unbounded", {}, "unbounded actions"),
         ("tests.envs.samples:Talks", {}, "neither numbers nor an image"),
         ("tests.envs.samples:WrongShape", {}, r"shape \(2,\), but reset gave \(1,\)"),
@@ -46,3 +47,18 @@ def test_doubtful_environments_get_a_warning_and_sound_ones_none(caplog):
     factory("tests.envs.samples:IgnoresSeed").check()
     assert "cannot be repeated" in caplog.text
     assert "no time limit" in caplog.text
+
+
+def test_a_users_class_comes_before_a_registered_id_of_that_name():
+    assert type(factory("tests.envs.samples:Pendulum").make().unwrapped).__name__ == "Pendulum"
+
+
+def test_a_list_becomes_the_tuple_that_a_wrapper_asks_for():
+    reshape = {"id": "ReshapeObservation", "kwargs": {"shape": [3, 1]}}
+    assert factory("Pendulum-v1", wrappers=[reshape]).check().inputs[0].shape == (3, 1)
+
+
+@pytest.mark.parametrize("wrapper", ["NormalizeReward", "NormalizeObservation"])
+def test_running_statistics_get_a_warning_by_name(wrapper, caplog):
+    factory("Pendulum-v1", wrappers=[wrapper]).check()
+    assert [wrapper in message for message in caplog.messages] == [True]

@@ -70,7 +70,9 @@ def test_act_holds_each_decision_for_the_action_repeat():
 
 
 def test_a_wrong_observation_is_explained():
-    with pytest.raises(InputError, match=r"shape \[3\].*call `act`"):
+    with pytest.raises(InputError, match=r"shape \[3\].*`act` takes one"):
         policy(spaces.Box(-1, 1, (3,)))(torch.zeros(3))
+    with pytest.raises(InputError, match="would be black"):
+        policy(spaces.Box(0, 255, (12, 16, 3), np.uint8)).act(PICTURE / 255)
     with pytest.raises(InputError, match="has no 'goal'"):
         policy(spaces.Dict(goal=spaces.Box(-1, 1, (3,)))).act({"gaol": np.zeros(3)})

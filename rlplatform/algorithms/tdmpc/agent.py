@@ -150,6 +150,15 @@ class Agent:
         loss = -(self.rho[:-1] * batch.mask * weight * log_prob).mean()
         return loss, {"advantage": _masked_mean(advantage, batch.mask)}
 
+    @torch.no_grad()
+    def rescale_rewards(self, factor: float) -> None:
+        """Change the unit of reward, and every prediction with it, so that nothing is unlearned."""
+        model = self.model
+        model.reward_scale *= factor
+        for head in (model.reward, model.q.layers, self.target_q.layers, model.value):
+            for parameter in head[-1].parameters() if head else ():
+                parameter.mul_(factor)
+
     def state_dict(self) -> dict[str, Any]:
         """All but the online model."""
         return {

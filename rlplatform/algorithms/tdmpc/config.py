@@ -139,7 +139,8 @@ class TDMPCConfig(Config):
     reward_scale: Scale = setting(
         1.0,
         "Rewards are learned times this; reports stay unscaled. `auto` brings those seen before "
-        "the first update to a root mean square of 1, with none above 5.",
+        "the first update to a root mean square of 1, with none above 5. A later one above 25 "
+        "lowers the scale again.",
     )
     warmup_steps: int = setting(
         0, "Steps of random actions first. The updates that they earn follow at once.", ge=0

@@ -29,6 +29,7 @@ from rlplatform.runtime.devices import choose_device
 from rlplatform.seeding import derive_seed
 
 log = logging.getLogger(__name__)
+LARGEST_REWARD = 5  # after scaling, with reward_scale=auto
 
 
 class TDMPC(Experiment):
@@ -97,8 +98,8 @@ class TDMPC(Experiment):
 
     def advance(self, target: int) -> tuple[int, Mapping[str, float]]:
         """One round. A simulator cannot be saved, so its episodes always run to their end."""
-        if self.collected == self.step:
-            self._collect()
+        if self.collected == self.step and not self._collect():
+            return self.step, {}
         if self.collected >= self.config.warmup_steps:
             if not self.scaled:
                 self._fit_scales()
@@ -160,21 +161,34 @@ class TDMPC(Experiment):
         parts = {"total": self.policy.model, **dict(self.policy.model.named_children())}
         return {name: sum(p.numel() for p in part.parameters()) for name, part in parts.items()}
 
-    def _collect(self) -> None:
+    def _collect(self) -> bool:
+        """Add a round's episodes to replay. False if a stop cut it short, leaving no trace."""
         config, began = self.config, time.perf_counter()
         numbers = range(self.episodes, self.episodes + config.workers * config.envs_per_worker)
         seeds = [derive_seed(config.seed, "episode", number) for number in numbers]
         at_random = self.step < config.warmup_steps and not config.init_from
         mode: Mode = "random" if at_random else "explore"
-        outcomes = self.pool.collect(self.policy, seeds, mode, config.envs_per_worker)
+        try:
+            outcomes = self.pool.collect(self.policy, seeds, mode, config.envs_per_worker)
+        except Exception:
+            if self.context.stopping:  # The same signal may have ended a simulator's process.
+                return False
+            raise
         episodes = [outcome.episode for outcome in outcomes if outcome.episode]
         self.replay.call("add", episodes).result()
+        if self.scaled and config.reward_scale == "auto":
+            # A bonus that the warm-up never met can dwarf the rewards that set the scale.
+            largest = max(float(np.abs(episode.rewards).max()) for episode in episodes)
+            if (scaled := largest * float(self.policy.model.reward_scale)) > 5 * LARGEST_REWARD:
+                self.agent.rescale_rewards(LARGEST_REWARD / scaled)
+                log.info("A reward of size %.4g lowers reward_scale to fit it.", largest)
 
         steps = sum(outcome.steps for outcome in outcomes)
         self.collected, self.episodes = self.collected + steps, numbers.stop
         self.learner.owed += config.utd * sum(map(len, episodes))
         seconds = time.perf_counter() - began
         self.means.add(summarise(outcomes, "train") | {"time/collect": seconds / steps})
+        return True
 
     def _fit_scales(self) -> None:
         """Done once: scales that went on moving would shift all that has been learned."""
@@ -186,7 +200,7 @@ class TDMPC(Experiment):
             model.state_std.copy_(torch.tensor(std))
         scale = self.config.reward_scale
         if scale == "auto":
-            scale = 1 / (max(found["reward_rms"], found["reward_max"] / 5) or 1)
+            scale = 1 / (max(found["reward_rms"], found["reward_max"] / LARGEST_REWARD) or 1)
         model.reward_scale.fill_(scale)
         self.scaled = True
 

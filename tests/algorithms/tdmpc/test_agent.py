@@ -131,3 +131,18 @@ def test_schedules():
     assert [value_at("linear(1, 5, 100)", t) for t in (0, 50, 100, 999)] == [1, 3, 5, 5]
     assert [value_at("linear(1, 0, 10, 30)", t) for t in (0, 10, 15, 30)] == [1, 1, 0.75, 0]
     assert value_at(0.3, 7) == 0.3
+
+
+@both
+def test_rescaling_rewards_changes_no_prediction_in_the_environments_unit(variant):
+    agent, z, a = make(variant), torch.rand(4, 6), torch.rand(4, 2)
+    model = agent.model
+
+    def predictions():
+        heads = [model.next(z, a)[1], model.q(z, a), agent.target_q(z, a)]
+        return [x / model.reward_scale for x in heads + ([model.V(z)] if model.value else [])]
+
+    before = predictions()
+    agent.rescale_rewards(0.01)
+    assert model.reward_scale == pytest.approx(0.01)
+    torch.testing.assert_close(predictions(), before)

@@ -10,11 +10,13 @@ import pytest
 import torch
 
 import rlplatform
+from examples.reach import Reach
 from rlplatform import InputError
 from rlplatform.algorithms.tdmpc.agent import Agent
 from rlplatform.config import presets
 from rlplatform.runs import history
 from rlplatform.runs.store import Store
+from tests.envs.samples import Counter
 from tests.helpers import TINY, assert_same_run, rows
 
 CAMERA = [{"id": "examples.reach:Camera", "kwargs": {"size": 24}}]
@@ -136,3 +138,33 @@ policy = rlplatform.load({result.run!r})
 print(list(policy(*policy.example_inputs())[0].shape))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[2, 2]\n"
+
+
+def test_a_bonus_that_the_warm_up_missed_lowers_the_reward_scale(monkeypatch):
+    monkeypatch.setattr(
+        Counter, "step", lambda self, a: (self.time, rewards.pop(0), True, False, {})
+    )
+    rewards = [0, 0, -0.001, -0.001, -0.001, 1000, 0, 0]  # The zeros go to evaluations.
+    env = {"id": "tests.envs.samples:Counter", "kwargs": {}}
+    result = rlplatform.run(TINY, env=env, warmup_steps=2, steps=4)
+    assert rlplatform.load(result, "last").model.reward_scale == pytest.approx(5 / 1000)
+
+
+@pytest.mark.parametrize("dies_at", [170, 120])  # in collection, and in an evaluation
+def test_a_signal_that_also_ends_the_simulator_still_saves(monkeypatch, dies_at):
+    settings = {"env": {"kwargs": {"radius": 0}}, "checkpoint_every": 1000, "eval_every": 100}
+    whole = rlplatform.run(TINY, name="whole", **settings)
+    step, calls = Reach.step, itertools.count(-40)  # after the first evaluation's 40 steps
+
+    def mortal(self, action):
+        if next(calls) == dies_at:
+            signal.raise_signal(signal.SIGINT)
+            raise BrokenPipeError
+        return step(self, action)
+
+    monkeypatch.setattr(Reach, "step", mortal)
+    with pytest.raises(KeyboardInterrupt):
+        rlplatform.run(TINY, **settings)
+    result = rlplatform.run(TINY, **settings)
+    assert result.resumed_from == (120 if dies_at == 170 else 100)
+    assert_same_run(result, whole)
