@@ -52,14 +52,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=TASKS)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2, 3, 4])
     arguments = parser.parse_args()
     baselines = reach_baselines(arguments.task) if arguments.task != "pendulum" else None
     if baselines:
         print("random {:.2f}, scripted {:.2f}".format(*baselines))
 
     returns = []
-    for seed in range(arguments.seeds):
+    for seed in arguments.seeds:
         with tempfile.TemporaryDirectory() as storage:
             settings = [f"seed={seed}", f"storage={storage}", *arguments.overrides]
             run = command("run", TASKS[arguments.task], *settings)

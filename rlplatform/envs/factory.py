@@ -53,7 +53,9 @@ class EnvFactory:
         limit = self.config.max_episode_steps or self.spec.max_episode_steps
         try:  # -1 leaves the time limit out, so that it can go outside the check.
             env = gym.make(self.spec, max_episode_steps=-1, disable_env_checker=True, **kwargs)
-        except gym.error.DependencyNotInstalled as error:
+        except (gym.error.DependencyNotInstalled, ImportError) as error:
+            if not _creator(self.spec).__module__.startswith("gymnasium."):
+                raise  # Users' own code gets its traceback.
             raise InputError(f"env.id: {self.config.id} lacks a package: {error}") from None
         env = _CheckedStep(env)
         if limit:

@@ -26,6 +26,7 @@ def test_arguments_wrappers_and_time_limit_apply():
         ("not an id", {}, "no environment 'not an id'"),
         ("nowhere:Arm-v0", {}, "no module 'nowhere'"),
         ("tasks/arm.py:Arm", {}, "as tasks.arm"),
+        ("HalfCheetah-v3", {}, "lacks a package"),
         ("CartPole-v1", {}, r"discrete actions, Discrete\(2\)"),
         ("Pendulum-v1", {"kwargs": {"gg": 1}}, "env.kwargs: .*'gg'.*Did you mean g?"),
         ("Pendulum-v1", {"wrappers": ["ClipActions"]}, "Did you mean ClipAction?"),
