@@ -25,5 +25,7 @@ docs: .venv
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rlplatform needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")'
 	@echo "Installing into .venv. The first time, this takes a few minutes."
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --disable-pip-version-check -c constraints.txt -e '.[dev]'
+	@# Compiling is most of an install, and pip would do it on one core.
+	@$(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests/' .venv/lib || true
 	@touch $@

@@ -41,25 +41,28 @@ def main(folder: str, cpus: int) -> None:
 
 def _kill_descendants() -> None:
     """Nothing in this Ray is worth a graceful exit, and `ray.shutdown` leaves agents behind."""
-    family = psutil.Process().children(recursive=True)
-    for process in family:
-        with suppress(psutil.Error):
-            process.suspend()  # So that none starts another between the listing and the kill.
-    family = list({*family, *psutil.Process().children(recursive=True)})
-    for process in family:
-        with suppress(psutil.Error):
-            process.kill()
-    for _ in range(100):
-        family = psutil.wait_procs(family, timeout=0.05)[1]
-        if all(map(_is_dead, family)):
+    me = psutil.Process()
+    family = set(me.children(recursive=True))
+    for _ in range(200):
+        # One that starts during the killing is orphaned, but is still in this process's session.
+        for process in psutil.process_iter():
+            with suppress(OSError):
+                if process != me and os.getsid(process.pid) == me.pid:
+                    family.add(process)
+        family = set(filter(_is_alive, family))
+        if not family:
             return
+        for process in family:
+            with suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs(family, timeout=0.05)
 
 
-def _is_dead(process: psutil.Process) -> bool:
+def _is_alive(process: psutil.Process) -> bool:
     try:
-        return process.status() == psutil.STATUS_ZOMBIE
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
-        return True
+        return False
 
 
 if __name__ == "__main__":
