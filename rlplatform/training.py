@@ -154,7 +154,7 @@ def _train(
 def _conclude(
     run: Store, attempt: Attempt, tracker: Tracker | None, status: str, outcome: dict[str, Any]
 ) -> None:
-    owner = attempts.ids(run)[-1:] == [attempt.id]
+    owner = attempts.is_owner(run, attempt.id)
     try:
         newest = next(history.readable(run), None) if owner else None
         if newest:
@@ -169,7 +169,7 @@ def _conclude(
                 mirrored = tracker.close()
                 mlflow_id = tracker.mlflow_id or attempt.record["mlflow_id"]
                 attempt.update(mirrored=mirrored, mlflow_id=mlflow_id)
-    if attempts.ids(run)[-1:] == [attempt.id]:
+    if attempts.is_owner(run, attempt.id):
         folder.refresh_summary(run)
 
 

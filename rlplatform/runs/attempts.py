@@ -38,6 +38,10 @@ def ids(run: Store) -> list[str]:
     return sorted(found, key=lambda name: (_number(name), name))
 
 
+def is_owner(run: Store, attempt: str) -> bool:
+    return ids(run)[-1:] == [attempt]
+
+
 def records(run: Store) -> list[Record]:
     """The attempts' records, oldest first, without any that are damaged."""
     found = []
@@ -109,7 +113,7 @@ class Attempt:
             raise self._superseded()
         self.update()
         time.sleep(0.05)  # Of two processes that claim together, each should see the other.
-        if ids(run)[-1] != self.id:
+        if not is_owner(run, self.id):
             run.delete(f"attempts/{self.id}.json")
             raise self._superseded()
         self._ended = threading.Event()
@@ -118,7 +122,7 @@ class Attempt:
 
     def check(self) -> None:
         """Raise `Superseded` unless this attempt still owns the run."""
-        if ids(self._run)[-1:] != [self.id]:
+        if not is_owner(self._run, self.id):
             raise self._superseded()
 
     def update(self, **fields: Any) -> None:

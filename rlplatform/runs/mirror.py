@@ -192,7 +192,7 @@ def main(folder: str, attempt: str, uri: str) -> int:
         final, began = closed.is_set(), time.monotonic()
         try:
             _create_database(_database(uri))
-            if attempts.ids(run)[-1:] != [attempt]:
+            if not attempts.is_owner(run, attempt):
                 return 0  # A later attempt has its own mirror, and two would send things twice.
             if final and summarise(run)["status"] == "running":
                 time.sleep(0.5)  # It was killed, and takes a moment to go.
