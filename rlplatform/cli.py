@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from rlplatform import __version__
@@ -50,18 +51,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--version", action="version", version=f"rlplatform {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
-    def add(name: str, function: Any, summary: str, target: str = "") -> argparse.ArgumentParser:
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        command.set_defaults(command=function, json=False)
-        if target:
-            metavar, _, meaning = target.partition(": ")
-            command.add_argument("target", metavar=metavar, help=meaning)
-            command.add_argument(
-                "overrides", metavar="KEY=VALUE", nargs="*", default=[], help="such as seed=1"
-            )
-        if name != "ui":
-            command.add_argument("--json", action="store_true", help="print one JSON object")
-        return command
+    add = partial(_add, commands)
 
     run = add("run", _run, "Train, or continue the run of that name.", "CONFIG: preset or YAML")
     resume = add("resume", _resume, "Continue a run.", "RUN: a run's folder")
@@ -71,6 +61,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         )
     evaluate = add("eval", _eval, "Score the best checkpoint afresh.", "RUN: a run's folder")
     evaluate.add_argument("--episodes", type=int, metavar="N", help="how many episodes to average")
+    _add_data(commands)
     ls = add("ls", _ls, "List runs.")
     add("presets", _presets, "List the named configs.")
     ui = add("ui", _ui, "Serve MLflow's pages for the runs, on this machine only.")
@@ -92,6 +83,51 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return arguments
 
 
+def _add(
+    commands: Any, name: str, function: Any, summary: str, *targets: str, example: str = "seed=1"
+) -> argparse.ArgumentParser:
+    command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    command.set_defaults(command=function, json=False)
+    for target in targets:
+        metavar, _, meaning = target.partition(": ")
+        command.add_argument(metavar.lower(), metavar=metavar, help=meaning)
+    if targets:
+        command.add_argument(
+            "overrides", metavar="KEY=VALUE", nargs="*", default=[], help=f"such as {example}"
+        )
+    if name != "ui":
+        command.add_argument("--json", action="store_true", help="print one JSON object")
+    return command
+
+
+def _add_data(commands: Any) -> None:
+    summary = "Inspect or record a dataset."
+    data = commands.add_parser("data", help=summary, description=summary)
+    add = partial(_add, data.add_subparsers(dest="verb", metavar="COMMAND", required=True))
+    inspect = add(
+        "inspect",
+        _data,
+        "Show what a dataset holds, and check it.",
+        "PATH: a folder, an HDF5 file or hf://OWNER/NAME",
+        example="dataset.episodes=0-9",
+    ).add_argument
+    inspect("--sheet", metavar="FILE", help="save a contact sheet of frames, as PNG or JPEG")
+    inspect("--quick", action="store_true", help="check videos without decoding them")
+    record = add(
+        "record",
+        _data,
+        "Save a policy's episodes as a LeRobot v3.0 dataset.",
+        "POLICY: a run's folder, or random",
+        "OUT: a new folder",
+        example="env.id=Pendulum-v1 env.camera=96",
+    ).add_argument
+    record("--episodes", type=int, default=10, metavar="N", help="default: 10")
+    record("--noise", type=float, default=0, metavar="STD", help="added to actions in [-1, 1]")
+    record("--checkpoint", choices=["best", "last"], default="best", help="default: best")
+    record("--config", help="with random: a preset or YAML to take `env` from")
+    record("--task", metavar="TEXT", help="what the episodes show; default: env.id")
+
+
 def _overrides(arguments: argparse.Namespace) -> dict[str, Any]:
     """A key given twice takes its last value, so that a script's arguments can be overridden."""
     from rlplatform.config.text import parse_override
@@ -102,7 +138,7 @@ def _overrides(arguments: argparse.Namespace) -> dict[str, Any]:
 def _run(arguments: argparse.Namespace) -> Answer:
     from rlplatform.config.request import resolve
 
-    request = resolve(arguments.target, _overrides(arguments))
+    request = resolve(arguments.config, _overrides(arguments))
     from rlplatform.launch import plan_run
 
     return _carry_out(plan_run(request), arguments.dry_run, named=request.config.name is not None)
@@ -111,7 +147,7 @@ def _run(arguments: argparse.Namespace) -> Answer:
 def _resume(arguments: argparse.Namespace) -> Answer:
     from rlplatform.launch import plan_resume
 
-    return _carry_out(plan_resume(arguments.target, _overrides(arguments)), arguments.dry_run)
+    return _carry_out(plan_resume(arguments.run, _overrides(arguments)), arguments.dry_run)
 
 
 def _carry_out(plan: "Plan", dry_run: bool, named: bool = True) -> Answer:
@@ -131,10 +167,12 @@ def _carry_out(plan: "Plan", dry_run: bool, named: bool = True) -> Answer:
 def _dry_run(plan: "Plan", named: bool) -> Answer:
     from rlplatform import catalog
     from rlplatform.config.text import dump
-    from rlplatform.launch import check
+    from rlplatform.launch import prepare
+    from rlplatform.runs import history
     from rlplatform.runtime.devices import choose_device
 
-    check(plan)
+    with prepare(plan, "check", next(history.readable(plan.run), None)):
+        pass
     config = plan.config.model_dump(mode="json") | ({} if named else {"name": None})
     needed = catalog.experiment_class(plan.config.experiment).resources(plan.config)
     device = str(choose_device(plan.config.device))
@@ -154,9 +192,15 @@ def _eval(arguments: argparse.Namespace) -> Answer:
     if arguments.episodes is not None:
         overrides["eval_episodes"] = arguments.episodes
     with logging_to_console():
-        result = evaluate(arguments.target, overrides)
+        result = evaluate(arguments.run, overrides)
     lines = [f"{key}: {number(value)}" for key, value in result.metrics.items()]
     return asdict(result), "\n".join([f"Best checkpoint, step {result.step}", *lines]), 0
+
+
+def _data(arguments: argparse.Namespace) -> Answer:
+    from rlplatform import data_commands
+
+    return getattr(data_commands, arguments.verb)(arguments, _overrides(arguments))
 
 
 def _ls(arguments: argparse.Namespace) -> Answer:

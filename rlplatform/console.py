@@ -3,7 +3,7 @@
 import logging
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, Self
 
@@ -67,7 +67,7 @@ class Progress:
         self._steps, self._metric = steps, metric
         self._latest: dict[str, str] = {}
         self._printed_at = time.monotonic()
-        self._interactive = sys.stderr.isatty() or "ipykernel" in sys.modules
+        self._interactive = _interactive()
         self._bar = tqdm(
             initial=min(step, steps),
             total=steps,
@@ -96,10 +96,34 @@ class Progress:
         worth_a_line = self._metric in row or time.monotonic() - self._printed_at > 5
         if worth_a_line:
             self._printed_at = time.monotonic()
+        self._bar.set_description(phase := "offline" if row["phase"] == "offline" else "")
         log.info(
-            f"step {row['step']}/{self._steps}  {row['seconds']:.0f} s{figures}",
+            f"step {row['step']}/{self._steps} {phase} {row['seconds']:.0f} s{figures}",
             extra=None if worth_a_line and not self._interactive else FILE_ONLY,
         )
+
+
+def progress_bar(
+    items: Iterable[Any] | None, title: str, unit: str, total: int | None = None
+) -> Any:
+    """A bar for work that takes over a second. In a log, it is redrawn every half minute."""
+    from tqdm import tqdm
+
+    pause = 0.1 if _interactive() else 30
+    options: dict[str, Any] = {"mininterval": pause, "maxinterval": 30, "delay": max(1, pause / 6)}
+    return tqdm(items, title, total, file=sys.stderr, unit=unit, dynamic_ncols=True, **options)
+
+
+def _interactive() -> bool:
+    return sys.stderr.isatty() or "ipykernel" in sys.modules
+
+
+def table(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+        for row in rows
+    )
 
 
 def number(value: float | None) -> str:

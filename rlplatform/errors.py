@@ -24,3 +24,8 @@ def brief(value: object) -> str:
     shortener = reprlib.Repr()
     shortener.maxstring = shortener.maxother = 80
     return shortener.repr(value)
+
+
+def printable(text: str) -> str:
+    """Text from a file, with what a terminal would obey written out instead."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, TypeVar
 
 from rlplatform.config import base
@@ -25,6 +27,10 @@ class Metric:
     def __post_init__(self) -> None:
         if self.mode not in ("max", "min"):
             raise ValueError(f'A metric\'s mode is "max" or "min", not {self.mode!r}.')
+
+
+class Latest(Metric):
+    """A figure that is shown but cannot rank checkpoints, so the latest counts as the best."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +91,22 @@ class Context(Protocol):
         """Store a picture or a video with the run, under the current step."""
 
 
+@dataclass(frozen=True)
+class Occasion:
+    """Why an experiment is being prepared, and from which checkpoint it will start."""
+
+    purpose: Literal["check", "train", "evaluate"]
+    weights: Checkpoint | None
+    resumed: bool = False  # The checkpoint is this run's own.
+
+
+@dataclass(frozen=True)
+class Prepared:
+    build: Callable[[Context], Experiment]
+    metric: Metric
+    data_fingerprint: str | None = None
+
+
 class Experiment(ABC):
     """Implement this, and running, resuming and tracking come with it."""
 
@@ -95,6 +117,13 @@ class Experiment(ABC):
     @classmethod  # noqa: B027
     def check(cls, config: Any) -> None:
         """Raise `InputError` for what cannot work. Called before Ray starts."""
+
+    @classmethod
+    @contextmanager
+    def _prepare(cls, config: Any, occasion: Occasion) -> Iterator[Prepared]:
+        """`check`, for the built-in experiments, which keep what it opens and finds."""
+        cls.check(config)
+        yield Prepared(partial(cls, config), cls.metric)
 
     @classmethod
     def resources(cls, config: Any) -> Resources:

@@ -5,9 +5,10 @@ import secrets
 import signal
 import time
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from rlplatform import catalog
 from rlplatform.config import changes
@@ -17,7 +18,9 @@ from rlplatform.config.settings import merge, read_layer, validate
 from rlplatform.config.text import read_file
 from rlplatform.console import logging_to_console
 from rlplatform.errors import InputError
+from rlplatform.experiment import Experiment, Occasion, Prepared
 from rlplatform.runs import attempts, folder, history
+from rlplatform.runs.checkpoint import StoredCheckpoint
 from rlplatform.runs.folder import Result
 from rlplatform.runs.store import Store
 from rlplatform.stopping import Stop
@@ -112,9 +115,10 @@ def overridden(config: Config, overrides: Mapping[str, Any]) -> Config:
     return validate(type(config), merge(changes.settings_of(config), layer))
 
 
-def check(plan: Plan) -> None:
-    """Refuse what can be seen to fail, before Ray starts and before anything is written."""
-    from rlplatform.experiment import Experiment
+def prepare(
+    plan: Plan, purpose: Literal["check", "train"], start: StoredCheckpoint | None
+) -> AbstractContextManager[Prepared]:
+    """Refuse what can be seen to fail, before Ray starts and before the run's folder is touched."""
     from rlplatform.runtime.devices import choose_device
     from rlplatform.runtime.session import refuse_job_scratch
 
@@ -125,17 +129,18 @@ def check(plan: Plan) -> None:
         raise InputError(f"storage: {nearest} is not a folder that you can write to. Use another.")
     choose_device(config.device)
     experiment = catalog.experiment_class(config.experiment)
-    if config.init_from and next(history.readable(plan.run), None) is None:
+    weights = start
+    if config.init_from and start is None:
         if experiment.load_weights is Experiment.load_weights:
             raise InputError(f"init_from needs {config.experiment} to define load_weights.")
         try:
             source = folder.open_run(config.init_from)
-            history.best(source)
+            weights = history.best(source)
         except InputError as error:
             raise InputError(f"init_from: {error}") from None
         if (other := folder.summarise(source)["experiment"]) != config.experiment:
             raise InputError(f"init_from is a run of {other}. Give one of {config.experiment}.")
-    experiment.check(config)
+    return experiment._prepare(config, Occasion(purpose, weights, resumed=start is not None))
 
 
 def _continuing(

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from rlplatform.config.base import Config
+from rlplatform.config.base import Config, budget
 from rlplatform.console import FILE_ONLY, Progress
 from rlplatform.errors import InputError
-from rlplatform.experiment import Experiment
+from rlplatform.experiment import Experiment, Latest, Metric
 from rlplatform.runs import history
 from rlplatform.runs.attempts import Attempt
 from rlplatform.runs.checkpoint import StoredCheckpoint
@@ -43,6 +43,7 @@ class Loop:
     def __init__(
         self,
         experiment: Experiment,
+        metric: Metric,
         config: Config,
         context: LocalContext,
         run: Store,
@@ -51,7 +52,7 @@ class Loop:
         on_save: Callable[[], None],
     ) -> None:
         self.experiment, self.config, self.context = experiment, config, context
-        self.attempt, self.on_save = attempt, on_save
+        self.metric, self.attempt, self.on_save = metric, attempt, on_save
         manifest = start.manifest if start else {"position": {}, "best": None, "metrics": {}}
         self.at = Position(**manifest["position"])
         self.best: dict[str, Any] | None = manifest["best"]
@@ -67,10 +68,10 @@ class Loop:
 
     def train(self) -> bool:
         """Run to the end of the budget and return True, or save and return False if stopped."""
-        with Progress(self.at.step, self.config.steps, self.experiment.metric.name) as progress:
+        with Progress(self.at.step, budget(self.config), self.metric.name) as progress:
             while not self.context.stopping:
                 self.do_what_is_due(progress)
-                if self.at.evaluated == self.at.step >= self.config.steps:
+                if self.at.evaluated == self.at.step >= budget(self.config):
                     return True
                 if not self.context.stopping:
                     self.advance()
@@ -82,7 +83,8 @@ class Loop:
     def advance(self) -> None:
         config, step = self.config, self.at.step
         periods = (config.log_every, config.eval_every, config.checkpoint_every)
-        target = min(config.steps, *((step // period + 1) * period for period in periods))
+        ends = (end for end in config._phase_ends() if end > step)
+        target = min(*ends, *((step // period + 1) * period for period in periods))
         answer = self.experiment.advance(target)
         if not (isinstance(answer, tuple) and len(answer) == 2):
             raise TypeError(f"advance must return (step, metrics), and returned {answer!r}.")
@@ -94,7 +96,7 @@ class Loop:
 
     def do_what_is_due(self, progress: Progress) -> None:
         config, at = self.config, self.at
-        ending = at.step >= config.steps
+        ending = at.step >= budget(config) or at.step in config._phase_ends()
 
         def due(period: int, last: int) -> bool:
             return at.step // period > last // period or (ending and last != at.step)
@@ -112,7 +114,7 @@ class Loop:
             self.metrics.write(row)
             progress.show(row)
             at.logged = at.step
-        improved = bool(scores) and self.beats_best(scores[self.experiment.metric.name])
+        improved = bool(scores) and self.beats_best(scores)
         overdue = time.monotonic() - self.saved_at > config.checkpoint_seconds
         wanted = improved or overdue or ending or due(config.checkpoint_every, at.saved)
         if wanted and self.unsaved:
@@ -123,7 +125,9 @@ class Loop:
         self.context.step = self.at.step
         # The same seed every time, so that checkpoints are compared on the same episodes.
         try:
-            scores = evaluate(self.experiment, derive_seed(self.config.seed, "evaluation"))
+            scores = evaluate(
+                self.experiment, self.metric, derive_seed(self.config.seed, "evaluation")
+            )
         except Exception:
             if self.context.stopping:  # The same signal may have ended a simulator's process.
                 return None
@@ -131,12 +135,13 @@ class Loop:
         self.at.evaluated, self.unsaved = self.at.step, True
         return scores
 
-    def beats_best(self, score: float) -> bool:
+    def beats_best(self, scores: Mapping[str, float]) -> bool:
         """A tie goes to the later checkpoint, which has trained for longer."""
-        if not math.isfinite(score):
+        if isinstance(metric := self.metric, Latest):
+            return True
+        if not math.isfinite(score := scores[metric.name]):
             return False
-        metric = self.experiment.metric
-        best = self.best["metrics"][metric.name] if self.best else score
+        best = self.best["metrics"].get(metric.name, score) if self.best else score
         return score >= best if metric.mode == "max" else score <= best
 
     def save(self, best_scores: Mapping[str, float] | None = None) -> None:
@@ -144,8 +149,8 @@ class Loop:
         checkpoint = self.checkpoints.begin(self.at.step)
         checkpoint.write_file(checkpoint.file("_generators"), global_generators())
         self.experiment.save(checkpoint)
-        if best_scores:
-            scores = finite_or_none(best_scores)
+        if best_scores or isinstance(self.metric, Latest):
+            scores = finite_or_none(best_scores or {})
             self.best = {"checkpoint": checkpoint.name, "step": self.at.step, "metrics": scores}
         self.at.saved, self.at.unlogged = self.at.step, self.means.sums
         self.at.seconds = time.monotonic() - self.began
@@ -158,13 +163,13 @@ class Loop:
         self.on_save()
 
 
-def evaluate(experiment: Experiment, seed: int) -> dict[str, float]:
+def evaluate(experiment: Experiment, metric: Metric, seed: int) -> dict[str, float]:
     """Evaluate on generators of its own, so that how often it is done cannot change training."""
     with seeded(seed):
         scores = as_numbers(experiment.evaluate(seed), "evaluate")
-    if experiment.metric.name not in scores:
+    if metric.name not in scores and not isinstance(metric, Latest):
         raise InputError(
-            f"The experiment's metric is {experiment.metric.name!r}, but evaluate returned "
+            f"The experiment's metric is {metric.name!r}, but evaluate returned "
             f"{sorted(scores)}. Make the names agree."
         )
     return scores

@@ -6,12 +6,14 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any, Literal
 
 from rlplatform import catalog
+from rlplatform.config.base import Config
 from rlplatform.config.changes import refuse_fixed
 from rlplatform.errors import InputError
 from rlplatform.launch import overridden
 from rlplatform.runs import folder, history
 from rlplatform.runs.folder import Result
 from rlplatform.runs.metrics import finite_or_none
+from rlplatform.runs.store import Store
 from rlplatform.stopping import Stop
 
 if TYPE_CHECKING:
@@ -22,12 +24,15 @@ def load(
     run: str | os.PathLike[str], checkpoint: Literal["best", "last"] = "best"
 ) -> "torch.nn.Module":
     """A run's trained model, on the CPU and in evaluation mode. It needs no Ray and no MLflow."""
-    import torch
-
     if checkpoint not in ("best", "last"):
         raise InputError(f'checkpoint is {checkpoint!r}. Use "best" or "last".')
     store = folder.open_run(run)
-    config = folder.stored_config(store)
+    return predictor(store, folder.stored_config(store), checkpoint)
+
+
+def predictor(store: Store, config: Config, checkpoint: str) -> "torch.nn.Module":
+    import torch
+
     if checkpoint == "best":
         chosen = history.best(store)
     else:
@@ -51,21 +56,23 @@ def evaluate(run: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Resul
     refuse_fixed(stored, config, remedy, allow=("seed", "env"))
 
     from rlplatform import loop
-    from rlplatform.experiment import Experiment
+    from rlplatform.experiment import Experiment, Occasion
     from rlplatform.runtime.session import open_context
     from rlplatform.seeding import derive_seed, seeded
 
     kind, best = catalog.experiment_class(config.experiment), history.best(store)
-    kind.check(config)
     with (
+        kind._prepare(config, Occasion("evaluate", best)) as prepared,
         open_context(config, kind.resources(config), None, Stop()) as context,
         seeded(derive_seed(config.seed, "experiment")),
-        closing(kind(config, context)) as experiment,
+        closing(prepared.build(context)) as experiment,
     ):
         if kind.load_weights is Experiment.load_weights:
             experiment.load(best)
         else:
             experiment.load_weights(best)
-        scores = loop.evaluate(experiment, derive_seed(config.seed, "fresh evaluation"))
+        scores = loop.evaluate(
+            experiment, prepared.metric, derive_seed(config.seed, "fresh evaluation")
+        )
     status = folder.summarise(store)["status"]
     return Result(store.root, status, best.step, None, finite_or_none(scores))

@@ -10,11 +10,12 @@ from typing import Any
 from rlplatform import catalog
 from rlplatform.analysis.curves import learning_curve
 from rlplatform.config import changes
-from rlplatform.config.base import Config
+from rlplatform.config.base import Config, budget
 from rlplatform.config.text import dump
 from rlplatform.console import FILE_ONLY, LogFile, number
 from rlplatform.errors import InputError
-from rlplatform.launch import Plan, check
+from rlplatform.experiment import Prepared
+from rlplatform.launch import Plan, prepare
 from rlplatform.loop import Loop, as_numbers, is_complete
 from rlplatform.runs import attempts, folder, history, provenance
 from rlplatform.runs.attempts import Attempt, Superseded
@@ -38,16 +39,15 @@ def execute(plan: Plan, stop: Stop, log_file: LogFile) -> Result:
         attempts.refuse_if_live(run, records[-1])
     start = _starting_point(run, records)
     resumed_from = start.step if start else None
-    if start and records[-1]["status"] == "finished" and is_complete(start, config.steps):
+    if start and records[-1]["status"] == "finished" and is_complete(start, budget(config)):
         log.info("This run is already finished. Raise `steps` to train it further.")
         if unused := changes.differences(folder.stored_config(run), config, "tunable"):
             log.warning("Not applied: %s. To compare, use another name.", changes.describe(unused))
         _catch_mlflow_up(run, config, records[-1])
         return _report(run, resumed_from)
-    check(plan)
 
-    with stop.listening():
-        attempt = Attempt(run, plan.seen, _describe(plan, start))
+    with prepare(plan, "train", start) as prepared, stop.listening():
+        attempt = Attempt(run, plan.seen, _describe(plan, prepared, start))
         log_file.run = run
         tracker = None
         try:
@@ -56,7 +56,7 @@ def execute(plan: Plan, stop: Stop, log_file: LogFile) -> Result:
             tracker = Tracker(run, attempt.id, config)
             verb = f"Continuing from step {start.step}" if start else "Starting"
             log.info("%s: %s", verb, run.root)
-            status, outcome = _train(plan, attempt, start, stop, tracker)
+            status, outcome = _train(plan, prepared, attempt, start, stop, tracker)
         except BaseException as error:
             interrupted = stop.requested or isinstance(error, KeyboardInterrupt)
             failed = isinstance(error, Superseded) or not interrupted
@@ -94,7 +94,7 @@ def _starting_point(run: Store, records: list[attempts.Record]) -> StoredCheckpo
     return start
 
 
-def _describe(plan: Plan, start: StoredCheckpoint | None) -> attempts.Record:
+def _describe(plan: Plan, prepared: Prepared, start: StoredCheckpoint | None) -> attempts.Record:
     """What an attempt records of itself. Differences from the one before are logged."""
     config, previous = plan.config, plan.previous
     software = provenance.describe()
@@ -117,7 +117,9 @@ def _describe(plan: Plan, start: StoredCheckpoint | None) -> attempts.Record:
         "mlflow_id": previous.get("mlflow_id") if previous else None,
         "config": config.model_dump(mode="json"),
         "origin": plan.origin,
-        "metric": asdict(catalog.experiment_class(config.experiment).metric),
+        "metric": asdict(prepared.metric),
+        "budget": budget(config),
+        "data_fingerprint": prepared.data_fingerprint,
         "changes": [
             {"step": start.step if start else 0, "key": key, "from": old, "to": new}
             for key, (old, new) in tuned.items()
@@ -126,14 +128,19 @@ def _describe(plan: Plan, start: StoredCheckpoint | None) -> attempts.Record:
 
 
 def _train(
-    plan: Plan, attempt: Attempt, start: StoredCheckpoint | None, stop: Stop, tracker: Tracker
+    plan: Plan,
+    prepared: Prepared,
+    attempt: Attempt,
+    start: StoredCheckpoint | None,
+    stop: Stop,
+    tracker: Tracker,
 ) -> tuple[str, dict[str, Any]]:
     run, config = plan.run, plan.config
     kind = catalog.experiment_class(config.experiment)
     with (
         open_context(config, kind.resources(config), run, stop) as context,
         seeded(derive_seed(config.seed, "experiment")),
-        closing(kind(config, context)) as experiment,
+        closing(prepared.build(context)) as experiment,
     ):
         if config.init_from and not start:
             experiment.load_weights(history.best(folder.open_run(config.init_from)))
@@ -144,7 +151,8 @@ def _train(
                 attempt.update(mlflow_id=tracker.mlflow_id)
             folder.refresh_summary(run)
 
-        if not Loop(experiment, config, context, run, attempt, start, on_save).train():
+        loop = Loop(experiment, prepared.metric, config, context, run, attempt, start, on_save)
+        if not loop.train():
             return "stopped", {}
         with seeded(derive_seed(config.seed, "test")):
             test = as_numbers(experiment.finish(history.best(run)), "finish")

@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from rlplatform.cli import main
 from tests.helpers import ROOT
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -19,6 +20,20 @@ os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "PYTHONPATH": str(ROOT), "no_
 
 
 @pytest.fixture(autouse=True)
-def in_an_empty_folder(tmp_path, monkeypatch):
+def in_an_empty_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("RLPLATFORM_CACHE", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.setattr(sys, "path", list(sys.path))
+
+
+@pytest.fixture
+def call(capfd):
+    """The command, in this process: its status, standard output and standard error."""
+
+    def call(*arguments):
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as exit:
+            main(list(map(str, arguments)))
+        return exit.value.code, *capfd.readouterr()
+
+    return call

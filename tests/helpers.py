@@ -12,9 +12,11 @@ from pathlib import Path
 import psutil
 import torch
 
+from rlplatform import recording
 from rlplatform.config.request import resolve
 from rlplatform.runs import history
 from rlplatform.runs.store import Store
+from rlplatform.stopping import Stop
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "rlplatform"]
@@ -35,6 +37,12 @@ SINE = {
 
 def tdmpc_config(**overrides):
     return resolve({"experiment": "tdmpc", "env.id": "Pendulum-v1"}, overrides).config
+
+
+def record(out, episodes=6, config=TINY, **overrides):
+    """A dataset of random actions, by default in the environment of `TINY`."""
+    actor = recording.random_actor(config, overrides)
+    return recording.record(actor, Path(out).absolute(), episodes, 0, None, Stop())["dataset"]
 
 
 def rows(run, timings=False):

@@ -10,21 +10,7 @@ from pathlib import Path
 import pytest
 
 import rlplatform
-from rlplatform.cli import main
 from tests.helpers import COMMAND, SINE, TINY, cli, rows, snapshot, started
-
-
-@pytest.fixture
-def call(capfd):
-    """The command, in this process: its status, standard output and standard error."""
-
-    def call(*arguments):
-        capfd.readouterr()
-        with pytest.raises(SystemExit) as exit:
-            main(list(map(str, arguments)))
-        return exit.value.code, *capfd.readouterr()
-
-    return call
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,10 @@ from typing import Any
 
 
 def learning_curve(rows: Sequence[dict[str, Any]], metric: str, title: str) -> bytes:
-    """A PNG of `metric` against steps, over its training twin if the run logs one."""
+    """A PNG of `metric` against steps, over its training twin if the run logs one.
+
+    An offline phase is shaded.
+    """
     from matplotlib.figure import Figure  # Not pyplot, which would pick a display.
 
     figure = Figure(figsize=(7, 4), dpi=120, layout="constrained")
@@ -19,6 +22,8 @@ def learning_curve(rows: Sequence[dict[str, Any]], metric: str, title: str) -> b
     for name, style in styles.items():
         if points := [(row["step"], row[name]) for row in rows if row.get(name) is not None]:
             axes.plot(*zip(*points, strict=True), label=_literal(name), **style)
+    if offline := [row["step"] for row in rows if row.get("phase") == "offline"]:
+        axes.axvspan(0, max(offline), color="tab:orange", alpha=0.12, linewidth=0, label="offline")
     axes.set(title=_literal(title), xlabel="step", ylabel=_literal(metric.rpartition("/")[2]))
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)

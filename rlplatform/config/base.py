@@ -125,6 +125,10 @@ class Config(Section):
         for name, field in Config.model_fields.items():
             cls.model_fields[name].json_schema_extra = field.json_schema_extra
 
+    def _phase_ends(self) -> tuple[int, ...]:
+        """The steps at which a run logs, evaluates and saves, whatever the periods say."""
+        return (self.steps,)
+
     @field_validator("name")
     @classmethod
     def _one_folder(cls, name: str | None) -> str | None:
@@ -148,6 +152,11 @@ class Config(Section):
         if not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]{1,2})?", device.lower()):
             raise ValueError("use auto, cpu, cuda, cuda:N or mps")
         return device.lower()
+
+
+def budget(config: Config) -> int:
+    """The step at which a run ends."""
+    return config._phase_ends()[-1]
 
 
 def section_of(field: FieldInfo) -> type[BaseModel] | None:

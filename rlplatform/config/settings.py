@@ -7,19 +7,20 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import NoneType
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
-from rlplatform.config.base import Config, accepted_types, is_path, leaves, section_of
+from rlplatform.config.base import Section, accepted_types, is_path, leaves, section_of
 from rlplatform.config.text import MAX_DEPTH, Plain, untyped
 from rlplatform.errors import InputError, brief, suggest
 
 Settings = dict[str, Any]
+S = TypeVar("S", bound=Section)
 
 
-def read_layer(model: type[Config], tree: Mapping[str, Any], beside: Path) -> Settings:
+def read_layer(model: type[Section], tree: Mapping[str, Any], beside: Path) -> Settings:
     """Check the keys of one file or one set of overrides, and give its values their types.
 
     Keys may be nested, dotted, or both. Relative paths are taken from the folder `beside`.
@@ -47,7 +48,7 @@ def merge(below: Settings, above: Settings) -> Settings:
     return merged
 
 
-def validate(model: type[Config], settings: Settings) -> Config:
+def validate(model: type[S], settings: Settings) -> S:
     tree = _sections(model)
     for key, value in settings.items():
         *sections, name = key.split(".")

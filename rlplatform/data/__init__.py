@@ -1,1 +1,1 @@
-"""Episodes and replay."""
+"""Episodes, stored datasets and replay."""

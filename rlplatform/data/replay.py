@@ -5,10 +5,22 @@ from typing import Any
 
 import numpy as np
 
+from rlplatform.data.dataset import Columns
 from rlplatform.data.episode import Episode
 
-Columns = dict[str, np.ndarray]
 _OBSERVATION = "observation/"
+
+
+def as_rows(episode: Episode) -> Columns:
+    count = len(episode)
+    elapsed = np.arange(count + 1, dtype=np.int32)
+    return {_OBSERVATION + key: value for key, value in episode.observations.items()} | {
+        "action": np.pad(episode.actions, ((0, 1), (0, 0))).astype(np.float32),
+        "reward": np.pad(episode.rewards, (0, 1)).astype(np.float32),
+        "terminated": (elapsed == count - 1) & episode.terminated,
+        "elapsed": elapsed,
+        "remaining": count - elapsed,
+    }
 
 
 class Replay:
@@ -30,17 +42,8 @@ class Replay:
 
     def add(self, episodes: Sequence[Episode]) -> None:
         for episode in episodes:
-            count = len(episode)
-            elapsed = np.arange(count + 1, dtype=np.int32)
-            rows = {_OBSERVATION + key: value for key, value in episode.observations.items()} | {
-                "action": np.pad(episode.actions, ((0, 1), (0, 0))).astype(np.float32),
-                "reward": np.pad(episode.rewards, (0, 1)).astype(np.float32),
-                "terminated": (elapsed == count - 1) & episode.terminated,
-                "elapsed": elapsed,
-                "remaining": count - elapsed,
-            }
-            largest = self._priority.max(initial=0) or 1
-            self._append(rows, np.where(elapsed < count, largest, 0))
+            rows, largest = as_rows(episode), self._largest_priority()
+            self._append(rows, np.where(rows["remaining"] > 0, largest, 0))
         # The oldest rows may have lost the earlier frames of their stack.
         oldest = np.arange(self.first, min(self.first + self.frames - 1, self.end))
         orphans = oldest[self._take("elapsed", oldest) > oldest - self.first]
@@ -54,31 +57,8 @@ class Replay:
             action [K, H, B, A]; reward, terminated and mask [K, H, B]; weight and row [K, B].
             The mask is 0 past an episode's end, where its last row is repeated.
         """
-        priority = self._priority[np.arange(self.first, self.end) % self.capacity]
-        starts = np.flatnonzero(priority)
-        mass = priority[starts].astype(np.float64) ** self.alpha
-        cumulative = mass.cumsum()
-        draws = np.random.default_rng(seed).random((batches, size)) * cumulative[-1]
-        chosen = cumulative.searchsorted(draws, side="right").clip(max=len(starts) - 1)
-        weight = mass[chosen] ** -self.beta  # ∝ (nP)^-β, and the constant cancels below
-        row = (self.first + starts[chosen])[:, None]  # [K, 1, B]
-
-        time = np.arange(1 - self.frames, self.horizon + 1)[:, None]
-        remaining = self._take("remaining", row)
-        with_history = row + time.clip(-self._take("elapsed", row), remaining)
-        window = with_history[:, self.frames - 1 :]
-        observations = {
-            key.removeprefix(_OBSERVATION): self._take(key, with_history if c.ndim == 4 else window)
-            for key, c in self._columns.items()
-            if key.startswith(_OBSERVATION)
-        }
-        return {
-            "observations": observations,
-            **{key: self._take(key, window[:, :-1]) for key in ("action", "reward", "terminated")},
-            "mask": np.arange(self.horizon)[:, None] < remaining,
-            "weight": (weight / weight.max(axis=1, keepdims=True)).astype(np.float32),
-            "row": row[:, 0],
-        }
+        generator = np.random.default_rng(seed)
+        return self._windows(*self._draw(*self._starts(), generator, (batches, size)))
 
     def set_priorities(self, rows: np.ndarray, priorities: np.ndarray) -> None:
         held = rows >= self.first
@@ -111,6 +91,50 @@ class Replay:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.first, self.end = state["first"], state["end"]
         self._priority[np.arange(self.first, self.end) % self.capacity] = state["priority"]
+
+    def _largest_priority(self) -> float:
+        return self._priority.max(initial=0) or 1
+
+    def _starts(self) -> tuple[np.ndarray, np.ndarray]:
+        """The rows at which a window can start, and their priorities."""
+        priority = self._priority[np.arange(self.first, self.end) % self.capacity]
+        starts = np.flatnonzero(priority)
+        return self.first + starts, priority[starts]
+
+    def _draw(
+        self,
+        rows: np.ndarray,
+        priority: np.ndarray,
+        generator: np.random.Generator,
+        shape: tuple[int, int],
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Rows [K, B] by priority, and their importance weights."""
+        mass = priority.astype(np.float64) ** self.alpha
+        cumulative = mass.cumsum()
+        draws = generator.random(shape) * cumulative[-1]
+        chosen = cumulative.searchsorted(draws, side="right").clip(max=len(rows) - 1)
+        weight = mass[chosen] ** -self.beta  # ∝ (nP)^-β, and the constant cancels below
+        return rows[chosen], (weight / weight.max(axis=1, keepdims=True)).astype(np.float32)
+
+    def _windows(self, row: np.ndarray, weight: np.ndarray) -> dict[str, Any]:
+        start, time = row[:, None], np.arange(1 - self.frames, self.horizon + 1)[:, None]
+        remaining = self._take("remaining", start)  # [K, 1, B]
+        with_history = start + time.clip(-self._take("elapsed", start), remaining)
+        window = with_history[:, self.frames - 1 :]
+        observations = {
+            key.removeprefix(_OBSERVATION): self._take(key, with_history if c.ndim == 4 else window)
+            for key, c in self._observation_columns().items()
+        }
+        return {
+            "observations": observations,
+            **{key: self._take(key, window[:, :-1]) for key in ("action", "reward", "terminated")},
+            "mask": np.arange(self.horizon)[:, None] < remaining,
+            "weight": weight,
+            "row": row,
+        }
+
+    def _observation_columns(self) -> Columns:
+        return {key: x for key, x in self._columns.items() if key.startswith(_OBSERVATION)}
 
     def _take(self, key: str, rows: np.ndarray) -> np.ndarray:
         return self._columns[key].take(rows % self.capacity, axis=0)

@@ -1,10 +1,14 @@
 """What an agent sees and does, described without Gymnasium so that a stored model needs none."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, Self
 
+import numpy as np
+
 from rlplatform.errors import InputError
+
+_SMALLEST_SIDE = 8  # A smaller array is a table of numbers, whatever its type.
 
 
 @dataclass(frozen=True)
@@ -18,10 +22,18 @@ class Input:
     axes: str = ""  # of an image, from k (stacked frames), c, h and w
     low: float = 0  # an image's black, or the first category
     high: float = 0  # an image's white, or the last category
+    crop: tuple[int, int, int, int] | None = None  # the top, left, height and width that are kept
+    size: tuple[int, int] | None = None  # the height and width that they are then brought to
 
     @property
     def name(self) -> str:
         return "/".join(map(str, self.path)) or "observation"
+
+    @property
+    def picture_shape(self) -> tuple[int, int, int]:
+        """An image's channels, over all stacked frames, and its height and width."""
+        size = {"k": 1, "c": 1} | dict(zip(self.axes.split(), self.shape, strict=True))
+        return size["k"] * size["c"], size["h"], size["w"]
 
     def pick(self, observation: Any) -> Any:
         """This input's array, from a nested observation or from a flat dict of names."""
@@ -58,5 +70,31 @@ class Spaces:
 
     def __str__(self) -> str:
         inputs = ", ".join(f"{each.name} {list(each.shape)}" for each in self.inputs)
-        low, high = ([round(x, 4) for x in xs] for xs in (self.action_low, self.action_high))
+        low, high = rounded(self.action_low), rounded(self.action_high)
         return f"{inputs}, with actions from {low} to {high}"
+
+
+def rounded(values: Iterable[float]) -> str:
+    """Numbers for a message. A long run of one value is written once."""
+    words = [f"{value:.5g}" for value in values]
+    return (
+        f"[{words[0]}] × {len(words)}"
+        if len(words) > 4 * len(set(words)) == 4
+        else f"[{', '.join(words)}]"
+    )
+
+
+def to_unit_range(actions: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """From [low, high] to [-1, 1]. A dimension that cannot vary is 0."""
+    return ((2 * actions - low - high) / np.where(high > low, high - low, np.inf)).clip(-1, 1)
+
+
+def image_axes(shape: tuple[int, ...], dtype: str) -> str | None:
+    """How an image's axes are ordered, or None if the array is not an image."""
+    layouts = {2: ["h w"] * (dtype == "uint8"), 3: ["h w c", "c h w"], 4: ["k h w c", "k c h w"]}
+    fitting = []
+    for axes in layouts.get(len(shape), []):
+        size = dict(zip(axes.split(), shape, strict=True))
+        if min(size["h"], size["w"]) >= _SMALLEST_SIDE:
+            fitting.append((size.get("c", 1), axes))
+    return min(fitting)[1] if fitting else None

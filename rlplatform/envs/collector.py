@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
@@ -12,7 +13,9 @@ import numpy as np
 import torch
 
 from rlplatform.data.episode import Episode
+from rlplatform.data.spaces import Spaces, to_unit_range
 from rlplatform.envs.factory import EnvFactory
+from rlplatform.envs.info import executed_action, success_in
 from rlplatform.errors import InputError
 from rlplatform.seeding import derive_seed, seeded
 
@@ -32,6 +35,8 @@ class Outcome:
     total_reward: float = 0.0
     max_reward: float = -math.inf
     success: bool | None = None  # at any step; None if the environment never says
+    overridden: int | None = None  # steps that ran another action; None if it never says
+    latencies: list[float] = field(default_factory=list)  # seconds, for each planned decision
     episode: Episode | None = None  # left out in evaluation
     video: bytes | None = None
     video_error: str | None = None
@@ -39,10 +44,16 @@ class Outcome:
 
 class Collector:
     def __init__(
-        self, factory: EnvFactory, make_policy: Callable[[], Controller], device: str, threads: int
+        self,
+        factory: EnvFactory,
+        make_policy: Callable[[], Controller],
+        device: str,
+        threads: int,
+        only: gym.Env[Any, Any] | None = None,
     ) -> None:
+        """It builds environments as it needs them, unless it is given the `only` one."""
         torch.set_num_threads(threads)
-        self._factory = factory
+        self._factory, self._only = factory, only
         self._device = torch.device(device)
         with seeded(0):  # These weights are always replaced.
             self._policy = make_policy().to(self._device)
@@ -58,7 +69,8 @@ class Collector:
         # Seeding the global generators too makes an environment that uses them repeatable.
         with seeded(seeds[0]):
             rollouts = [
-                _Rollout(env, seed, self._factory) for env, seed in zip(envs, seeds, strict=True)
+                _Rollout(env, seed, self._factory, self._policy.spaces)
+                for env, seed in zip(envs, seeds, strict=True)
             ]
             if film:
                 rollouts[0].start_video()
@@ -70,6 +82,8 @@ class Collector:
             self._envs.popitem()[1].close()
 
     def _env(self, name: str, render: bool) -> gym.Env[Any, Any]:
+        if self._only:
+            return self._only
         if name not in self._envs:
             with seeded(0):  # Every instance is built alike, whenever and wherever it is built.
                 self._envs[name] = self._factory.make(render=render)
@@ -79,6 +93,7 @@ class Collector:
         policy, device = self._policy, self._device
         state = torch.zeros(len(rollouts), policy.state_size, device=device)
         while rollouts:
+            began = time.perf_counter()
             seen = policy.prepare(self._stack(rollouts))
             if mode != "evaluate":
                 for index, rollout in enumerate(rollouts):
@@ -99,7 +114,9 @@ class Collector:
                 noise = torch.stack(draws).to(device)
                 actions, state = policy.decide(seen, state, noise, explore=mode == "explore")
             commands = policy.to_environment(actions.cpu())
+            latency = [time.perf_counter() - began] * (mode != "random")
             for rollout, action, command in zip(rollouts, actions.cpu(), commands, strict=True):
+                rollout.outcome.latencies += latency
                 rollout.step(action.numpy(), command.numpy())
 
     def _stack(self, rollouts: list[_Rollout]) -> dict[str, np.ndarray]:
@@ -124,6 +141,7 @@ class _Rollout:
     env: gym.Env[Any, Any]
     seed: int
     factory: EnvFactory
+    spaces: Spaces
     outcome: Outcome = field(default_factory=Outcome)
     seen: list[dict[str, np.ndarray]] = field(default_factory=list)
     actions: list[np.ndarray] = field(default_factory=list)
@@ -138,7 +156,7 @@ class _Rollout:
 
     def step(self, action: np.ndarray, command: np.ndarray) -> None:
         """Hold one action, given in [-1, 1] for the record and as the environment takes it."""
-        outcome, total = self.outcome, 0.0
+        outcome, total, executed = self.outcome, 0.0, []
         for _ in range(self.factory.config.action_repeat):
             self.observation, reward, terminated, truncated, info = self.env.step(command.copy())
             reward = float(np.asarray(reward).item())
@@ -147,13 +165,15 @@ class _Rollout:
                 raise self.error(f"gave the reward {reward}")
             total += reward
             outcome.max_reward = max(outcome.max_reward, reward)
-            if (success := info.get("is_success", info.get("success"))) is not None:
-                outcome.success = bool(outcome.success or success)
+            if (success := success_in(info)) is not None:
+                outcome.success = outcome.success or success
+            executed.append(self._executed(info.get("executed_action"), action, command))
             self.terminated, self.done = bool(terminated), bool(terminated or truncated)
             if self.done:
                 break
         outcome.total_reward += total
-        self.actions.append(action)
+        unchanged = all(each is action for each in executed)
+        self.actions.append(action if unchanged else np.array(executed, np.float32).mean(0))
         self.rewards.append(total)
         self.film()
         limited = self.factory.config.max_episode_steps or self.factory.spec.max_episode_steps
@@ -162,6 +182,16 @@ class _Rollout:
                 f"An episode of {self.factory.config.id} has not ended after {LONGEST_EPISODE} "
                 "steps. Set env.max_episode_steps."
             )
+
+    def _executed(self, reported: Any, action: np.ndarray, command: np.ndarray) -> np.ndarray:
+        """What a person or a safety limit made of `action`, in [-1, 1]."""
+        if reported is None:
+            return action
+        reported = executed_action(reported, command, self.factory.id)
+        overridden = not np.array_equal(reported, command)
+        self.outcome.overridden = (self.outcome.overridden or 0) + overridden
+        low, high = np.array([self.spaces.action_low, self.spaces.action_high])
+        return to_unit_range(reported.ravel(), low, high) if overridden else action
 
     def start_video(self) -> None:
         from rlplatform.envs.video import Video

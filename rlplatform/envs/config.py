@@ -1,10 +1,11 @@
 """The settings of an environment."""
 
-from typing import Any
+from typing import Any, Self
 
 from pydantic import JsonValue, model_validator
 
 from rlplatform.config.base import Section, setting
+from rlplatform.data.config import Sides
 
 
 class Wrapper(Section):
@@ -18,10 +19,11 @@ class Wrapper(Section):
 
 
 class EnvConfig(Section):
-    id: str = setting(
-        ...,
+    id: str | None = setting(
+        None,
         "A Gymnasium id such as `Pendulum-v1`. `module:Name-v0` imports the module that "
-        "registers it, and `module:Class` names an environment's class.",
+        "registers it, and `module:Class` names an environment's class. With none, the agent "
+        "learns from `dataset` alone.",
         min_length=1,
     )
     kwargs: dict[str, JsonValue] = setting({}, "Arguments for the environment.")
@@ -34,3 +36,24 @@ class EnvConfig(Section):
         None, "Steps after which an episode is cut short. By default, the environment's own.", ge=1
     )
     action_repeat: int = setting(1, "Steps for which each decision is held.", ge=1)
+    camera: Sides | None = setting(
+        None, "Add the rendered picture to the observation, at `[height, width]` or as a square."
+    )
+    camera_only: bool = setting(False, "Let that picture be the whole observation.")
+    fps: float | None = setting(
+        None,
+        "Steps a second. By default, the environment's `render_fps` or `dt`.",
+        resume="operational",
+        gt=0,
+    )
+    exclusive: bool = setting(
+        False,
+        "There can be only one instance, as with a physical robot.",
+        resume="operational",
+    )
+
+    @model_validator(mode="after")
+    def _camera_has_a_size(self) -> Self:
+        if self.camera_only and not self.camera:
+            raise ValueError("env.camera_only needs the picture's size. Add env.camera=84")
+        return self

@@ -2,19 +2,21 @@
 
 import inspect
 import logging
-import os
-import sys
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 
+from rlplatform.config.settings import merge
 from rlplatform.data.spaces import Spaces
+from rlplatform.envs import simulators
+from rlplatform.envs.camera import Camera
 from rlplatform.envs.config import EnvConfig
 from rlplatform.envs.spaces import describe_spaces
 from rlplatform.errors import InputError, brief, suggest
@@ -25,6 +27,13 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
+class Traits:
+    spaces: Spaces
+    renders: bool
+    rates: tuple[float, ...]  # steps a second, by each way that it says so, the likeliest first
+
+
+@dataclass(frozen=True)
 class EnvFactory:
     """All that a worker needs to build the environment, even one registered only in a notebook."""
 
@@ -32,8 +41,14 @@ class EnvFactory:
     spec: EnvSpec
     wrappers: tuple[Callable[..., gym.Env[Any, Any]], ...]
 
+    @property
+    def id(self) -> str:
+        return str(self.config.id)
+
     @classmethod
     def resolve(cls, config: EnvConfig) -> "EnvFactory":
+        assert config.id
+        simulators.load(config.id)
         spec = _find_spec(config.id)
         _check_arguments(_creator(spec), (), spec.kwargs | config.kwargs, "env.kwargs")
         wrappers = tuple(_find_wrapper(wrapper.id) for wrapper in config.wrappers)
@@ -43,21 +58,26 @@ class EnvFactory:
 
     def make(self, *, render: bool = False) -> gym.Env[Any, Any]:
         """With `render`, ask for pictures unless the settings already choose a render mode."""
-        _quieten_pygame()
-        if ":" in self.config.id and not isinstance(self.spec.entry_point, type):
-            import_module(self.config.id.partition(":")[0], "env.id")  # for its side effects
-        kwargs: dict[str, Any] = (
-            {"render_mode": "rgb_array"} if render and self._takes_mode() else {}
+        simulators.load(self.id)
+        if ":" in self.id and not isinstance(self.spec.entry_point, type):
+            import_module(self.id.partition(":")[0], "env.id")  # for its side effects
+        camera = self.config.camera
+        kwargs = simulators.picture_arguments(self.id, *camera) if camera else {}
+        if (render or camera) and self._takes_mode():
+            kwargs["render_mode"] = "rgb_array"
+        kwargs = merge(
+            kwargs, _with_tuples(_creator(self.spec), self.config.model_dump()["kwargs"])
         )
-        kwargs |= _with_tuples(_creator(self.spec), self.config.model_dump()["kwargs"])
         limit = self.config.max_episode_steps or self.spec.max_episode_steps
         try:  # -1 leaves the time limit out, so that it can go outside the check.
             env = gym.make(self.spec, max_episode_steps=-1, disable_env_checker=True, **kwargs)
         except (gym.error.DependencyNotInstalled, ImportError) as error:
-            if not _creator(self.spec).__module__.startswith("gymnasium."):
+            if not str(getattr(_creator(self.spec), "__module__", "")).startswith("gymnasium."):
                 raise  # Users' own code gets its traceback.
-            raise InputError(f"env.id: {self.config.id} lacks a package: {error}") from None
-        env = _CheckedStep(env)
+            raise InputError(f"env.id: {self.id} lacks a package: {error}") from None
+        env = _Checked(
+            simulators.OwnContext(env) if hasattr(env.unwrapped, "mujoco_renderer") else env
+        )
         if limit:
             env = gym.wrappers.TimeLimit(env, limit)
         for wrapper, settings in zip(self.wrappers, self.config.wrappers, strict=True):
@@ -69,43 +89,55 @@ class EnvFactory:
                     raise  # Users' own code gets its traceback.
                 line = traceback.extract_tb(error.__traceback__)[-1].line
                 raise InputError(
-                    f"env.wrappers: {settings.id} does not fit {self.config.id}: "
+                    f"env.wrappers: {settings.id} does not fit {self.id}: "
                     f"{str(error) or line}. Check its kwargs and env.kwargs; one that renders "
                     "needs env.kwargs.render_mode=rgb_array."
                 ) from None
-        return env
+        try:
+            return Camera(env, camera, self.config.camera_only) if camera else env
+        except InputError:
+            env.close()
+            raise
 
-    def examine(self) -> tuple[Spaces, bool]:
-        """Build one environment, to learn its spaces and whether it can draw pictures."""
-        with seeded(0), closing(self.make()) as env:
-            spaces = describe_spaces(env.observation_space, env.action_space, self.config.id)
-            offered = self._takes_mode() and "rgb_array" in env.metadata.get("render_modes", [])
-            return spaces, offered or env.render_mode == "rgb_array"
-
-    def check(self) -> Spaces:
-        """Refuse a broken environment, and warn of a doubtful one. It is reset, never stepped."""
-        with seeded(0), closing(self.make()) as env:
-            spaces = describe_spaces(env.observation_space, env.action_space, self.config.id)
-            first, again = (self._first_observation(env, spaces) for _ in range(2))
-            running = _running_statistics(env)
-        if running:
+    def describe(self, env: gym.Env[Any, Any]) -> Traits:
+        """Refuse spaces that no agent can use, and warn of a doubtful setup. Nothing moves."""
+        spaces = describe_spaces(env.observation_space, env.action_space, self.id)
+        if running := _running_statistics(env):
             log.warning(
                 f"{running} keeps running statistics, which are not saved with the model and "
                 "change the reported return or what a loaded policy sees. Use "
                 "model.normalize_states=true and reward_scale=auto instead."
             )
-        elif not all(map(np.array_equal, first, again)):
+        extra = simulators.extra_for(self.id)
+        if not (self.config.max_episode_steps or self.spec.max_episode_steps or extra):
             log.warning(
-                f"{self.config.id} gives different observations from reset(seed=0) twice, so its "
+                f"{self.id} declares no time limit, and learning happens between episodes. "
+                "Unless it always ends them itself, set env.max_episode_steps."
+            )
+        offered = self._takes_mode() and "rgb_array" in env.metadata.get("render_modes", [])
+        period = getattr(env.unwrapped, "dt", None)
+        rates = [
+            env.metadata.get("render_fps") if extra != "dmcontrol" else None,  # Shimmy's is wrong.
+            1 / period if isinstance(period, float) and period and extra != "pusht" else None,
+        ]
+        declared = [
+            float(rate) for rate in rates if isinstance(rate, Real) and 0 < float(rate) < 1e6
+        ]
+        renders = offered or env.render_mode == "rgb_array"
+        return Traits(spaces, renders, (self.config.fps,) if self.config.fps else tuple(declared))
+
+    def check(self) -> Traits:
+        """Describe an instance, and reset it twice to see what it gives. It is never stepped."""
+        with seeded(0), closing(self.make()) as env:
+            traits = self.describe(env)
+            first, again = (self._first_observation(env, traits.spaces) for _ in range(2))
+        if not (_running_statistics(env) or all(map(np.array_equal, first, again))):
+            log.warning(
+                f"{self.id} gives different observations from reset(seed=0) twice, so its "
                 "runs cannot be repeated or resumed bit for bit. In a simulator, call "
                 "super().reset(seed=seed) and draw from self.np_random."
             )
-        if not (self.config.max_episode_steps or self.spec.max_episode_steps):
-            log.warning(
-                f"{self.config.id} declares no time limit, and learning happens between episodes. "
-                "Unless it always ends them itself, set env.max_episode_steps."
-            )
-        return spaces
+        return traits
 
     def _takes_mode(self) -> bool:
         parameters = inspect.signature(_creator(self.spec)).parameters.values()
@@ -113,20 +145,25 @@ class EnvFactory:
 
     def _first_observation(self, env: gym.Env[Any, Any], spaces: Spaces) -> list[np.ndarray]:
         with seeded(0):  # as a collector does
-            answer = env.reset(seed=0)
-        if not (isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[1], dict)):
-            raise InputError(f"env.id: reset of {self.config.id} must return (observation, info).")
-        arrays = [np.array(each.pick(answer[0])) for each in spaces.inputs]
+            observation, _ = env.reset(seed=0)
+        arrays = [np.array(each.pick(observation)) for each in spaces.inputs]
         for each, array in zip(spaces.inputs, arrays, strict=True):
             if array.shape != each.shape:
                 raise InputError(
-                    f"env.id: {self.config.id} declares {each.name} with shape {each.shape}, but "
+                    f"env.id: {self.id} declares {each.name} with shape {each.shape}, but "
                     f"reset gave {array.shape}. Correct its observation_space."
                 )
         return arrays
 
 
-class _CheckedStep(gym.Wrapper[Any, Any, Any, Any]):
+class _Checked(gym.Wrapper[Any, Any, Any, Any]):
+    def reset(self, **arguments: Any) -> Any:
+        answer = self.env.reset(**arguments)
+        if isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[1], dict):
+            return answer
+        name = type(self.unwrapped).__name__
+        raise InputError(f"env.id: reset of {name} must return (observation, info).")
+
     def step(self, action: Any) -> Any:
         answer = self.env.step(action)
         if not (isinstance(answer, tuple | list) and len(answer) == 5):
@@ -141,16 +178,9 @@ class _CheckedStep(gym.Wrapper[Any, Any, Any, Any]):
         )
 
 
-def _quieten_pygame() -> None:
-    """With no desktop, it prints an error for each sound and display system that it tries."""
-    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
-    if sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys():
-        os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
-        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
-
-
 def _find_spec(env_id: str) -> EnvSpec:
     module_name, _, name = env_id.rpartition(":")
+    name = "gym_pusht/PushT-v0" if name == "PushT-v0" and name not in gym.registry else name
     module = import_module(module_name, "env.id") if module_name else None
     if callable(getattr(module, name, None)):  # It comes before a registered id of that name.
         return EnvSpec(name, entry_point=getattr(module, name))

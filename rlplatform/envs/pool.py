@@ -14,8 +14,12 @@ EVALUATION_BATCH = 10  # episodes that one collector plays side by side
 
 
 class Pool:
-    def __init__(self, collectors: Sequence[Worker], context: Context, film: bool) -> None:
+    def __init__(
+        self, collectors: Sequence[Worker], context: Context, film: bool, period: float | None
+    ) -> None:
+        """`period` is the seconds that a decision may take, where time does not wait."""
         self._collectors, self._context, self._film = collectors, context, film
+        self._period = period
 
     def collect(
         self, policy: torch.nn.Module, seeds: Sequence[int], mode: Mode, batch: int
@@ -32,7 +36,9 @@ class Pool:
         ]
         for call in sent:
             call.result()
-        return [outcome for call in calls for outcome in call.result()]
+        outcomes = [outcome for call in calls for outcome in call.result()]
+        self._warn_if_late(outcomes)
+        return outcomes
 
     def evaluate(self, policy: torch.nn.Module, seeds: Sequence[int]) -> dict[str, float]:
         share = -(-len(seeds) // len(self._collectors))
@@ -45,6 +51,23 @@ class Pool:
         spread = pstdev(outcome.total_reward for outcome in outcomes)
         return summarise(outcomes, "eval") | {"eval/return_std": spread}
 
+    def _warn_if_late(self, outcomes: Sequence[Outcome]) -> None:
+        """Once. An episode's first decision does not count, as nothing is moving yet."""
+        latencies = [seconds for outcome in outcomes for seconds in outcome.latencies[1:]]
+        if self._period and (late := sum(seconds > self._period for seconds in latencies)):
+            log.warning(
+                f"Planning took longer than the control period of {1e3 * self._period:.3g} ms in "
+                f"{late} of {len(latencies)} decisions: {1e3 * fmean(latencies):.3g} ms on "
+                f"average, and {1e3 * max(latencies):.3g} ms at most. Lower planner.iterations "
+                "or planner.samples, or use a faster device."
+            )
+            self._period = None
+
+
+def latency(outcomes: Sequence[Outcome]) -> dict[str, float]:
+    seconds = [each for outcome in outcomes for each in outcome.latencies]
+    return {"time/plan": fmean(seconds), "time/plan_max": max(seconds)} if seconds else {}
+
 
 def summarise(outcomes: Sequence[Outcome], prefix: str) -> dict[str, float]:
     metrics = {
@@ -54,4 +77,7 @@ def summarise(outcomes: Sequence[Outcome], prefix: str) -> dict[str, float]:
     }
     if any(outcome.success is not None for outcome in outcomes):
         metrics[f"{prefix}/success"] = fmean(bool(outcome.success) for outcome in outcomes)
+    if any(outcome.overridden is not None for outcome in outcomes):
+        shares = ((outcome.overridden or 0) / outcome.steps for outcome in outcomes)
+        metrics[f"{prefix}/overridden"] = fmean(shares)
     return metrics

@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from rlplatform.data.spaces import Input, Spaces
+from rlplatform.data.spaces import Input, Spaces, image_axes
 from rlplatform.errors import InputError
 
-_SMALLEST_SIDE = 8  # A smaller array is a table of numbers, whatever its type.
 _MOST_CATEGORIES = 10_000
 
 
@@ -44,7 +43,7 @@ def _inputs(space: Space[Any], path: tuple[str | int, ...], env_id: str) -> Iter
     if isinstance(space, spaces.Discrete) and int(space.n) <= _MOST_CATEGORIES:
         first = int(space.start)
         yield Input(path, "category", (), dtype, low=first, high=first + int(space.n) - 1)
-    elif isinstance(space, spaces.Box) and (axes := _image_axes(shape, dtype)):
+    elif isinstance(space, spaces.Box) and (axes := image_axes(shape, dtype)):
         low, high = float(space.low.min()), float(space.high.max())
         if dtype == "uint8":
             low, high = 0, high if high == 1 else 255
@@ -62,14 +61,3 @@ def _inputs(space: Space[Any], path: tuple[str | int, ...], env_id: str) -> Iter
             f"env.id: the observation of {env_id} holds {space}, which is neither numbers nor an "
             "image. Leave it out with a wrapper such as FilterObservation, in env.wrappers."
         )
-
-
-def _image_axes(shape: tuple[int, ...], dtype: str) -> str | None:
-    """How an image's axes are ordered, or None if the array is not an image."""
-    layouts = {2: ["h w"] * (dtype == "uint8"), 3: ["h w c", "c h w"], 4: ["k h w c", "k c h w"]}
-    fitting = []
-    for axes in layouts.get(len(shape), []):
-        size = dict(zip(axes.split(), shape, strict=True))
-        if min(size["h"], size["w"]) >= _SMALLEST_SIDE:
-            fitting.append((size.get("c", 1), axes))
-    return min(fitting)[1] if fitting else None

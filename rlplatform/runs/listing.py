@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any
 
-from rlplatform.console import number
+from rlplatform.console import number, table
 from rlplatform.errors import InputError
 from rlplatform.runs.folder import read_attempts, summarise
 from rlplatform.runs.store import Store
@@ -29,12 +29,7 @@ def list_runs(location: str) -> list[dict[str, Any]]:
 
 
 def as_table(runs: list[dict[str, Any]]) -> str:
-    rows = [["NAME", "EXPERIMENT", "STATUS", "STEP", "STARTED", "BEST"], *map(_row, runs)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
-        for row in rows
-    )
+    return table([["NAME", "EXPERIMENT", "STATUS", "STEP", "STARTED", "BEST"], *map(_row, runs)])
 
 
 def _row(run: dict[str, Any]) -> list[str]:

@@ -25,7 +25,7 @@ class _Done:
 
 
 @dataclass
-class _LocalWorker:
+class LocalWorker:
     target: Any
 
     def call(self, method: str, *args: Any) -> Future:
@@ -57,7 +57,7 @@ class LocalContext:
         self, factory: Callable[..., Any], *args: Any, cpus: float = 0, gpus: float = 0
     ) -> Worker:
         self._objects.append(factory(*args))
-        return _LocalWorker(self._objects[-1])
+        return LocalWorker(self._objects[-1])
 
     def save_media(self, name: str, data: bytes) -> None:
         if not re.fullmatch(r"[\w.-]+", name):

@@ -77,7 +77,7 @@ def test_paths_in_a_file_are_beside_it_and_others_are_from_here(tmp_path):
         ("planner.elites=1000", "planner.elites is 1000, more than"),
         ("planner.min_std=linear(1)", r"linear\(from, to, steps\)"),
         ("planner.horizon=linear(0, 5, 10)", "between 1 and 100"),
-        ("reward_scale=0", "above 0, or auto"),
+        ("reward_scale=0", "above 0, auto or"),
         ("tracking.uri=localhost:5000", "use http://HOST:PORT"),
         ("preset=tdmpc-pendlum", "Did you mean tdmpc-pendulum?"),
         ("experiment=tdmcp", "Did you mean tdmpc?"),
@@ -104,7 +104,7 @@ def test_a_missing_setting_is_named():
 
 @pytest.mark.parametrize("name", presets.names())
 def test_every_preset_is_valid_and_described(name):
-    assert demo("env.id=Pendulum-v1", source=name).experiment == "tdmpc"
+    assert demo("env.id=Pendulum-v1", "dataset.path=x", source=name).experiment == "tdmpc"
     assert presets.summary(name).endswith(".")
 
 

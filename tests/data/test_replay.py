@@ -7,7 +7,7 @@ from rlplatform.data.episode import Episode
 from rlplatform.data.replay import Replay
 from rlplatform.runs import history
 from rlplatform.runs.store import Store
-from rlplatform.runtime.local import _LocalWorker
+from rlplatform.runtime.local import LocalWorker
 
 episodes = st.lists(st.tuples(st.integers(1, 50), st.booleans()), min_size=1, max_size=8)
 
@@ -88,12 +88,12 @@ def test_a_restored_buffer_samples_alike_and_no_row_is_written_twice(tmp_path, m
         if replay.end:
             replay.set_priorities(replay.sample(step, 1, 8)["row"][0], random.random(8) + 0.1)
         checkpoint = writer.begin(step)
-        listed = shards.save_replay(_LocalWorker(replay), checkpoint, "replay", listed)
+        listed = shards.save_replay(LocalWorker(replay), checkpoint, "replay", listed)
         writer.commit(checkpoint, {"best": None, "metrics": {}})
         written |= set(listed)
 
         twin = Replay(64, 3, 0.6, 0.4, 2)
-        assert shards.load_replay(_LocalWorker(twin), history.last(run), "replay") == listed
+        assert shards.load_replay(LocalWorker(twin), history.last(run), "replay") == listed
         if replay.end:
             np.testing.assert_equal(twin.sample(1, 2, 32), replay.sample(1, 2, 32))
     stored = [row for start, stop, _ in written for row in range(start, stop)]

@@ -2,10 +2,14 @@
 
 import itertools
 import random
+import signal
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Text
+
+from examples.reach import Reach
 
 
 class Counter(gym.Env):
@@ -85,3 +89,37 @@ class FourValues(Counter):
 class GrowsInStep(Counter):
     def step(self, action):
         return np.zeros(2), *super().step(action)[1:]
+
+
+class Robot(Reach):
+    """Refuses a second instance for good, and writes what happens to it in `robot.log`.
+
+    Its safety limit holds the first force under `limit`. Step `fails_at` sends `signal`, or raises.
+    """
+
+    def __init__(self, limit=None, fails_at=None, signal=None, render_mode=None):
+        super().__init__(radius=0.4, render_mode=render_mode)
+        self.limit, self.fails_at, self.signal, self.steps = limit, fails_at, signal, 0
+        self.log = Path("robot.log").open("x", buffering=1)  # noqa: SIM115
+
+    def reset(self, **arguments):
+        self.log.write("reset\n")
+        return super().reset(**arguments)
+
+    def step(self, action):
+        self.log.write("step\n")
+        self.steps += 1
+        if self.steps == self.fails_at:
+            if not self.signal:
+                raise ConnectionError("the cable is out")
+            signal.raise_signal(self.signal)
+        if self.limit is None:
+            return super().step(action)
+        executed = np.minimum(action, [self.limit, np.inf])
+        *outcome, info = super().step(executed)
+        return *outcome, info | {"executed_action": executed}
+
+    def close(self):
+        saved = sorted(Path().glob("runs/*/checkpoints/*"))
+        self.log.write(f"closed, with {saved[-1].name if saved else None} as the last checkpoint\n")
+        self.log.close()

@@ -13,7 +13,7 @@ from tests.helpers import tdmpc_config
 def collector(id="tests.envs.samples:Counter", **env):
     config = tdmpc_config(env={"id": id, **env}, model={"hidden": 8}, planner={"enabled": False})
     factory = EnvFactory.resolve(config.env)
-    return Collector(factory, lambda: Policy(config, factory.examine()[0]), "cpu", 1)
+    return Collector(factory, lambda: Policy(config, factory.check().spaces), "cpu", 1)
 
 
 def test_a_repeated_action_sums_rewards_and_stops_at_the_end():

@@ -56,7 +56,7 @@ def test_a_users_class_comes_before_a_registered_id_of_that_name():
 
 def test_a_list_becomes_the_tuple_that_a_wrapper_asks_for():
     reshape = {"id": "ReshapeObservation", "kwargs": {"shape": [3, 1]}}
-    assert factory("Pendulum-v1", wrappers=[reshape]).check().inputs[0].shape == (3, 1)
+    assert factory("Pendulum-v1", wrappers=[reshape]).check().spaces.inputs[0].shape == (3, 1)
 
 
 @pytest.mark.parametrize("wrapper", ["NormalizeReward", "NormalizeObservation"])

@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -18,6 +19,7 @@ from tests.helpers import (
     assert_same_run,
     cli,
     has_checkpoint,
+    record,
     rows,
     started,
     summary,
@@ -87,3 +89,21 @@ def test_a_second_process_on_a_live_run_is_refused():
         assert f"being trained by process {process.pid}" in second.stderr
         assert process.poll() is None
         assert list_runs("runs")[0]["status"] == "running"
+
+
+def test_image_and_state_from_pusht_survive_a_kill_in_each_phase():
+    settings = {"env.id": "gym_pusht/PushT-v0", "env.kwargs": {"obs_type": "pixels_agent_pos"}}
+    settings |= {"env.max_episode_steps": 20, "model.image_size": 16, "warmup_steps": 0}
+    Path("a.yaml").write_text(Path(TINY).read_text().replace("{radius: 0.4}", "{}"))
+    settings |= {"dataset.path": record("set", 3, "a.yaml", **settings)}
+    settings |= {"offline_steps": 150, "steps": 160}
+    words = [f"{key}={json.dumps(value)}" for key, value in settings.items()]
+    for runtime, step in (("local", 40), ("ray", 170)):
+        with started([*COMMAND, "run", "a.yaml", *words, f"runtime={runtime}"]) as process:
+            wait_until(lambda step=step: has_checkpoint("runs/tiny", step))
+            process.kill()
+        assert has_checkpoint("runs/tiny", 150) == (step > 150)
+    result = rlplatform.run("a.yaml", **settings)
+    assert 170 <= result.resumed_from < 310
+    assert_same_run(result, rlplatform.run("a.yaml", name="whole", **settings))
+    assert list(rlplatform.load(result).shapes) == ["state", "image0"]

@@ -34,6 +34,7 @@ class Batch:
     terminated: Tensor  # [H, B] of bool
     mask: Tensor  # [H, B] of bool, False past the episode's last transition
     weight: Tensor  # [B], from prioritised replay
+    unseen: Tensor | None = None  # [H, B] of bool: a termination with no next observation on record
 
 
 class Agent:
@@ -81,13 +82,28 @@ class Agent:
         numbers = dict(zip(metrics, torch.stack(list(metrics.values())).tolist(), strict=True))
         return priority, numbers | ({"expectile": expectile} if self.fowm else {})
 
+    @torch.no_grad()
+    def losses(self, batch: Batch, step: int, seed: int) -> dict[str, float]:
+        """What an update would minimise, with no shift of the images."""
+        self.generator.manual_seed(seed)
+        modelled = self._absorb(batch) if self.config.absorbing else batch
+        expectile = value_at(self.config.loss.expectile, step)
+        loss, z, _, metrics = self.model_loss(modelled, expectile, training=False)
+        error = (self.model.policy(z[0]) - batch.action[0]).square().mean()
+        metrics |= {
+            "loss": loss,
+            "policy_loss": self.policy_loss(z, batch)[0],
+            "action_error": error,
+        }
+        return {name: float(value) for name, value in metrics.items()}
+
     def model_loss(
-        self, batch: Batch, expectile: float
+        self, batch: Batch, expectile: float, training: bool = True
     ) -> tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]:
         """The weighted loss, the unrolled latents [H+1, B, L], priorities [B] and metrics."""
         model, config, a = self.model, self.config, batch.action
         reward = batch.reward * model.reward_scale
-        seen = model.scale(self._stack_and_shift(batch.observations))
+        seen = model.scale(self._stack_and_shift(batch.observations, training))
 
         with torch.no_grad():
             later = {key: x[1:] for key, x in seen.items()}
@@ -108,6 +124,8 @@ class Agent:
             "reward": (model.reward(torch.cat([z[:-1], a], -1)).squeeze(-1) - reward).square(),
             "q": (q - y).square().sum(0),
         }
+        if batch.unseen is not None:
+            terms["consistency"] = terms["consistency"] * (batch.unseen.cumsum(0) == 0)
         metrics = {"q": _masked_mean(q.detach().mean(0), batch.mask)}
         if self.fowm:
             with torch.no_grad():
@@ -198,12 +216,14 @@ class Agent:
             mask=batch.mask | after,
         )
 
-    def _stack_and_shift(self, observations: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _stack_and_shift(
+        self, observations: dict[str, Tensor], training: bool
+    ) -> dict[str, Tensor]:
         seen, length = dict(observations), self.config.horizon + 1
         for key in sorted(seen.keys() - {"state"}):
             frames = [seen[key][i : i + length] for i in range(self.config.model.frames)]
             seen[key] = torch.cat(frames, 2)
-            if self.config.shift:
+            if training and self.config.shift:
                 seen[key] = random_shift(seen[key], min(seen[key].shape[-2:]) // 21, self.generator)
         return seen
 

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, model_validator
 
 from rlplatform.algorithms.tdmpc.schedule import Schedule, parse
 from rlplatform.config.base import Config, Section, setting
+from rlplatform.data.config import DatasetConfig
 from rlplatform.envs.config import EnvConfig
 
 
@@ -22,15 +23,15 @@ def _within(low: float, high: float) -> Callable[[object], object]:
 
 
 def _scale(value: object) -> object:
-    if value != "auto" and not (isinstance(value, int | float) and value > 0):
-        raise ValueError("use a number above 0, or auto")
+    if value not in ("auto", "return_range") and not (isinstance(value, int | float) and value > 0):
+        raise ValueError("use a number above 0, auto or return_range")
     return value
 
 
 Std = Annotated[Schedule, BeforeValidator(_within(0, 2))]
 Horizon = Annotated[Schedule, BeforeValidator(_within(1, 100))]
 Fraction = Annotated[Schedule, BeforeValidator(_within(0, 1))]
-Scale = Annotated[float | Literal["auto"], BeforeValidator(_scale)]
+Scale = Annotated[float | Literal["auto", "return_range"], BeforeValidator(_scale)]
 
 
 class ModelConfig(Section):
@@ -111,17 +112,37 @@ class ReplayConfig(Section):
         0.6, "Windows are drawn by priority^α, so 0 is uniform.", resume="tunable", ge=0, le=1
     )
     beta: float = setting(0.4, "Exponent of the importance weights.", resume="tunable", ge=0, le=1)
+    balanced: bool = setting(
+        True,
+        "Online, take `demo_share` of each batch from the dataset. Otherwise the dataset and the "
+        "collected episodes are one buffer.",
+    )
+    demo_share: Fraction = setting(
+        0.5, "The dataset's share of an online batch; a schedule.", resume="tunable"
+    )
 
 
 class TDMPCConfig(Config):
-    env: EnvConfig
+    env: EnvConfig = EnvConfig()
+    dataset: DatasetConfig = DatasetConfig()
+    offline_steps: int = setting(
+        0,
+        "Updates on the dataset, before `steps` begin. It can be raised until the run goes online.",
+        resume="operational",
+        ge=0,
+    )
     envs_per_worker: int = setting(
         1, "Episodes that each collector plays side by side.", resume="tunable", ge=1, le=1024
     )
     collector_device: Literal["learner", "cpu"] = setting(
         "learner", "Whether collectors plan on `device` or on the CPU.", resume="operational"
     )
-    eval_episodes: int = setting(20, "Episodes an evaluation.", resume="operational", ge=1)
+    eval_episodes: int = setting(
+        20,
+        "Episodes an evaluation. With 0 there is none, and the last checkpoint counts as the best.",
+        resume="operational",
+        ge=0,
+    )
     eval_video: bool = setting(
         True, "Film one episode of each evaluation, if it can be rendered.", resume="operational"
     )
@@ -140,10 +161,16 @@ class TDMPCConfig(Config):
         1.0,
         "Rewards are learned times this; reports stay unscaled. `auto` brings those seen before "
         "the first update to a root mean square of 1, with none above 5. A later one above 25 "
-        "lowers the scale again.",
+        "lowers the scale again. `return_range` makes the dataset's returns span 1,000.",
+    )
+    reward_shift: float = setting(
+        0.0, "Is added to each decision's reward before that, in the dataset and online alike."
     )
     warmup_steps: int = setting(
-        0, "Steps of random actions first. The updates that they earn follow at once.", ge=0
+        0,
+        "Steps of random actions first, unless the agent has been trained. The updates that they "
+        "earn follow at once.",
+        ge=0,
     )
     utd: float = setting(1.0, "Updates for each decision collected.", resume="tunable", ge=0)
     batch_size: int = setting(256, "Windows an update.", resume="tunable", ge=1, le=65_536)
@@ -163,3 +190,29 @@ class TDMPCConfig(Config):
     planner: PlannerConfig = PlannerConfig()
     loss: LossConfig = LossConfig()
     replay: ReplayConfig = ReplayConfig()
+
+    @model_validator(mode="after")
+    def _something_to_learn_from(self) -> Self:
+        if not self.dataset.path:
+            if self.offline_steps:
+                raise ValueError(
+                    f"dataset.path is not set, and offline_steps is {self.offline_steps}. Add "
+                    "dataset.path=FOLDER, or train online alone with offline_steps=0"
+                )
+            if not self.env.id:
+                raise ValueError("env.id is not set. Add env.id=NAME, such as Pendulum-v1")
+            if self.reward_scale == "return_range":
+                raise ValueError("reward_scale=return_range needs a dataset. Use a number, or auto")
+        elif not (self.env.id or self.offline_steps):
+            raise ValueError(
+                "With no env.id and offline_steps=0 there is nothing to do. Set either, or start "
+                "from the preset fowm"
+            )
+        if self.env.exclusive and self.workers * self.envs_per_worker > 1:
+            raise ValueError(
+                "env.exclusive allows one instance. Set workers=1 and envs_per_worker=1"
+            )
+        return self
+
+    def _phase_ends(self) -> tuple[int, ...]:
+        return self.offline_steps, self.offline_steps + (self.steps if self.env.id else 0)

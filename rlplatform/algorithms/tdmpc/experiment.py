@@ -1,31 +1,43 @@
-"""Online TD-MPC as an experiment: rounds of collecting episodes, then learning from replay."""
+"""TD-MPC as an experiment: updates on a dataset, then rounds of collecting and learning."""
 
 import logging
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 
 from rlplatform.algorithms.tdmpc.agent import Agent
 from rlplatform.algorithms.tdmpc.config import TDMPCConfig
 from rlplatform.algorithms.tdmpc.learner import Learner
 from rlplatform.algorithms.tdmpc.policy import Policy
+from rlplatform.algorithms.tdmpc.setup import World, observation_bytes, open_world
+from rlplatform.data.mixed_replay import MixedReplay
 from rlplatform.data.replay import Replay
 from rlplatform.data.shards import Shard, load_replay, save_replay
 from rlplatform.data.spaces import Spaces
 from rlplatform.envs.collector import Collector, Mode
-from rlplatform.envs.factory import EnvFactory
-from rlplatform.envs.pool import Pool, summarise
+from rlplatform.envs.pool import Pool, latency, summarise
 from rlplatform.errors import InputError
-from rlplatform.experiment import Checkpoint, Context, Experiment, Metric, Resources
-from rlplatform.nn.controller import prepared_shapes
+from rlplatform.experiment import (
+    Checkpoint,
+    Context,
+    Experiment,
+    Latest,
+    Metric,
+    Occasion,
+    Prepared,
+    Resources,
+    Worker,
+)
 from rlplatform.runs.metrics import Means
 from rlplatform.runtime.devices import choose_device
+from rlplatform.runtime.local import LocalWorker
 from rlplatform.seeding import derive_seed
 
 log = logging.getLogger(__name__)
@@ -35,27 +47,25 @@ LARGEST_REWARD = 5  # after scaling, with reward_scale=auto
 class TDMPC(Experiment):
     Config = TDMPCConfig
     metric = Metric("eval/return", "max")
-    phase = "online"
 
     @classmethod
-    def check(cls, config: TDMPCConfig) -> None:
-        spaces = EnvFactory.resolve(config.env).check()
-        if 0 < config.steps < config.warmup_steps:
-            log.warning(
-                f"steps is {config.steps} and warmup_steps is {config.warmup_steps}, so the run "
-                "may end before it has learned anything."
-            )
-        rows = min(config.replay.capacity, config.steps // config.env.action_repeat)
-        needed, memory = rows * _observation_bytes(config, spaces), psutil.virtual_memory().total
-        if needed > memory:
-            log.warning(
-                f"Replay will grow to {needed / 1e9:.0f} GB, and this machine has "
-                f"{memory / 1e9:.0f} GB. Lower replay.capacity or model.image_size."
-            )
+    @contextmanager
+    def _prepare(cls, config: TDMPCConfig, occasion: Occasion) -> Iterator[Prepared]:
+        with open_world(config, occasion) as world:
+            metric = cls.metric
+            if not (world.factory and config.eval_episodes):
+                # No loss on held-out data ranks policies: the untrained model has a very low one.
+                training = "train/return" if world.factory and config.steps else "train/loss"
+                name = "eval/loss" if world.dataset and world.dataset.held_out else training
+                metric = Latest(name, "max" if name == "train/return" else "min")
+            fingerprint = world.dataset.fingerprint if world.dataset else None
+            yield Prepared(partial(cls, config, world=world), metric, fingerprint)
 
     @classmethod
     def resources(cls, config: TDMPCConfig) -> Resources:
         """Replay reserves nothing. Collectors on a GPU share half of it, beside the learner."""
+        if config.env.exclusive or not config.env.id:
+            return Resources()
         on_gpu = _collector_device(config).type == "cuda"
         return Resources(cpus=config.workers * config.threads, gpus=0.5 if on_gpu else 0)
 
@@ -68,45 +78,41 @@ class TDMPC(Experiment):
         policy.load_state_dict(saved["weights"])
         return policy, policy.example_inputs()
 
-    def __init__(self, config: TDMPCConfig, context: Context) -> None:
-        self.config, self.context = config, context
-        factory = EnvFactory.resolve(config.env)
-        spaces, renders = factory.examine()
-        device = _collector_device(config)
-        where = str(device) if config.runtime == "local" else device.type  # Ray picks the index.
-        share = math.floor(1e4 * self.resources(config).gpus / config.workers) / 1e4
-        arguments = (factory, partial(Policy, config, spaces), where, config.threads)
-        collectors = [
-            context.spawn(Collector, *arguments, cpus=config.threads, gpus=share)
-            for _ in range(config.workers)
-        ]
-        self.pool = Pool(collectors, context, film=renders and config.eval_video)
+    def __init__(self, config: TDMPCConfig, context: Context, world: World) -> None:
+        self.config, self.context, self.world = config, context, world
+        self.pool = _collectors(config, context, world)
         replay = config.replay
-        self.replay = context.spawn(
-            Replay, replay.capacity, config.horizon, replay.alpha, replay.beta, config.model.frames
-        )
-        self.policy = Policy(config, spaces).to(context.device)
+        settings = (replay.capacity, config.horizon, replay.alpha, replay.beta, config.model.frames)
+        if world.dataset:
+            self.replay = context.spawn(MixedReplay, world.dataset, replay.balanced, *settings)
+        else:
+            self.replay = context.spawn(Replay, *settings)
+        self.policy = Policy(config, world.spaces).to(context.device)
         self.agent = Agent(config, self.policy.model)
-        self.learner = Learner(self.agent, self.replay, _observation_bytes(config, spaces))
+        self.learner = Learner(self.agent, self.replay, observation_bytes(config, world.spaces))
 
-        self.step = 0  # where the last whole round ended
+        self.step = 0  # offline updates, and then the steps of whole rounds
         self.collected = 0  # steps, which is more than `step` while a round's updates are owed
         self.episodes = 0
         self.scaled = False  # whether states and rewards have been given their scale
         self.means = Means()  # of the round in progress
         self.shards: list[Shard] = []
+        if world.dataset:
+            self._fit_scales()
+
+    @property
+    def phase(self) -> str:  # type: ignore[override]
+        return "offline" if 0 < self.config.offline_steps >= self.step else "online"
 
     def advance(self, target: int) -> tuple[int, Mapping[str, float]]:
-        """One round. A simulator cannot be saved, so its episodes always run to their end."""
-        if self.collected == self.step and not self._collect():
-            return self.step, {}
-        if self.collected >= self.config.warmup_steps:
-            if not self.scaled:
-                self._fit_scales()
-            if not self.learner.catch_up(self.collected, self.means, lambda: self.context.stopping):
-                return self.step, {}
-        self.step = self.collected
+        if self.world.dataset and not self.scaled:  # as after init_from a run that never trained
+            self._fit_scales()
+        report = self._pretrain(target) if self.step < self.config.offline_steps else self._round()
         self.policy.set_step(self.step)
+        if self.context.stopping:
+            self.close()
+        if not report:
+            return self.step, {}
         return self.step, self.means.pop() | {
             "total/episodes": self.episodes,
             "total/updates": self.learner.updates,
@@ -114,17 +120,29 @@ class TDMPC(Experiment):
         }
 
     def evaluate(self, seed: int) -> Mapping[str, float]:
-        seeds = [derive_seed(seed, episode) for episode in range(self.config.eval_episodes)]
-        return self.pool.evaluate(self.policy, seeds)
+        scores: dict[str, float] = {}
+        if self.world.dataset and self.world.dataset.held_out:
+            scores |= self.learner.held_out_losses(self.step, seed)
+        if self.pool and self.config.eval_episodes:
+            seeds = [derive_seed(seed, episode) for episode in range(self.config.eval_episodes)]
+            scores |= self.pool.evaluate(self.policy, seeds)
+        return scores
 
     def save(self, checkpoint: Checkpoint) -> None:
+        if self.context.stopping:
+            self.close()
         spaces, weights = self.policy.spaces.state_dict(), self.policy.state_dict()
         checkpoint.write("policy", {"spaces": spaces, "weights": weights, "scaled": self.scaled})
         checkpoint.write("agent", self.agent.state_dict())
         counters = {"step": self.step, "collected": self.collected, "episodes": self.episodes}
-        checkpoint.write(
-            "progress", counters | {"learner": self.learner.state_dict(), "means": self.means.sums}
-        )
+        dataset = self.world.dataset
+        progress = {
+            "offline": min(self.step, self.config.offline_steps),
+            "dataset": dataset and (dataset.fingerprint, dataset.source),
+            "learner": self.learner.state_dict(),
+            "means": self.means.sums,
+        }
+        checkpoint.write("progress", counters | progress)
         self.shards = save_replay(self.replay, checkpoint, "replay", self.shards)
 
     def load(self, checkpoint: Checkpoint) -> None:
@@ -138,12 +156,6 @@ class TDMPC(Experiment):
 
     def load_weights(self, checkpoint: Checkpoint) -> None:
         saved = checkpoint.read("policy")
-        theirs, ours = Spaces.from_state_dict(saved["spaces"]), self.policy.spaces
-        if theirs != ours:
-            raise InputError(
-                f"The stored model was trained on {theirs}. But {self.config.env.id} now has "
-                f"{ours}. Use the environment and `env` settings that it was trained with."
-            )
         old, new = (
             {k: v.shape for k, v in w.items()} for w in (saved["weights"], self.policy.state_dict())
         )
@@ -161,12 +173,40 @@ class TDMPC(Experiment):
         parts = {"total": self.policy.model, **dict(self.policy.model.named_children())}
         return {name: sum(p.numel() for p in part.parameters()) for name, part in parts.items()}
 
+    def close(self) -> None:
+        """Also called as soon as a stop is seen, so that a robot does not wait for the save."""
+        if self.world.robot:
+            self.world.robot.close()
+
+    def _pretrain(self, target: int) -> bool:
+        """Whether a row is due. Until one is, metrics gather here, however the updates are cut."""
+        config = self.config
+        self.learner.pretrain(target, self.means, lambda: self.context.stopping)
+        self.step = self.collected = self.learner.updates
+        periods = (config.log_every, config.eval_every, config.offline_steps)
+        return any(self.step % period == 0 for period in periods)
+
+    def _round(self) -> bool:
+        """False if a stop cut it short. A simulator cannot be saved, so no episode is cut."""
+        if self.collected == self.step and not self._collect():
+            return False
+        if self.collected - self.config.offline_steps >= self.config.warmup_steps:
+            if not self.scaled:
+                self._fit_scales()
+            if not self.learner.catch_up(self.collected, self.means, lambda: self.context.stopping):
+                return False
+        self.step = self.collected
+        return True
+
     def _collect(self) -> bool:
         """Add a round's episodes to replay. False if a stop cut it short, leaving no trace."""
+        assert self.pool
         config, began = self.config, time.perf_counter()
         numbers = range(self.episodes, self.episodes + config.workers * config.envs_per_worker)
         seeds = [derive_seed(config.seed, "episode", number) for number in numbers]
-        at_random = self.step < config.warmup_steps and not config.init_from
+        at_random = self.step < config.warmup_steps and not (
+            config.init_from or config.offline_steps
+        )
         mode: Mode = "random" if at_random else "explore"
         try:
             outcomes = self.pool.collect(self.policy, seeds, mode, config.envs_per_worker)
@@ -175,6 +215,10 @@ class TDMPC(Experiment):
                 return False
             raise
         episodes = [outcome.episode for outcome in outcomes if outcome.episode]
+        if config.reward_shift:
+            episodes = [replace(e, rewards=e.rewards + config.reward_shift) for e in episodes]
+        if not self.episodes:
+            self.learner.end_pretraining()
         self.replay.call("add", episodes).result()
         if self.scaled and config.reward_scale == "auto":
             # A bonus that the warm-up never met can dwarf the rewards that set the scale.
@@ -187,7 +231,8 @@ class TDMPC(Experiment):
         self.collected, self.episodes = self.collected + steps, numbers.stop
         self.learner.owed += config.utd * sum(map(len, episodes))
         seconds = time.perf_counter() - began
-        self.means.add(summarise(outcomes, "train") | {"time/collect": seconds / steps})
+        times = latency(outcomes) | {"time/collect": seconds / steps}
+        self.means.add(summarise(outcomes, "train") | times)
         return True
 
     def _fit_scales(self) -> None:
@@ -201,6 +246,9 @@ class TDMPC(Experiment):
         scale = self.config.reward_scale
         if scale == "auto":
             scale = 1 / (max(found["reward_rms"], found["reward_max"] / LARGEST_REWARD) or 1)
+        elif scale == "return_range":
+            assert self.world.dataset
+            scale = 1000 / self.world.dataset.return_range
         model.reward_scale.fill_(scale)
         self.scaled = True
 
@@ -209,6 +257,27 @@ def _collector_device(config: TDMPCConfig) -> torch.device:
     return choose_device("cpu" if config.collector_device == "cpu" else config.device)
 
 
-def _observation_bytes(config: TDMPCConfig, spaces: Spaces) -> int:
-    shapes = prepared_shapes(spaces, config.model.image_size)
-    return sum(math.prod(shape) * (4 if key == "state" else 1) for key, shape in shapes.items())
+def _collectors(config: TDMPCConfig, context: Context, world: World) -> Pool | None:
+    if not (world.factory and world.traits):
+        return None
+    device, period = _collector_device(config), None
+    recipe = world.factory, partial(Policy, config, world.spaces)
+    collectors: list[Worker]
+    if world.robot:
+        # Not an actor: it stays on the machine that it is wired to, where a stop reaches it first.
+        world.robot.stopping = lambda: context.stopping
+        collectors = [LocalWorker(Collector(*recipe, str(device), config.threads, world.robot))]
+        if world.traits.rates:
+            period = config.env.action_repeat / world.traits.rates[0]
+        else:
+            log.warning("Set env.fps, to be told when planning is too slow for the robot.")
+    else:
+        where = str(device) if config.runtime == "local" else device.type  # Ray picks the index.
+        share = math.floor(1e4 * TDMPC.resources(config).gpus / config.workers) / 1e4
+        collectors = [
+            context.spawn(
+                Collector, *recipe, where, config.threads, cpus=config.threads, gpus=share
+            )
+            for _ in range(config.workers)
+        ]
+    return Pool(collectors, context, world.traits.renders and config.eval_video, period)

@@ -2,13 +2,14 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
 from rlplatform.algorithms.tdmpc.agent import Agent, Batch
+from rlplatform.algorithms.tdmpc.schedule import value_at
 from rlplatform.experiment import Future, Worker
 from rlplatform.runs.metrics import Means
 from rlplatform.seeding import derive_seed
@@ -16,6 +17,8 @@ from rlplatform.seeding import derive_seed
 CHUNK_UPDATES = 16  # batches fetched in one call,
 CHUNK_BYTES = 8 * 2**20  # or as many as fit in this
 MOST_SKIPS = 100  # in a row
+HELD_OUT_WINDOWS = 1024
+Priorities = tuple[np.ndarray, np.ndarray]  # rows, and their new values
 
 
 class Learner:
@@ -32,60 +35,110 @@ class Learner:
         self.chunk = max(1, min(CHUNK_UPDATES, CHUNK_BYTES // batch_bytes))
         self.owed = 0.0  # updates that collected decisions have earned
         self.updates = self.skips_in_a_row = 0
-        self.unsent: tuple[np.ndarray, np.ndarray] | None = None  # the last chunk's priorities
+        self.unsent: Priorities | None = None  # from the last whole chunk
+        self.recent: Priorities | None = None  # from the chunk in progress
+        self._clock = 0.0  # when the wait for the next chunk began
+
+    def pretrain(self, target: int, means: Means, stopping: Callable[[], bool]) -> None:
+        """Update on the dataset until there have been `target` updates, or pause early.
+
+        Where it pauses changes nothing: a chunk that is left halfway is drawn again.
+        """
+        size, upcoming, self._clock = self.config.batch_size, None, time.perf_counter()
+        while self.updates < target:
+            first = self.updates - self.updates % self.chunk
+            stop = min(first + self.chunk, target)
+            whole = stop == first + self.chunk
+            current = upcoming or self._request(first, self.chunk, size)
+            sent = self._send_priorities() if whole else None
+            upcoming = self._request(stop, self.chunk, size) if stop < target else None
+            self._train(current, sent, range(self.updates - first, stop - first), None, means)
+            if whole:
+                self.unsent, self.recent = self.recent, None
+            if stopping():
+                return
+
+    def end_pretraining(self) -> None:
+        for _ in range(2):
+            if sent := self._send_priorities():
+                sent.result()
+            self.unsent, self.recent = self.recent, None
 
     def catch_up(self, step: int, means: Means, stopping: Callable[[], bool]) -> bool:
         """Run the updates that are owed, and return True, or pause early and return False."""
-        upcoming = self._request(self.updates, self.owed)
+        config, self._clock = self.config, time.perf_counter()
+        share = value_at(config.replay.demo_share, step)
+        demos = math.floor(share * config.batch_size + 1e-9) if config.replay.balanced else None
+
+        def request(update: int, owed: float) -> Future | None:
+            return self._request(update, min(self.chunk, int(owed)), demos) if owed >= 1 else None
+
+        upcoming = request(self.updates, self.owed)
         while upcoming:
-            began = time.perf_counter()
             count = min(self.chunk, math.floor(self.owed))
             current, sent = upcoming, self._send_priorities()
-            upcoming = self._request(self.updates + count, self.owed - count)
-            chunk = current.result()
-            arrived = time.perf_counter()
-            self._train(chunk, step, means)
-            trained = time.perf_counter()
-            if sent:
-                sent.result()
-            waited = arrived - began + time.perf_counter() - trained
-            means.add({"time/wait": waited / count, "time/update": (trained - arrived) / count})
+            upcoming = request(self.updates + count, self.owed - count)
+            self._train(current, sent, range(count), step, means)
+            self.owed, self.unsent, self.recent = self.owed - count, self.recent, None
             if upcoming and stopping():
                 return False
         if sent := self._send_priorities():
             sent.result()
         return True
 
+    def held_out_losses(self, step: int, seed: int) -> dict[str, float]:
+        means, size = Means(), min(self.config.batch_size, HELD_OUT_WINDOWS)
+        for number in range(min(16, HELD_OUT_WINDOWS // size)):
+            draw = derive_seed(seed, "held out", number)
+            batch = self._batch(self.replay.call("sample_held_out", draw, size).result(), 0)
+            means.add({f"eval/{k}": v for k, v in self.agent.losses(batch, step, draw).items()})
+        return means.pop()
+
     def state_dict(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in ("owed", "updates", "skips_in_a_row", "unsent")}
+        keys = ("owed", "updates", "skips_in_a_row", "unsent", "recent")
+        return {key: getattr(self, key) for key in keys}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for key in self.state_dict():
+        for key in self.state_dict().keys() & state.keys():
             setattr(self, key, state[key])
 
-    def _request(self, update: int, owed: float) -> Future | None:
-        if owed < 1:
-            return None
-        seed, count = derive_seed(self.config.seed, "replay", update), min(self.chunk, int(owed))
-        return self.replay.call("sample", seed, count, self.config.batch_size)
+    def _request(self, update: int, count: int, demos: int | None) -> Future:
+        seed = derive_seed(self.config.seed, "replay", update)
+        mixing = [demos] if self.config.dataset.path else []
+        return self.replay.call("sample", seed, count, self.config.batch_size, *mixing)
 
     def _send_priorities(self) -> Future | None:
         unsent, self.unsent = self.unsent, None
         return self.replay.call("set_priorities", *unsent) if unsent else None
 
-    def _train(self, chunk: dict[str, Any], step: int, means: Means) -> None:
-        rows, priorities = [], []
-        for row, batch in zip(chunk["row"], self._batches(chunk), strict=True):
+    def _train(
+        self, drawn: Future, sent: Future | None, batches: range, step: int | None, means: Means
+    ) -> None:
+        """Update on some of a chunk's batches. Offline, each update is a step of its own."""
+        chunk, rows, priorities = drawn.result(), [], []
+        arrived = time.perf_counter()
+        for k in batches:
             seed = derive_seed(self.config.seed, "update", self.updates)
-            priority, metrics = self.agent.update(batch, step, seed)
-            self.updates, self.owed = self.updates + 1, self.owed - 1
+            at = self.updates if step is None else step
+            priority, metrics = self.agent.update(self._batch(chunk, k), at, seed)
+            self.updates += 1
             self.skips_in_a_row = self.skips_in_a_row + 1 if priority is None else 0
             if priority is not None:
-                rows.append(row)
+                rows.append(chunk["row"][k])
                 priorities.append(priority)
+                if self.config.dataset.path:
+                    metrics["demo_batch_size"] = int((rows[-1] < 0).sum())
                 means.add({f"train/{name}": value for name, value in metrics.items()})
         if rows:
-            self.unsent = np.concatenate(rows), torch.cat(priorities).cpu().numpy()
+            new = np.concatenate(rows), torch.cat(priorities).cpu().numpy()
+            old = self.recent or (new[0][:0], new[1][:0])
+            self.recent = np.concatenate([old[0], new[0]]), np.concatenate([old[1], new[1]])
+        computed = time.perf_counter() - arrived
+        if sent:
+            sent.result()
+        now = time.perf_counter()
+        waited, self._clock = now - self._clock - computed, now
+        means.add({"time/wait": waited / len(batches), "time/update": computed / len(batches)})
         if self.skips_in_a_row >= MOST_SKIPS:
             raise FloatingPointError(
                 f"Training has diverged: the last {self.skips_in_a_row} updates had a loss or a "
@@ -93,16 +146,11 @@ class Learner:
                 "model.normalize_states=true."
             )
 
-    def _batches(self, chunk: dict[str, Any]) -> Iterator[Batch]:
+    def _batch(self, chunk: dict[str, Any], k: int) -> Batch:
         def load(array: np.ndarray) -> torch.Tensor:
             # A copy: Ray's arrays are read-only, and alignment in memory can change the last bit.
-            return torch.tensor(array, device=self.agent.device)
+            return torch.tensor(array[k], device=self.agent.device)
 
-        for k in range(len(chunk["row"])):
-            yield Batch(
-                {key: load(value[k]) for key, value in chunk["observations"].items()},
-                *(
-                    load(chunk[key][k])
-                    for key in ("action", "reward", "terminated", "mask", "weight")
-                ),
-            )
+        keys = ("action", "reward", "terminated", "mask", "weight", "unseen")
+        observations = {key: load(value) for key, value in chunk["observations"].items()}
+        return Batch(observations, **{key: load(chunk[key]) for key in keys if key in chunk})

@@ -12,7 +12,8 @@ from torch.nn import functional as F
 from rlplatform.algorithms.tdmpc import planner, schedule
 from rlplatform.algorithms.tdmpc.model import WorldModel
 from rlplatform.data.spaces import Spaces
-from rlplatform.nn.controller import Controller, Prepared
+from rlplatform.nn.controller import Controller
+from rlplatform.nn.prepare import Prepared
 
 if TYPE_CHECKING:
     from rlplatform.algorithms.tdmpc.config import TDMPCConfig
@@ -24,7 +25,8 @@ class Policy(Controller):
     step: Tensor  # where the schedules stand
 
     def __init__(self, config: TDMPCConfig, spaces: Spaces) -> None:
-        super().__init__(spaces, config.model.image_size, config.env.action_repeat)
+        repeat = config.env.action_repeat if config.env.id else config.dataset.stride
+        super().__init__(spaces, config.model.image_size, repeat)
         self.config = config
         A = spaces.action_size
         self.model = WorldModel(config.model, self.shapes, A, with_value=config.variant == "fowm")

@@ -111,7 +111,9 @@ def test_init_from_takes_weights_and_refuses_a_model_that_does_not_fit():
         rlplatform.run(TINY, name="b", init_from=source, env={"wrappers": CAMERA})
 
 
-@pytest.mark.parametrize("preset", [name for name in presets.names() if "paper" in name])
+@pytest.mark.parametrize(
+    "preset", [n for n in presets.names() if "paper" in n and "fowm-paper-" not in n]
+)
 def test_the_papers_presets_train(preset):
     env = {"id": "examples.reach:Reach-v0", "max_episode_steps": 4}
     if "pixels" in preset:

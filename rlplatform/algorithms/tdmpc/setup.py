@@ -1,0 +1,136 @@
+"""All that comes before Ray starts: checking the environment and the dataset against each other."""
+
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import psutil
+
+from rlplatform.algorithms.tdmpc.config import TDMPCConfig
+from rlplatform.data.fit import Target
+from rlplatform.data.matching import adopt
+from rlplatform.data.spaces import Spaces
+from rlplatform.data.transitions import Transitions, prepare_transitions
+from rlplatform.envs.exclusive import Exclusive
+from rlplatform.envs.factory import EnvFactory, Traits
+from rlplatform.errors import InputError
+from rlplatform.experiment import Occasion
+from rlplatform.nn.prepare import prepared_shapes
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class World:
+    """What the agent learns from: an environment, a dataset, or both."""
+
+    spaces: Spaces
+    factory: EnvFactory | None
+    traits: Traits | None
+    robot: Exclusive | None
+    dataset: Transitions | None
+
+
+@contextmanager
+def open_world(config: TDMPCConfig, occasion: Occasion) -> Iterator[World]:
+    weights, evaluating = occasion.weights, occasion.purpose == "evaluate"
+    spaces = Spaces.from_state_dict(weights.read("policy")["spaces"]) if weights else None
+    progress = weights.read("progress") if weights and occasion.resumed else None
+    if progress:
+        _refuse_another_history(config, progress)
+    if evaluating and config.env.id and not config.eval_episodes:
+        raise InputError("This run has eval_episodes=0. Say how many to play with --episodes N.")
+
+    with ExitStack() as stack:
+        factory = traits = robot = dataset = None
+        if config.env.id:
+            factory = EnvFactory.resolve(config.env)
+            if config.env.exclusive:
+                film = config.eval_video and config.eval_episodes > 0
+                robot = stack.enter_context(closing(Exclusive(factory, render=film)))
+                traits = factory.describe(robot)
+            else:
+                traits = factory.check()
+            spaces = _in_environment(config, spaces, traits.spaces)
+
+        if config.dataset.path and not (evaluating and factory):
+            target = Target("the stored model", spaces, stored=True) if spaces else None
+            if factory and traits and spaces:
+                timing = traits.rates, config.env.action_repeat
+                target = Target(factory.id, spaces, weights is not None, *timing)
+            dataset = prepare_transitions(
+                config.dataset,
+                target,
+                config.model.image_size,
+                config.reward_shift,
+                expected=progress and progress["dataset"],
+                build=occasion.purpose != "check",
+            )
+            spaces = dataset.spaces
+            if evaluating and not dataset.held_out:
+                raise InputError("This run has no held-out episodes. Evaluate it with an env.id.")
+            if config.reward_scale == "return_range" and not dataset.return_range:
+                raise InputError(
+                    "reward_scale is return_range, and every episode of the dataset has the same "
+                    "return. Use a number, or auto."
+                )
+        assert spaces
+        if not evaluating:
+            _warn_of_budget(config, spaces)
+        yield World(spaces, factory, traits, robot, dataset)
+
+
+def observation_bytes(config: TDMPCConfig, spaces: Spaces) -> int:
+    shapes = prepared_shapes(spaces, config.model.image_size)
+    return sum(math.prod(shape) * (4 if key == "state" else 1) for key, shape in shapes.items())
+
+
+def _in_environment(config: TDMPCConfig, stored: Spaces | None, env: Spaces) -> Spaces:
+    if stored is None:
+        return env
+    # Bounds given with the dataset stand for the environment's, whatever their units.
+    pairs = zip(
+        (config.dataset.action_low, config.dataset.action_high),
+        (stored.action_low, stored.action_high),
+        strict=True,
+    )
+    given = all(a and len(a) in (1, len(b)) and np.allclose(a, b) for a, b in pairs)
+    return adopt(stored, env, str(config.env.id), full_range=given)
+
+
+def _refuse_another_history(config: TDMPCConfig, progress: dict[str, Any]) -> None:
+    if bool(config.dataset.path) != bool(progress.get("dataset")):
+        was = f"the one in {progress['dataset'][1]}" if progress.get("dataset") else "none"
+        raise InputError(
+            f"dataset.path: a run cannot gain or lose its dataset, and this one had {was}. Put "
+            "the old value back, or start a run of another name with init_from."
+        )
+    done = progress.get("offline", 0)
+    if config.offline_steps < done or (progress["episodes"] and config.offline_steps != done):
+        since = ", and has gone online since" if progress["episodes"] else ""
+        raise InputError(
+            f"offline_steps is {config.offline_steps}, but the run has made {done} offline "
+            f"updates{since}. Set offline_steps={done}, or use another name."
+        )
+
+
+def _warn_of_budget(config: TDMPCConfig, spaces: Spaces) -> None:
+    if not config.env.id:
+        log.info("There is no env.id, so the run ends after offline_steps, and `steps` is unused.")
+        return
+    if 0 < config.steps < config.warmup_steps:
+        log.warning(
+            f"steps is {config.steps} and warmup_steps is {config.warmup_steps}, so the run "
+            "may end before it has learned anything."
+        )
+    rows = min(config.replay.capacity, config.steps // config.env.action_repeat)
+    needed, memory = rows * observation_bytes(config, spaces), psutil.virtual_memory().total
+    if needed > memory:
+        log.warning(
+            f"Replay will grow to {needed / 1e9:.0f} GB, and this machine has "
+            f"{memory / 1e9:.0f} GB. Lower replay.capacity or model.image_size."
+        )

@@ -1,0 +1,109 @@
+"""A stored dataset, whatever its format. Opening one reads where things are, not the things."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from rlplatform.errors import printable
+
+Columns = dict[str, np.ndarray]
+
+
+class Unreadable(Exception):
+    """A file cannot give what it should. `cause` is a sentence's end, after the file's name."""
+
+    def __init__(self, file: Path, cause: str) -> None:
+        super().__init__(f"{file} {cause}")
+        self.file, self.cause = file, cause
+
+
+@dataclass(frozen=True)
+class Problem:
+    file: Path
+    cause: str
+    episodes: tuple[int, ...] = ()  # none if it concerns them all
+    column: str | None = None  # the one column or camera that it concerns, if there is one
+    blocking: bool = False  # What it concerns cannot be used.
+
+
+@dataclass(frozen=True)
+class Clip:
+    """What one camera saw in one episode."""
+
+    files: tuple[Path, ...]
+    count: int  # one for each frame, and perhaps one more for what followed the last action
+    decode: Callable[[], Iterator[np.ndarray]]  # uint8 pictures, in order
+    codec: str
+    place: str = ""  # where it lies in a file that episodes share
+    doubts: tuple[str, ...] = ()  # about its first file, none of which stops its use
+
+
+@dataclass(frozen=True)
+class RecordedEpisode:
+    """Frame t is an observation, the action then taken, and that action's outcome.
+
+    A column of observations has one more row if the format keeps the final observation. `read`,
+    `clip` and a clip's `decode` raise `Unreadable`.
+    """
+
+    index: int  # the dataset's own
+    frames: int
+    files: tuple[Path, ...]  # that hold its columns
+    read: Callable[[], Columns]  # every column of numbers, without the cameras
+    clip: Callable[[str], Clip]
+
+
+@dataclass
+class Dataset:
+    root: Path
+    format: str
+    metadata: Path  # the file that makes the claims below
+    episodes: list[RecordedEpisode] = field(default_factory=list)  # those present, by index
+    cameras: list[str] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    fps: float | None = None
+    tasks: list[str] = field(default_factory=list)
+    declared: dict[str, tuple[tuple[int, ...], str]] = field(default_factory=dict)  # shape, dtype
+    declared_std: dict[str, float] = field(default_factory=dict)  # of a camera, from 0 to 1
+    action_bounds: tuple[list[float], list[float]] | None = None
+    discrete: bool = False
+    categories: dict[str, tuple[int, int]] = field(default_factory=dict)  # the first and the last
+
+
+def describe(problems: Iterable[Problem], root: Path) -> list[str]:
+    """A sentence for each cause, with its files and episodes. The blocking ones come first."""
+    groups = defaultdict(list)
+    for problem in problems:
+        groups[not problem.blocking, problem.column, problem.cause].append(problem)
+    sentences = []
+    for (_, column, cause), group in sorted(groups.items(), key=lambda item: item[0][0]):
+        files = list(dict.fromkeys(_relative(problem.file, root) for problem in group))
+        others = files[1:] if len(files) <= 3 else [files[1], f"{len(files) - 2} more files"]
+        episodes = sorted({index for problem in group for index in problem.episodes})
+        subject = ", ".join(filter(None, [name_episodes(episodes) if episodes else "", column]))
+        sentence = f"{subject}{': ' * bool(subject)}{files[0]} {cause}."
+        sentences.append(sentence + (f" The same for {' and '.join(others)}." if others else ""))
+    return list(map(printable, sentences))
+
+
+def name_episodes(indices: Sequence[int]) -> str:
+    return f"episode{'s' * (len(indices) != 1)} {as_ranges(indices, most=12)}"
+
+
+def as_ranges(indices: Iterable[int], most: int | None = None) -> str:
+    """Such as `0-3,7`, which `dataset.episodes` and `dataset.exclude` take."""
+    ranges: list[list[int]] = []
+    for index in sorted(set(indices)):
+        if ranges and ranges[-1][1] == index - 1:
+            ranges[-1][1] = index
+        else:
+            ranges.append([index, index])
+    words = [str(first) if first == last else f"{first}-{last}" for first, last in ranges]
+    return ",".join(words[:most]) + (",..." if most and len(words) > most else "")
+
+
+def _relative(file: Path, root: Path) -> str:
+    return str(file.relative_to(root) if file != root and file.is_relative_to(root) else file)

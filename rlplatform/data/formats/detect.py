@@ -1,0 +1,106 @@
+"""From `dataset.path` to an open dataset, whose format is told from its files."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import islice
+from pathlib import Path
+
+from rlplatform.data.config import DatasetConfig
+from rlplatform.data.dataset import Dataset, Unreadable, describe
+from rlplatform.errors import InputError, suggest
+
+_HDF5 = (".h5", ".hdf5", ".hdf")
+_FORMATS = (
+    "A dataset is a LeRobot folder (with meta/info.json), a Minari folder (with "
+    "data/metadata.json), or a D4RL-style HDF5 file."
+)
+
+
+@contextmanager
+def open_dataset(config: DatasetConfig) -> Iterator[Dataset]:
+    """It has at least one episode. A local path never leads to the network."""
+    assert config.path
+    if "://" in config.path:
+        from rlplatform.data.hub import download
+
+        path = download(config)
+    else:
+        path = Path(config.path).expanduser().absolute()
+    with ExitStack() as stack:
+        try:
+            dataset = _reader(path, config)(stack)
+        except Unreadable as error:
+            raise InputError(f"{error}.") from None
+        except OSError as error:
+            raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
+        if not dataset.episodes:
+            found = "".join(f"\n  {line}" for line in describe(dataset.problems, dataset.root)[:10])
+            raise InputError(
+                f"{path} has no episodes that can be read. Copy or download its files again.{found}"
+            )
+        yield dataset
+
+
+def _reader(path: Path, config: DatasetConfig) -> Callable[[ExitStack], Dataset]:
+    if not path.exists():
+        raise InputError(f"There is no dataset at {path}.{_hint_for_missing(path)}")
+    if path.name in ("info.json", "metadata.json", "main_data.hdf5") and path.is_file():
+        path = path.parent
+    if path.name == "meta" and (path / "info.json").exists():
+        path = path.parent
+    if os.path.lexists(path / "meta/info.json"):
+        from rlplatform.data.formats.lerobot import open_lerobot
+
+        return lambda stack: open_lerobot(path, stack)
+    if data := next((each for each in (path / "data", path) if _is_minari(each)), None):
+        from rlplatform.data.formats.minari import open_minari
+
+        return lambda stack: open_minari(data, stack)
+    files = [path] if path.is_file() else sorted(path.glob("[!.]*"))
+    if len(found := [file for file in files if _is_hdf5(file)]) == 1:
+        from rlplatform.data.formats.d4rl import open_d4rl
+
+        return lambda stack: open_d4rl(found[0], stack, config.max_episode_steps)
+    raise InputError(f"{path} is not a dataset. {_hint_for_unknown(path, found)}")
+
+
+def _is_minari(folder: Path) -> bool:
+    if not (folder / "metadata.json").exists():
+        return (folder / "main_data.hdf5").exists()
+    return folder.name == "data" or any((folder / n).exists() for n in ("main_data.hdf5", "0"))
+
+
+def _is_hdf5(path: Path) -> bool:
+    if not path.is_file() or path.suffix.lower() in _HDF5:
+        return path.is_file()
+    with path.open("rb") as file:
+        return file.read(4) == b"\x89HDF"
+
+
+def _hint_for_missing(path: Path) -> str:
+    if path.parent.is_dir():
+        return suggest(path.name, [each.name for each in islice(path.parent.iterdir(), 5000)])
+    name = os.path.relpath(path)
+    on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)
+    return f" For the one on the Hugging Face Hub, write hf://{name}." if on_hub else ""
+
+
+def _hint_for_unknown(path: Path, hdf5_files: list[Path]) -> str:
+    if above := next((p for p in path.parents if (p / "meta/info.json").exists()), None):
+        return f"It lies inside one: give {above}."
+    below = hdf5_files + [
+        marker.parent.parent
+        for depth in ("*", "*/*", "*/*/*")
+        for name in ("meta/info.json", "data/metadata.json")
+        for marker in islice(path.glob(f"{depth}/{name}"), 5)
+    ]
+    if below:
+        return f"Give one of those in it, such as {', '.join(map(str, below[:5]))}."
+    if any(path.glob("*.tfrecord*")) or any(path.glob("*/*.tfrecord*")):
+        return "It holds RLDS records. For Open X-Embodiment data, use its LeRobot conversion."
+    if path.suffix.lower() in (".zip", ".tar", ".gz", ".tgz"):
+        return "Unpack it first."
+    holds_model = path.suffix in (".safetensors", ".pt", ".ckpt") or any(path.glob("*.safetensors"))
+    return "It holds a model. " * (holds_model or (path / "run.json").exists()) + _FORMATS

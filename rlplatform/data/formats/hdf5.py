@@ -1,0 +1,57 @@
+"""What the formats on HDF5 share."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from rlplatform.data.dataset import Unreadable
+from rlplatform.data.formats.files import reading
+
+MOST_BYTES = 2 * 2**30  # of one column in one episode
+MOST_NESTING = 16
+
+
+def open_hdf5(path: Path, stack: ExitStack) -> h5py.File:
+    with reading(path, "HDF5"):
+        return stack.enter_context(h5py.File(path, "r", locking=False))
+
+
+def child(group: h5py.Group, name: str, file: Path) -> h5py.Group | h5py.Dataset:
+    """HDF5 has several ways to point into other files, and none is followed."""
+    if isinstance(group.get(name, getlink=True), h5py.HardLink):
+        item = group[name]
+        if not (isinstance(item, h5py.Dataset) and (item.is_virtual or item.external)):
+            return item
+    raise Unreadable(
+        file, f"has {name} as a link, which could lead outside it. Copy the data into the file"
+    )
+
+
+def arrays_in(group: h5py.Group, file: Path, prefix: str = "") -> dict[str, h5py.Dataset]:
+    """Every array with rows, by a name such as `infos/success`."""
+    if prefix.count("/") > MOST_NESTING:
+        raise Unreadable(file, f"nests groups more than {MOST_NESTING} deep, the limit")
+    found: dict[str, h5py.Dataset] = {}
+    for name in group:
+        item = child(group, name, file)
+        if isinstance(item, h5py.Group):
+            found |= arrays_in(item, file, f"{prefix}{name}/")
+        elif isinstance(item, h5py.Dataset) and item.shape and 0 not in item.shape[1:]:
+            found[prefix + name] = item
+    return found
+
+
+def read_rows(array: h5py.Dataset, start: int, stop: int, file: Path) -> np.ndarray:
+    if (stop - start) * math.prod(array.shape[1:]) * array.dtype.itemsize > MOST_BYTES:
+        raise Unreadable(file, f"has over 2 GB of {array.name} in one episode, the limit")
+    with reading(file, "HDF5"):
+        return array[start:stop]
+
+
+def each_row(array: h5py.Dataset, start: int, stop: int, file: Path) -> Iterator[np.ndarray]:
+    for first in range(start, stop, 64):
+        yield from read_rows(array, first, min(first + 64, stop), file)

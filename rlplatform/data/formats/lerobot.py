@@ -1,0 +1,295 @@
+"""LeRobot v2.0, v2.1 and v3.0. The files are believed, and the metadata is checked against them."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from rlplatform.data.dataset import Clip, Columns, Dataset, Problem, RecordedEpisode, Unreadable
+from rlplatform.data.formats import alignment, tables
+from rlplatform.data.formats.files import (
+    DEPTH,
+    MOST_EPISODES,
+    decode_picture,
+    inside,
+    read_bytes,
+    reading,
+)
+from rlplatform.data.formats.lerobot_metadata import Metadata
+from rlplatform.data.formats.video import Decoder, Video, index_video
+from rlplatform.data.spaces import image_axes
+
+INDEX_COLUMNS = ("timestamp", "frame_index", "episode_index", "index", "task_index")
+_CODECS = {"mp4v": "mpeg4", "avc1": "h264", "libx264": "h264", "libsvtav1": "av1", "h265": "hevc"}
+
+
+@dataclass(frozen=True)
+class _Place:
+    """Where an episode's rows are."""
+
+    file: Path
+    schema: pa.Schema
+    start: int
+    stop: int
+    order: np.ndarray | None  # within that range, unless it is all of it, in order
+
+    def __len__(self) -> int:
+        return self.stop - self.start if self.order is None else len(self.order)
+
+
+def open_lerobot(root: Path, stack: ExitStack) -> Dataset:
+    meta = Metadata(root)
+    dataset = Dataset(root, f"lerobot-{meta.version}", meta.file, fps=meta.fps, tasks=meta.tasks())
+    places = _locate(meta, dataset.problems)
+    schemas = list({place.file: place.schema for place in places.values()}.values())
+    stored = {field.name: field.type for schema in schemas for field in schema}
+    for name, feature in meta.features.items():
+        is_array = feature.dtype == "uint8" and image_axes(feature.shape, "uint8")
+        if feature.dtype in ("video", "image") or is_array:
+            dataset.cameras.append(name)
+        if name in dataset.cameras or re.fullmatch(r"bool|(float|u?int)\d*", feature.dtype):
+            dataset.declared[name] = feature.shape, feature.dtype
+    dataset.cameras += [
+        name for name in stored if name not in meta.features and tables.holds_bytes(stored[name])
+    ]
+    dataset.declared_std = meta.camera_deviations(set(dataset.cameras))
+    recording = meta.recording()
+    with suppress(KeyError, TypeError, ValueError):
+        low, high = (list(map(float, recording[key])) for key in ("action_low", "action_high"))
+        dataset.action_bounds = low, high
+
+    reader = _Reader(meta, dataset.cameras, stack)
+    for index, place in sorted(places.items()):
+        read, clip = partial(reader.columns, place), partial(reader.clip, index, place)
+        dataset.episodes.append(RecordedEpisode(index, len(place), (place.file,), read, clip))
+    if places:
+        dataset.problems += _false_claims(meta, places, list(stored))
+    dataset.problems += meta.problems
+    return dataset
+
+
+def _locate(meta: Metadata, problems: list[Problem]) -> dict[int, _Place]:
+    expected = defaultdict(list)
+    for episode in meta.episodes:
+        with suppress(Unreadable):
+            expected[meta.data_file(episode)].append(episode)
+    places: dict[int, _Place] = {}
+    for file, named in meta.data_files():
+        try:
+            for index, place in _episodes_in(file, named, problems):
+                if index in places:
+                    cause = f"repeats an episode of {places[index].file.relative_to(meta.root)}"
+                    problems.append(Problem(file, cause, (index,), blocking=True))
+                places.setdefault(index, place)
+        except Unreadable as error:
+            lost = tuple(expected[file]) if named is None else (named,)
+            problems.append(Problem(file, error.cause, lost, blocking=True))
+    explained = {index for problem in problems for index in problem.episodes} | places.keys()
+    for file, episodes in expected.items():
+        if absent := tuple(index for index in episodes if index not in explained):
+            cause = "lacks rows that the metadata lists" if file.exists() else "is absent"
+            problems.append(Problem(file, f"{cause}, as in a subset or a partial download", absent))
+    return places
+
+
+def _episodes_in(
+    file: Path, named: int | None, problems: list[Problem]
+) -> Iterator[tuple[int, _Place]]:
+    """Boundaries come from `episode_index`, and the order of frames from `frame_index`."""
+    with reading(file, "parquet"), tables.open_parquet(file) as parquet:
+        schema, count = parquet.schema_arrow.remove_metadata(), parquet.metadata.num_rows
+        keys = [key for key in ("episode_index", "frame_index") if key in schema.names]
+        table = parquet.read(keys, use_threads=False)
+    if not count:
+        raise Unreadable(file, "has no rows")
+    index, frame = (_integers(table, key) for key in ("episode_index", "frame_index"))
+    if named is not None and (index is None or (index == index[0]).all()):
+        if index is not None and index[0] != named:
+            cause = "has another episode_index than its name, which is taken as the right one"
+            problems.append(Problem(file, cause, (named,)))
+        index = np.full(count, named)
+    if index is None:
+        raise Unreadable(file, "needs a whole number, 0 or more, in each row's episode_index")
+    order = np.argsort(index, kind="stable") if frame is None else np.lexsort((frame, index))
+    for rows in np.split(order, np.flatnonzero(np.diff(index[order])) + 1):
+        episode, start, stop = int(index[rows[0]]), int(rows.min()), int(rows.max()) + 1
+        steps = np.ones(0) if frame is None else np.diff(frame[rows])
+        if (steps == 0).any():
+            cause = "repeats a frame_index within the episode, as after a faulty merge"
+            problems.append(Problem(file, cause, (episode,), blocking=True))
+        elif (steps > 1).any():
+            cause = "skips values of frame_index, so some rows are not one step apart"
+            problems.append(Problem(file, cause, (episode,)))
+        whole = (np.diff(rows) == 1).all()
+        yield episode, _Place(file, schema, start, stop, None if whole else rows - start)
+
+
+def _integers(table: pa.Table, key: str) -> np.ndarray | None:
+    values = tables.as_array(table[key]) if key in table.column_names else None
+    if values is None or values.size != len(values):
+        return None
+    whole = (values >= 0) & (values < 2**53) & (values == np.floor(values))
+    return values.ravel().astype(np.int64) if whole.all() else None
+
+
+def _false_claims(meta: Metadata, places: dict[int, _Place], stored: list[str]) -> list[Problem]:
+    found, causes = [], []
+    listing = meta.root / ("meta/episodes" if meta.shared_files else "meta/episodes.jsonl")
+    for index, place in places.items():
+        if meta.episodes and index not in meta.episodes:
+            found.append(Problem(listing, "does not list rows that are present", (index,)))
+        elif (length := meta.episodes.get(index, {}).get("length", len(place))) != len(place):
+            cause = f"gives the length {str(length)[:20]}, and the episode has {len(place)} rows"
+            found.append(Problem(listing, cause, (index,)))
+    present = {"total_episodes": len(places), "total_frames": sum(map(len, places.values()))}
+    for key, count in present.items():
+        if meta.info.get(key, count) != count:
+            causes.append(f"gives {key} as {str(meta.info[key])[:20]}, and {count} are present")
+    ends = [int(end) for end in re.findall(r"\d+:(\d{1,18})", str(meta.info.get("splits")))]
+    if MOST_EPISODES > max(ends, default=0) > max([*places, *meta.episodes]) + 1:
+        causes.append(f"has splits that run to episode {max(ends)}, past the last. They go unused")
+    if undeclared := [name for name in stored if name not in meta.features]:
+        causes.append(f"leaves the columns {', '.join(undeclared)} out of its features")
+    found += [Problem(meta.file, cause) for cause in causes]
+    if lacking := [name for name in INDEX_COLUMNS if name not in stored]:
+        cause = f"lacks the standard columns {', '.join(lacking)}, which training does without"
+        found.append(Problem(next(iter(places.values())).file, cause))
+    return found
+
+
+class _Reader:
+    """Keeps its place in the latest files, so that reading episodes in order reads each once."""
+
+    def __init__(self, meta: Metadata, cameras: Sequence[str], stack: ExitStack) -> None:
+        self._meta, self._cameras = meta, cameras
+        self._rows = lru_cache(len(cameras) + 2)(tables.Rows)
+        self._video = lru_cache(len(cameras) + 1)(index_video)
+        self._spans = lru_cache(len(cameras) + 1)(self._place_spans)
+        self._sharing = lru_cache(None)(self._episodes_by_video)
+        self._decoders = {camera: Decoder() for camera in cameras}
+        stack.callback(self._rows.cache_clear)
+        for decoder in self._decoders.values():
+            stack.callback(decoder.close)
+
+    def columns(self, place: _Place, only: Sequence[str] | None = None) -> Columns:
+        names = tuple(
+            field.name
+            for field in place.schema
+            if field.name not in self._cameras and tables.holds_numbers(field.type)
+            if only is None or field.name in only
+        )
+        if not names:
+            return {}
+        with reading(place.file, "parquet"):
+            table = pa.Table.from_batches(self._batches(place, names, 1024))
+            arrays = {name: tables.as_array(table[name]) for name in names}
+        return {name: array for name, array in arrays.items() if array is not None}
+
+    def clip(self, episode: int, place: _Place, camera: str) -> Clip:
+        feature = self._meta.features.get(camera)
+        if feature and feature.depth:
+            raise Unreadable(self._meta.file, f"says that it {DEPTH}")
+        if feature and feature.dtype == "video":
+            return self._video_clip(episode, place, camera)
+        if camera not in place.schema.names:
+            raise Unreadable(place.file, "has no column for this camera")
+        kind = place.schema.field(camera).type
+        codec = "array" if tables.holds_numbers(kind) else "image"
+        decode = partial(self._pictures, place, camera)
+        return Clip((place.file, *self._loose_files(place, camera)), len(place), decode, codec)
+
+    def _batches(
+        self, place: _Place, names: tuple[str, ...], size: int
+    ) -> Iterator[pa.RecordBatch]:
+        batches = self._rows(place.file, names, size).take(place.start, place.stop)
+        if place.order is None:
+            return batches
+        return iter(pa.Table.from_batches(batches).take(place.order).to_batches())
+
+    def _pictures(self, place: _Place, camera: str) -> Iterator[np.ndarray]:
+        with reading(place.file, "pictures"):
+            for batch in self._batches(place, (camera,), 8):
+                if not tables.holds_numbers(batch[camera].type):
+                    yield from (self._decode(x, place.file) for x in batch[camera].to_pylist())
+                    continue
+                arrays = tables.as_array(batch[camera])
+                if arrays is None or arrays.dtype.kind not in "iu" or (arrays >> 8).any():
+                    raise Unreadable(place.file, "holds arrays that are not 8-bit pictures")
+                shape = self._meta.features[camera].shape
+                if arrays.ndim == 2 and arrays.shape[1] == math.prod(shape):
+                    arrays = arrays.reshape(-1, *shape)
+                yield from arrays.astype(np.uint8)
+
+    def _decode(self, value: object, file: Path) -> np.ndarray:
+        if isinstance(value, dict):
+            value = value.get("bytes") or value.get("path")
+        if isinstance(value, str):
+            file = inside(self._meta.root, value, file)
+            with reading(file, "a picture"):
+                value = read_bytes(file, 256 * 2**20)
+        if not isinstance(value, bytes):
+            raise Unreadable(file, "has a row with no picture")
+        return decode_picture(value, file)
+
+    def _loose_files(self, place: _Place, camera: str) -> list[Path]:
+        """The pictures that are files of their own, and so a part of the fingerprint."""
+        kind = place.schema.field(camera).type
+        if tables.holds_numbers(kind) or not self._has_folders:
+            return []
+        with reading(place.file, "pictures"):
+            values = (x for b in self._batches(place, (camera,), 8) for x in b[camera].to_pylist())
+            values = (x.get("bytes") or x.get("path") if isinstance(x, dict) else x for x in values)
+            return [inside(self._meta.root, x, place.file) for x in values if isinstance(x, str)]
+
+    @property
+    def _has_folders(self) -> bool:
+        names = {path.name for path in self._meta.root.iterdir() if not path.name.startswith(".")}
+        return bool(names - {"data", "meta", "README.md"})
+
+    def _video_clip(self, episode: int, place: _Place, camera: str) -> Clip:
+        meta = self._meta
+        video = self._video(meta.video_file(episode, camera))
+        span = 0, len(video)
+        if meta.shared_files:
+            meta.span(episode, camera)  # It says so if there is none.
+            span = alignment.check_span(video, self._spans(video.path, camera), episode)
+        positions, doubt = alignment.pair_rows(
+            video, span, len(place), self._times(place), meta.fps
+        )
+        doubts = [doubt] if doubt else []
+        claimed = str(meta.features[camera].codec or video.codec)
+        if _CODECS.get(claimed, claimed) != video.codec:
+            doubts.append(f"is {video.codec}, and the metadata says {claimed[:20]}")
+        decode = partial(self._decode_video, camera, video, positions)
+        where = f"{positions[0]}-{positions[-1]}"
+        return Clip((video.path,), len(place), decode, video.codec, where, tuple(doubts))
+
+    def _decode_video(
+        self, camera: str, video: Video, positions: np.ndarray
+    ) -> Iterator[np.ndarray]:
+        return (self._decoders[camera].picture(video, int(each)) for each in positions)
+
+    def _times(self, place: _Place) -> np.ndarray | None:
+        columns = self.columns(place, ("timestamp", "frame_index"))
+        for name, unit in (("timestamp", 1), ("frame_index", self._meta.fps)):
+            if name in columns and columns[name].size == len(place):
+                return columns[name].ravel().astype(np.float64) / unit
+        return None
+
+    def _place_spans(self, file: Path, camera: str) -> dict[int, alignment.Span]:
+        return alignment.place_spans(self._video(file), self._sharing(camera)[file], self._meta.fps)
+
+    def _episodes_by_video(self, camera: str) -> dict[Path, dict[int, tuple[float, float]]]:
+        claims: dict[Path, dict[int, tuple[float, float]]] = defaultdict(dict)
+        for episode in self._meta.episodes:
+            with suppress(Unreadable):
+                span = self._meta.span(episode, camera)
+                claims[self._meta.video_file(episode, camera)][episode] = span
+        return claims

@@ -1,0 +1,189 @@
+"""What a LeRobot dataset's `meta/` folder claims."""
+
+import math
+import re
+import string
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlplatform.data.dataset import Problem, Unreadable
+from rlplatform.data.formats.files import inside, read_json, read_json_lines, reading
+from rlplatform.data.formats.tables import read_parquet
+from rlplatform.errors import brief
+
+VERSIONS = ("v2.0", "v2.1", "v3.0")
+RECORDING = "meta/rlplatform.json"  # beside LeRobot's files, in what `data record` writes
+RECORDING_VERSION = 1
+V2_DATA = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"
+V2_VIDEO = "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4"
+V3_DATA = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
+V3_VIDEO = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
+_FIELDS = ("episode_index", "episode_chunk", "chunk_index", "file_index", "video_key")
+
+
+@dataclass(frozen=True)
+class Feature:
+    dtype: str
+    shape: tuple[int, ...]
+    codec: str | None
+    depth: bool
+
+
+class Metadata:
+    """Only `info.json` is needed. What is wrong with the other files goes into `problems`."""
+
+    def __init__(self, root: Path) -> None:
+        self.root, self.file = root, root / "meta/info.json"
+        self.info = info = read_json(self.file)
+        self.version = "v" + str(info.get("codebase_version")).lower().removeprefix("v")
+        if self.version not in VERSIONS:
+            raise Unreadable(
+                self.file,
+                f"has codebase_version {brief(info.get('codebase_version'))}. Convert it with "
+                f"LeRobot to one of {', '.join(VERSIONS)}",
+            )
+        self.shared_files = self.version == "v3.0"
+        self.fps = self._positive("fps", None)
+        self.chunk_size = max(1, int(self._positive("chunks_size", 1000)))
+        if not isinstance(info.get("features"), dict):
+            raise Unreadable(self.file, "has no `features`, which name the columns and cameras")
+        self.features = {name: self._feature(name, f) for name, f in info["features"].items()}
+        data, video = (V3_DATA, V3_VIDEO) if self.shared_files else (V2_DATA, V2_VIDEO)
+        self._data, self._video = (
+            self._template("data_path", data),
+            self._template("video_path", video),
+        )
+        self.problems: list[Problem] = []
+        self.episodes = self._read_episodes()
+
+    def data_file(self, episode: int) -> Path:
+        return self._fill(self._data, episode, "data")
+
+    def video_file(self, episode: int, camera: str) -> Path:
+        return self._fill(self._video, episode, f"videos/{camera}", video_key=camera)
+
+    def span(self, episode: int, camera: str) -> tuple[float, float]:
+        """The seconds of its video that an episode claims, in v3.0."""
+        start, stop = (
+            self._claim(episode, f"videos/{camera}/{end}_timestamp") for end in ("from", "to")
+        )
+        return start, stop
+
+    def data_files(self) -> Iterator[tuple[Path, int | None]]:
+        """The files on disk that fit the template, with the episode that each is named after."""
+        pattern = expression = ""
+        for literal, name, _, _ in string.Formatter().parse(self._data):
+            pattern += re.sub(r"([*?[])", r"[\1]", literal) + "*" * bool(name)
+            first = name == "episode_index" and "(?P<episode>" not in expression
+            number = r"(?P<episode>\d{1,18})" if first else r"\d+"
+            expression += re.escape(literal) + number * bool(name)
+        for path in sorted(self.root.glob(re.sub(r"\*+", "*", pattern))):
+            if match := re.fullmatch(expression, path.relative_to(self.root).as_posix()):
+                yield path, int(match["episode"]) if match.groupdict() else None
+
+    def files_of(self, episodes: Collection[int]) -> set[Path]:
+        files = set()
+        for episode in episodes:
+            with suppress(Unreadable):
+                files.add(self.data_file(episode))
+                videos = (name for name, each in self.features.items() if each.dtype == "video")
+                files |= {self.video_file(episode, camera) for camera in videos}
+        return files
+
+    def tasks(self) -> list[str]:
+        file = self.root / "meta" / ("tasks.parquet" if self.shared_files else "tasks.jsonl")
+        with self._optional("Training needs no tasks"):
+            rows = read_parquet(file) if self.shared_files else read_json_lines(file)
+            return [str(row.get("task", row.get("__index_level_0__"))) for row in rows]
+        return []
+
+    def camera_deviations(self, cameras: Collection[str]) -> dict[str, float]:
+        file, found = self.root / "meta/stats.json", {}
+        with self._optional("Training computes its own"), reading(file, "statistics"):
+            statistics = read_json(file) if file.exists() else {}
+            for camera in cameras & statistics.keys():
+                found[camera] = float(np.mean(statistics[camera].get("std", math.nan)))
+        return found
+
+    def recording(self) -> dict[str, Any]:
+        file = self.root / RECORDING
+        record = read_json(file) if file.exists() else {"format_version": RECORDING_VERSION}
+        if record.get("format_version") != RECORDING_VERSION:
+            version = brief(record.get("format_version"))
+            raise Unreadable(file, f"has format version {version}. Upgrade rlplatform")
+        return record
+
+    def _read_episodes(self) -> dict[int, dict[str, Any]]:
+        folder = self.root / "meta/episodes"
+        episodes: dict[int, dict[str, Any]] = {}
+        files = [folder.with_suffix(".jsonl")]
+        if self.shared_files:
+            files = sorted(folder.glob("[!.]*/[!.]*.parquet")) or [folder]
+        for file in files:
+            with self._optional("Episodes are found from the rows"), reading(file, "episodes"):
+                rows = read_parquet(file, "stats/") if self.shared_files else read_json_lines(file)
+                episodes |= {int(row["episode_index"]): row for row in rows}
+        return episodes
+
+    @contextmanager
+    def _optional(self, comfort: str) -> Iterator[None]:
+        try:
+            yield
+        except Unreadable as error:
+            self.problems.append(Problem(error.file, f"{error.cause}. {comfort}"))
+
+    def _positive(self, key: str, default: float | None) -> float:
+        value = self.info.get(key) or default
+        with suppress(TypeError, ValueError, OverflowError):
+            if 0 < float(value) < math.inf:  # type: ignore[arg-type]
+                return float(value)  # type: ignore[arg-type]
+        raise Unreadable(self.file, f"has the {key} {brief(self.info.get(key))}. Give a number")
+
+    def _feature(self, name: str, feature: Any) -> Feature:
+        try:
+            video = feature.get("info") or feature.get("video_info") or {}
+            shape = tuple(int(side or 0) for side in np.ravel(feature.get("shape") or ()))
+            depth = bool(video.get("video.is_depth_map") or video.get("is_depth_map"))
+            found = Feature(str(feature["dtype"]), shape, video.get("video.codec"), depth)
+        except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
+            cause = f"has the feature {brief(name)} as {brief(feature)}. Give its dtype and shape"
+            raise Unreadable(self.file, cause) from None
+        if found.dtype == "video":
+            inside(self.root, name, self.file)
+        return found
+
+    def _template(self, key: str, default: str) -> str:
+        """A path with plain fields. Python's formatting would also follow attributes."""
+        template = self.info.get(key) or default
+        with suppress(TypeError, ValueError):
+            fields = [
+                part[1:] for part in string.Formatter().parse(template) if part[1] is not None
+            ]
+            if len(template) < 1000 and all(
+                name in _FIELDS and re.fullmatch(r"(0\d{1,2})?d?", spec or "") and not conversion
+                for name, spec, conversion in fields
+            ):
+                example: dict[str, Any] = dict.fromkeys(_FIELDS[:-1], 0) | {"video_key": "camera"}
+                if inside(self.root, template.format(**example), self.file) != self.root:
+                    return inside(Path(), template, self.file).as_posix()
+        raise Unreadable(self.file, f"has the {key} {brief(template)}. It should be like {default}")
+
+    def _fill(self, template: str, episode: int, prefix: str, video_key: str = "") -> Path:
+        chunk, file = episode // self.chunk_size, episode
+        if self.shared_files:
+            chunk, file = (
+                int(self._claim(episode, f"{prefix}/{key}_index")) for key in ("chunk", "file")
+            )
+        values = dict(zip(_FIELDS, (episode, chunk, chunk, file, video_key), strict=True))
+        return inside(self.root, template.format(**values), self.file)
+
+    def _claim(self, episode: int, key: str) -> float:
+        value = self.episodes.get(episode, {}).get(key)
+        if not isinstance(value, int | float) or not abs(value) < 1e12:
+            raise Unreadable(self.root / "meta/episodes", f"does not give the episode's {key}")
+        return value

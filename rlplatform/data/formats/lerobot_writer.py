@@ -1,0 +1,249 @@
+"""Writing LeRobot v3.0. After each episode the folder is a whole dataset, so a kill costs one."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Mapping
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rlplatform.data.formats import lerobot_metadata as metadata
+
+CHUNK_FILES = 1000
+FILE_BYTES = 2**20  # A table is written again after each episode, until it is this large.
+# LeRobot reads the tasks with pandas, and takes their text from the index.
+_TASK_INDEX = {
+    "index_columns": ["task"],
+    "column_indexes": [],
+    "columns": [
+        {
+            "name": "task",
+            "field_name": "task",
+            "pandas_type": "unicode",
+            "numpy_type": "object",
+            "metadata": None,
+        },
+        {
+            "name": "task_index",
+            "field_name": "task_index",
+            "pandas_type": "int64",
+            "numpy_type": "int64",
+            "metadata": None,
+        },
+    ],
+}
+
+
+class Writer:
+    def __init__(self, root: Path, fps: float, task: str, origin: Mapping[str, Any]) -> None:
+        """`origin` says how the episodes were made. Nothing is written before the first frame."""
+        self._root, self._task, self._origin = root, task, origin
+        self._fps = int(fps) if fps == int(fps) else fps
+        self.episodes = self.frames = 0
+        self._features: dict[str, dict[str, Any]] = {}
+        self._totals: dict[str, _Moments] = defaultdict(_Moments)
+        self._file = 0  # the number of the data file, and of the file that lists its episodes
+        self._tables: list[pa.Table] = []
+        self._listed: list[dict[str, Any]] = []
+        self._begin()
+
+    def add(self, frame: Mapping[str, np.ndarray]) -> None:
+        """An array of [h, w, 3] uint8 goes into a video, and any other into a column."""
+        for name, value in frame.items():
+            if value.dtype == np.uint8 and value.shape[2:] == (3,):
+                if name not in self._videos:
+                    self._videos[name] = _VideoFile(self._video_path(name), self._fps, value.shape)
+                self._videos[name].add(value)
+                self._moments[name].add(value[::4, ::4].reshape(-1, 3, 1, 1) / 255, frames=1)
+                self._features.setdefault(name, _video_feature(value.shape, self._fps))
+            else:
+                self._rows[name].append(value)
+
+    def end_episode(self) -> None:
+        """Videos are written first and totals last, so that nothing names what is not there."""
+        for video in self._videos.values():
+            video.finish()
+        columns = {name: np.stack(rows) for name, rows in self._rows.items()}
+        count = len(columns["action"])
+        columns |= {
+            "timestamp": (np.arange(count) / self._fps).astype(np.float32),
+            "frame_index": np.arange(count),
+            "episode_index": np.full(count, self.episodes),
+            "index": self.frames + np.arange(count),
+            "task_index": np.zeros(count, np.int64),
+        }
+        for name, values in columns.items():
+            shape = list(values.shape[1:]) or [1]
+            self._features[name] = {"dtype": values.dtype.name, "shape": shape, "names": None}
+            self._moments[name].add(values.reshape(count, *shape), frames=count)
+        for name, moments in self._moments.items():
+            self._totals[name].merge(moments)
+
+        if sum(table.nbytes for table in self._tables) > FILE_BYTES or len(self._listed) >= 100:
+            self._file, self._tables, self._listed = self._file + 1, [], []
+        self._tables.append(pa.table({name: _as_arrow(x) for name, x in columns.items()}))
+        self._listed.append(self._listing(count))
+        self.episodes, self.frames = self.episodes + 1, self.frames + count
+        self._write_all()
+        self._begin()
+
+    def close(self) -> None:
+        """Drop the episode in progress."""
+        for video in self._videos.values():
+            video.discard()
+        self._begin()
+
+    def _begin(self) -> None:
+        self._videos: dict[str, _VideoFile] = {}
+        self._rows: dict[str, list[np.ndarray]] = defaultdict(list)
+        self._moments: dict[str, _Moments] = defaultdict(_Moments)
+
+    def _video_path(self, camera: str) -> Path:
+        return self._root / metadata.V3_VIDEO.format(video_key=camera, **_place(self.episodes))
+
+    def _listing(self, count: int) -> dict[str, Any]:
+        row = {"episode_index": self.episodes, "tasks": [self._task], "length": count}
+        row |= _place(self._file, "data/")
+        row |= {"dataset_from_index": self.frames, "dataset_to_index": self.frames + count}
+        for camera in self._videos:
+            row |= _place(self.episodes, f"videos/{camera}/")
+            row[f"videos/{camera}/from_timestamp"] = 0.0
+            row[f"videos/{camera}/to_timestamp"] = count / self._fps
+        for name, moments in self._moments.items():
+            row |= {f"stats/{name}/{key}": value for key, value in moments.figures().items()}
+        return row | _place(self._file, "meta/episodes/")
+
+    def _write_all(self) -> None:
+        data = metadata.V3_DATA.format(**_place(self._file))
+        self._put(data, pa.concat_tables(self._tables))
+        self._put(data.replace("data", "meta/episodes", 1), pa.Table.from_pylist(self._listed))
+        if self.episodes == 1:
+            tasks = pa.table({"task_index": [0], "task": [self._task]})
+            self._put(
+                "meta/tasks.parquet",
+                tasks.replace_schema_metadata({"pandas": json.dumps(_TASK_INDEX)}),
+            )
+            self._put(
+                metadata.RECORDING, {"format_version": metadata.RECORDING_VERSION, **self._origin}
+            )
+        self._put("meta/stats.json", {name: each.figures() for name, each in self._totals.items()})
+        info = {
+            "codebase_version": "v3.0",
+            "robot_type": None,
+            "total_episodes": self.episodes,
+            "total_frames": self.frames,
+            "total_tasks": 1,
+            "chunks_size": CHUNK_FILES,
+            "data_files_size_in_mb": 100,
+            "video_files_size_in_mb": 200,
+            "fps": self._fps,
+            "splits": {"train": f"0:{self.episodes}"},
+            "data_path": metadata.V3_DATA,
+            "video_path": metadata.V3_VIDEO if self._videos else None,
+            "features": self._features,
+        }
+        self._put("meta/info.json", info)
+
+    def _put(self, name: str, content: pa.Table | Mapping[str, Any]) -> None:
+        path = self._root / name
+        draft = _draft_of(path)
+        if isinstance(content, Mapping):
+            draft.write_text(json.dumps(content, indent=2))
+        else:
+            pq.write_table(content, draft, write_page_checksum=True)
+        _publish(draft, path)
+
+
+class _VideoFile:
+    """Lossless, so that an agent sees in the dataset exactly what it sees in the environment."""
+
+    def __init__(self, path: Path, fps: float, shape: tuple[int, ...]) -> None:
+        self._path, self._draft = path, _draft_of(path)
+        self._container = av.open(f"file:{self._draft}", "w", format="mp4")
+        options = {"qp": "0", "preset": "veryfast", "g": "10"}
+        rate = Fraction(fps).limit_denominator(1001)
+        self._stream: Any = self._container.add_stream("libx264rgb", rate, options)
+        self._stream.height, self._stream.width, _ = shape
+        self._stream.pix_fmt, self._stream.thread_count = "rgb24", 1
+
+    def add(self, picture: np.ndarray) -> None:
+        frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), format="rgb24")
+        self._container.mux(self._stream.encode(frame))
+
+    def finish(self) -> None:
+        self._container.mux(self._stream.encode())
+        self._container.close()
+        _publish(self._draft, self._path)
+
+    def discard(self) -> None:
+        self._container.close()
+        self._draft.unlink(missing_ok=True)
+
+
+class _Moments:
+    """What LeRobot's statistics of one feature are computed from."""
+
+    def __init__(self) -> None:
+        self.low: Any = np.inf
+        self.high: Any = -np.inf
+        self.sums: Any = 0.0  # of 1, x and x²
+        self.frames = 0
+
+    def add(self, rows: np.ndarray, frames: int) -> None:
+        x, other = rows.astype(np.float64), _Moments()
+        other.low, other.high, other.frames = x.min(0), x.max(0), frames
+        other.sums = np.stack([np.full(x.shape[1:], len(x)), x.sum(0), (x * x).sum(0)])
+        self.merge(other)
+
+    def merge(self, other: "_Moments") -> None:
+        self.low, self.high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
+        self.sums, self.frames = self.sums + other.sums, self.frames + other.frames
+
+    def figures(self) -> dict[str, Any]:
+        mean, square = self.sums[1:] / self.sums[0]
+        std = np.sqrt(np.maximum(square - mean**2, 0))
+        figures = {"min": self.low, "max": self.high, "mean": mean, "std": std}
+        return {key: value.tolist() for key, value in figures.items()} | {"count": [self.frames]}
+
+
+def _place(number: int, prefix: str = "") -> dict[str, int]:
+    chunk, file = divmod(number, CHUNK_FILES)
+    return {f"{prefix}chunk_index": chunk, f"{prefix}file_index": file}
+
+
+def _video_feature(shape: tuple[int, ...], fps: float) -> dict[str, Any]:
+    video = {"height": shape[0], "width": shape[1], "channels": 3, "fps": fps}
+    info: dict[str, Any] = video | {"codec": "h264", "pix_fmt": "gbrp", "is_depth_map": False}
+    return {
+        "dtype": "video",
+        "shape": list(shape),
+        "names": ["height", "width", "channels"],
+        "info": {f"video.{key}": value for key, value in info.items()} | {"has_audio": False},
+    }
+
+
+def _as_arrow(values: np.ndarray) -> pa.Array:
+    """LeRobot keeps a vector of one number as a scalar."""
+    array = pa.array(values.ravel())
+    if values.shape[1:] == (1,):
+        return array
+    for size in values.shape[:0:-1]:
+        array = pa.FixedSizeListArray.from_arrays(array, size)
+    return array
+
+
+def _draft_of(path: Path) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path.with_name(f".{path.name}.partial")
+
+
+def _publish(draft: Path, path: Path) -> None:
+    with draft.open("rb") as file:
+        os.fsync(file.fileno())
+    draft.replace(path)

@@ -1,0 +1,55 @@
+"""A camera's pictures, decoded once and in order into the cache."""
+
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from rlplatform.console import progress_bar
+from rlplatform.data import cache
+from rlplatform.data.spaces import Input
+from rlplatform.data.survey import Survey
+from rlplatform.nn.prepare import as_tensor, prepare_image
+
+_BATCH_BYTES = 2**21
+
+
+class CameraFrames:
+    """Finding each episode's clip makes the checks that need no decoding."""
+
+    def __init__(self, survey: Survey, camera: str, digest_of: Callable[[Path], str]) -> None:
+        self._survey, self._camera = survey, camera
+        self.counts, sources = {}, []
+        for episode, clip in survey.clips(camera):
+            self.counts[episode.index] = clip.count
+            sources.append([episode.index, clip.place, *map(digest_of, clip.files)])
+        self.fingerprint = cache.digest(sources)
+
+    def entry(
+        self, image: Input, sides: tuple[int, ...], kept: Mapping[int, np.ndarray]
+    ) -> cache.Entry:
+        """[rows, C, *sides] of uint8. `kept` has each episode's ascending frame numbers."""
+        rows = [(index, cache.digest(frames.tolist())) for index, frames in kept.items()]
+        key = {"camera": self._camera, "source": self.fingerprint, "rows": cache.digest(rows)}
+        shape = (sum(map(len, kept.values())), image.picture_shape[0], *sides)
+
+        def fill(append: cache.Append) -> None:
+            size = max(1, _BATCH_BYTES // int(np.prod(image.shape)))
+            pictures = self._pictures(kept)
+            with progress_bar(None, f"Decoding {self._camera}", "frame", shape[0]) as bar:
+                while batch := list(islice(pictures, size)):
+                    x = prepare_image(as_tensor(np.stack(batch)), image, sides)
+                    append("frames", x.numpy())
+                    bar.update(len(batch))
+            self._survey.refuse_faults([self._camera])
+
+        return cache.Entry(key | {"crop": image.crop}, {"frames": (shape, "uint8")}, fill)
+
+    def _pictures(self, kept: Mapping[int, np.ndarray]) -> Iterator[np.ndarray]:
+        """It goes on past a damaged episode, so that one refusal can name them all."""
+        for episode, clip in self._survey.clips(self._camera):
+            if episode.index in kept:
+                uses = np.bincount(kept[episode.index], minlength=clip.count)
+                for frame, picture in enumerate(self._survey.pictures(episode, clip, self._camera)):
+                    yield from [picture] * uses[frame]

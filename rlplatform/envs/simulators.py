@@ -1,0 +1,98 @@
+"""The simulators that come as extras: loading them, and drawing them with no display."""
+
+import importlib
+import os
+import subprocess
+import sys
+import warnings
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+import gymnasium as gym
+
+from rlplatform.errors import InputError
+
+# The extra's name: the modules that it brings. Importing the last one registers its tasks.
+EXTRAS = {"mujoco": ["mujoco"], "dmcontrol": ["dm_control", "shimmy"], "pusht": ["gym_pusht"]}
+_PROBE = "import mujoco; c = mujoco.GLContext(8, 8); c.make_current(); c.free()"
+NO_OPENGL = "MuJoCo draws with EGL or OSMesa: on Debian and Ubuntu, `apt install libosmesa6`."
+
+
+def extra_for(env_id: str) -> str | None:
+    name = env_id.rpartition(":")[2]
+    by_prefix = {"dm_control": "dmcontrol", "gym_pusht": "pusht"}.get(name.partition("/")[0])
+    if by_prefix or name == "PushT-v0":
+        return by_prefix or "pusht"
+    specs = (spec for spec in gym.registry.values() if name in (spec.id, spec.name))
+    builtin = any(str(spec.entry_point).startswith("gymnasium.envs.mujoco") for spec in specs)
+    return "mujoco" if builtin else None
+
+
+def load(env_id: str) -> None:
+    """Make ready whatever `env_id` needs before it is looked up or built."""
+    _quieten_pygame()
+    if not (extra := extra_for(env_id)):
+        return
+    if missing := [module for module in EXTRAS[extra] if not find_spec(module)]:
+        raise InputError(
+            f"env.id: {env_id} needs {missing[0]}, which comes with the extra `{extra}`. In "
+            f"rlplatform's folder, run: pip install '.[{extra}]'"
+        )
+    if extra != "pusht" and _headless() and "MUJOCO_GL" not in os.environ:
+        os.environ["MUJOCO_GL"] = _working_backend()  # Ray's workers inherit it.
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            importlib.import_module(EXTRAS[extra][-1])
+    except (ImportError, OSError, AttributeError, RuntimeError) as error:
+        hint = " Check MUJOCO_GL. " + NO_OPENGL if extra != "pusht" else ""
+        raise InputError(f"env.id: the extra `{extra}` does not load: {error}.{hint}") from None
+
+
+def picture_arguments(env_id: str, height: int, width: int) -> dict[str, Any]:
+    """What makes a simulator draw at the size that is wanted, which is faster than resizing."""
+    by_extra: dict[str, dict[str, Any]] = {
+        "mujoco": {"height": height, "width": width},
+        "dmcontrol": {"render_kwargs": {"height": height, "width": width, "camera_id": 0}},
+    }
+    return by_extra.get(extra_for(env_id) or "", {})
+
+
+class OwnContext(gym.Wrapper[Any, Any, Any, Any]):
+    """Gymnasium's MuJoCo draws in whichever OpenGL context is current, which may be another's."""
+
+    def render(self) -> Any:
+        self._make_current()
+        return self.env.render()
+
+    def close(self) -> None:
+        self._make_current()
+        super().close()
+
+    def _make_current(self) -> None:
+        viewer = getattr(getattr(self.unwrapped, "mujoco_renderer", None), "viewer", None)
+        if viewer is not None:
+            viewer.make_context_current()
+
+
+@cache
+def _working_backend() -> str:
+    """Tried in another process, since a broken one can crash or fix the choice for good."""
+    for backend in ("egl", "osmesa"):
+        environment = os.environ | {"MUJOCO_GL": backend}
+        probe = subprocess.run([sys.executable, "-c", _PROBE], env=environment, capture_output=True)
+        if probe.returncode == 0:
+            return backend
+    return "disable"
+
+
+def _headless() -> bool:
+    return sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys()
+
+
+def _quieten_pygame() -> None:
+    """With no desktop, it prints an error for each sound and display system that it tries."""
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    if _headless():
+        os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")

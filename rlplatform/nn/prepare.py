@@ -1,0 +1,69 @@
+"""From raw observations to a model's inputs. Datasets and environments both come through here."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from einops import rearrange
+from torch import Tensor
+from torch.nn import functional as F
+
+from rlplatform.data.spaces import Input, Spaces
+from rlplatform.errors import InputError
+
+# "state": [B, S] of float32, if there is any; "image0", "image1", ...: [B, C, h, w] of uint8.
+Prepared = dict[str, Tensor]
+
+
+def prepared_shapes(spaces: Spaces, image_size: int | None) -> dict[str, tuple[int, ...]]:
+    """The shapes of a prepared observation. `image_size` limits the longer side of an image."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    states = [each for each in spaces.inputs if each.kind != "image"]
+    if states:
+        widths = (
+            e.high - e.low + 1 if e.kind == "category" else math.prod(e.shape) for e in states
+        )
+        shapes["state"] = (int(sum(widths)),)
+    for index, image in enumerate(each for each in spaces.inputs if each.kind == "image"):
+        channels = image.picture_shape[0]
+        whole = image.crop[2:] if image.crop else image.picture_shape[1:]
+        scale = min(1.0, (image_size or math.inf) / max(whole))
+        sides = image.size or [max(min(side, 8), round(side * scale)) for side in whole]
+        shapes[f"image{index}"] = (channels, *sides)
+    return shapes
+
+
+def as_tensor(value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    array = np.asarray(value)
+    kept = array.dtype == np.uint8  # The rest end up as float32, which every device has.
+    return torch.from_numpy(np.array(array, dtype=np.uint8 if kept else np.float32, order="C"))
+
+
+def prepare_state(x: Tensor, state: Input) -> Tensor:
+    """[B, ...] to its part of the state vector. A category becomes one-hot."""
+    if state.kind == "category":
+        x = x[:, None] == torch.arange(state.low, state.high + 1, device=x.device)
+    return x.reshape(x.shape[0], -1).float()
+
+
+def prepare_image(x: Tensor, image: Input, sides: tuple[int, ...]) -> Tensor:
+    """[B, ...] to [B, C, *sides] of uint8."""
+    channels = " ".join(axis for axis in "kc" if axis in image.axes)
+    x = rearrange(x, f"b {image.axes} -> b ({channels}) h w")
+    if image.crop:
+        top, left, height, width = image.crop
+        x = x[..., top : top + height, left : left + width]
+    if x.dtype == torch.uint8 and (image.low, image.high) == (0, 255) and x.shape[2:] == sides:
+        return x.contiguous()
+    if image.high == 255 and x.is_floating_point() and x.max() <= 1 and x.frac().any():
+        raise InputError(
+            f"The image {image.name} has values between 0 and 1, but its space runs to 255, so it "
+            "would be black. Give it as uint8, or declare the space as 0 to 1."
+        )
+    x = (x.float() - image.low) * (255 / (image.high - image.low))
+    if x.shape[2:] != sides:
+        x = F.interpolate(x, sides, mode="bilinear", antialias=True)
+    return x.round().clamp(0, 255).to(torch.uint8).contiguous()

@@ -1,0 +1,53 @@
+import os
+
+import numpy as np
+import pytest
+
+from rlplatform import InputError
+from rlplatform.envs import simulators
+from rlplatform.envs.config import EnvConfig
+from rlplatform.envs.factory import EnvFactory
+
+IDS = {
+    "mujoco": "Hopper-v5",
+    "dmcontrol": "dm_control/cartpole-swingup-v0",
+    "pusht": "gym_pusht/PushT-v0",
+}
+
+
+def factory(id, **settings):
+    return EnvFactory.resolve(EnvConfig(id=id, **settings))
+
+
+@pytest.mark.parametrize(("extra", "rate"), [("mujoco", 125), ("dmcontrol", 100), ("pusht", 10)])
+def test_each_simulator_draws_its_own_pictures_with_no_display(extra, rate, caplog):
+    made = factory(IDS[extra], camera=[32, 48])
+    if extra != "pusht" and os.environ.get("MUJOCO_GL") == "disable":
+        pytest.skip("neither EGL nor OSMesa is installed")
+    assert made.check().rates[0] == pytest.approx(rate)
+    assert not [record for record in caplog.records if record.name.startswith("rlplatform")]
+    one, other = made.make(), made.make()
+    first = one.reset(seed=0)[0]["pixels"]
+    other.reset(seed=1)
+    other.close()
+    assert (first.shape, first.dtype, first.std() > 5) == ((32, 48, 3), np.uint8, True)
+    assert np.array_equal(one.reset(seed=0)[0]["pixels"], first)
+    one.close()
+
+
+@pytest.mark.parametrize("extra", IDS)
+def test_a_missing_simulator_names_its_extra(extra, monkeypatch):
+    monkeypatch.setattr(simulators, "find_spec", lambda name: None)
+    with pytest.raises(InputError, match=rf"pip install '\.\[{extra}\]'"):
+        factory(IDS[extra])
+
+
+def test_any_environment_that_renders_can_add_its_picture():
+    def names(id, **settings):
+        return [each.name for each in factory(id, camera=16, **settings).check().spaces.inputs]
+
+    assert names("Pendulum-v1") == ["pixels", "state"]
+    assert names("Pendulum-v1", camera_only=True) == ["pixels"]
+    assert names("examples.reach:Reach-v0") == ["goal", "pixels", "position", "velocity"]
+    with pytest.raises(InputError, match=r"env\.camera needs pictures"):
+        names("tests.envs.samples:Counter")
