@@ -10,7 +10,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
+import time
 
 import gymnasium as gym
 
@@ -19,6 +19,7 @@ from rlplatform.config.request import resolve
 
 TASKS = {
     "pendulum": "tdmpc-pendulum",
+    "offline": "fowm-pendulum",
     "reach": "examples/reach.yaml",
     "pixels": "examples/reach_pixels.yaml",
 }
@@ -54,7 +55,7 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2, 3, 4])
     arguments = parser.parse_args()
-    baselines = reach_baselines(arguments.task) if arguments.task != "pendulum" else None
+    baselines = reach_baselines(arguments.task) if arguments.task in ("reach", "pixels") else None
     if baselines:
         print("random {:.2f}, scripted {:.2f}".format(*baselines))
 
@@ -62,13 +63,14 @@ def main() -> None:
     for seed in arguments.seeds:
         with tempfile.TemporaryDirectory() as storage:
             settings = [f"seed={seed}", f"storage={storage}", *arguments.overrides]
+            began = time.monotonic()
             run = command("run", TASKS[arguments.task], *settings)
+            seconds = time.monotonic() - began
             fresh = command("eval", run["run"], "--episodes", "100")
-            last_row = Path(run["run"], "metrics.jsonl").read_text().splitlines()[-1]
         returns.append(fresh["metrics"]["eval/return"])
         line = (
             f"seed {seed}: return {returns[-1]:.2f} from step {fresh['step']} of {run['step']}, "
-            f"trained in {json.loads(last_row)['seconds']:.0f} s"
+            f"whose command took {seconds:.0f} s"
         )
         if baselines:
             closed = (returns[-1] - baselines[0]) / (baselines[1] - baselines[0])
