@@ -94,7 +94,8 @@ def record(
         traits = factory.describe(env)
         spaces = traits.spaces
         if actor.policy:
-            actor.policy.spaces = adopt(actor.policy.spaces, spaces, factory.id)
+            timing = traits.rates, config.action_repeat
+            actor.policy.spaces = adopt(actor.policy.spaces, spaces, factory.id, *timing)
         if not traits.rates:
             log.warning("%s gives no rate, so the dataset says 30 fps. env.fps sets it.", config.id)
         origin = {
@@ -106,6 +107,11 @@ def record(
             ),
             "action_low": spaces.action_low,
             "action_high": spaces.action_high,
+            "categories": {
+                _column_names(spaces)[each.name]: [each.low, each.high]
+                for each in spaces.inputs
+                if each.kind == "category"
+            },
         }
         writer = Writer(out, round((*traits.rates, 30)[0], 6), task or factory.id, origin)
         on_exit.callback(writer.close)

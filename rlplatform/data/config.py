@@ -110,11 +110,14 @@ class DatasetConfig(Section):
         {}, "For a camera: its `[height, width]` after any crop, in place of `model.image_size`."
     )
     stride: int = setting(
-        1, "Keep every nth frame. Between them, actions are averaged and rewards summed.", ge=1
+        1,
+        "Keep every nth frame. Between them, actions are averaged and rewards summed.",
+        ge=1,
+        le=10**6,
     )
     fps: float | None = setting(None, "Frames a second, if the files omit or misstate it.", gt=0)
     max_episode_steps: int | None = setting(
-        None, "The time limit of a D4RL file that has no `timeouts`.", ge=1
+        None, "The time limit of a D4RL file that has no `timeouts`.", ge=1, le=10**9
     )
     action_low: Bound = setting(
         None,

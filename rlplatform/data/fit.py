@@ -4,6 +4,7 @@ import logging
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -12,8 +13,8 @@ import numpy as np
 from rlplatform.data import survey as roles
 from rlplatform.data.config import DatasetConfig
 from rlplatform.data.dataset import Columns
-from rlplatform.data.matching import fits, match
-from rlplatform.data.spaces import Input, Spaces, image_axes, rounded
+from rlplatform.data.matching import beyond, check_pace, fits, match
+from rlplatform.data.spaces import Input, Spaces, image_axes, rounded, to_unit_range
 from rlplatform.data.survey import Survey, named
 from rlplatform.errors import InputError, brief, suggest
 
@@ -74,6 +75,7 @@ class Target:
     stored: bool  # They are a trained model's, so its inputs, crops and sizes are settled.
     rates: tuple[float, ...] = ()  # steps a second, by each of the ways that it says so
     action_repeat: int | None = None  # None without an environment
+    whole: Spaces | None = None  # the environment's own, if a stored model has less
 
 
 def fit(survey: Survey, config: DatasetConfig, target: Target | None) -> Fit:
@@ -89,8 +91,10 @@ def fit(survey: Survey, config: DatasetConfig, target: Target | None) -> Fit:
         label = survey.first(roles.SUCCESSES)
         example = f", as in dataset.reward={label}" if label else " as dataset.reward"
         misfits.append(f"It has no reward, which the agent learns from. Name its column{example}.")
+    pace = config.fps or survey.dataset.fps, config.stride
     if target and target.action_repeat:
-        misfits += _check_rate(config.fps or survey.dataset.fps, config.stride, target)
+        late = check_pace(*pace, target.name, target.rates, target.action_repeat)
+        misfits += filter(None, [late])
     if misfits or reward is None:
         listed = "".join(f"\n  {misfit}" for misfit in misfits)
         theirs = f"\n{target.name} has {target.spaces}." if target else ""
@@ -99,9 +103,11 @@ def fit(survey: Survey, config: DatasetConfig, target: Target | None) -> Fit:
             f"The dataset has {_contents(survey)}.{theirs}"
         )
     if target:
-        spaces = replace(target.spaces, inputs=inputs)
+        spaces = replace(target.spaces, inputs=inputs, pace=None if target.action_repeat else pace)
     else:
-        spaces = Spaces(inputs, (len(bounds[0]),), "float32", *bounds)
+        spaces = Spaces(
+            inputs, (len(bounds[0]),), "float32", *bounds, config.action_low is not None, pace
+        )
     terminal = _scalar(survey, config.terminal, "dataset.terminal", roles.TERMINALS)
     success = _scalar(survey, None, "", roles.SUCCESSES) or reward
     return Fit(spaces, sources, action, *bounds, reward, terminal, success)
@@ -142,11 +148,19 @@ def _observations(
                     f"dataset.observations has the key {brief(key)}, and {target.name} has "
                     f"{', '.join(names)}.{suggest(key, names)} Write it as KEY: COLUMN."
                 )
+        if target.stored and (
+            seen := [k for k in dropped for n in names if k == n or n.endswith(f".{k}")]
+        ):
+            raise InputError(
+                f"dataset.observations leaves out {seen[0]}, which the stored model sees. Put it "
+                "back, or train without init_from."
+            )
         inputs = [each for each in target.spaces.inputs if each.name not in dropped]
         taken = {source.name for sources in given.values() for source in sources}
         free = [name for name in [*survey.columns, *survey.cameras] if name not in taken]
         free = [name for name in free if name not in _NOT_SEEN and not name.startswith("next_")]
         offered = [replace(as_input(survey, n, (Source(n),)), path=(n,)) for n in free]
+        offered = [each for each in offered if not each.name.startswith("infos/")]
         others = set(survey.columns) - set(states)
         pairs = match([each for each in inputs if each.name not in given], offered, others)
         sources = given | {key: (Source(column.name),) for key, column in pairs.items()}
@@ -199,11 +213,16 @@ def _with_framing(
     inputs: Sequence[Input], sources: Mapping[str, Sources], config: DatasetConfig
 ) -> list[Input]:
     """A crop or a size may be given under a camera's name, or under its input's."""
-    images = {e.name: e.name for e in inputs if e.kind == "image"}
-    images |= {sources[name][0].name: name for name in images if name in sources}
+    keys = [each.name for each in inputs if each.kind == "image"]
+    cameras = {sources[key][0].name: key for key in keys if key in sources}
+
+    def input_of(word: str, setting: str) -> str:
+        with suppress(InputError):
+            return named(word, keys, setting)
+        return (dict(zip(keys, keys, strict=True)) | cameras)[named(word, cameras or keys, setting)]
 
     def by_input(settings: Mapping[str, T], key: str) -> dict[str, T]:
-        return {images[named(name, images, key)]: value for name, value in settings.items()}
+        return {input_of(name, key): value for name, value in settings.items()}
 
     crops, sizes = by_input(config.crop, "dataset.crop"), by_input(config.resize, "dataset.resize")
     return [
@@ -218,6 +237,10 @@ def _check_input(survey: Survey, wanted: Input, sources: Sources) -> str | None:
         if wanted.kind == offered.kind == "image":
             remedy = "Make the environment's the same or, if only the resolution differs, give "
             remedy += "both one size with dataset.resize and no crop"
+        elif wanted.kind == "image":
+            remedy = (
+                "The first is no camera, as it is not 8-bit. Store it as uint8, or do without it"
+            )
         sides = f"{shown} is {list(offered.shape)}, and {wanted.name} is {list(wanted.shape)}"
         return f"{sides}. {remedy}."
     if wanted.crop:
@@ -282,8 +305,13 @@ def _action_bounds(
                 f"each 1 or {size} numbers, with every low below its high. The data spans {span}."
             )
         bounds = np.array([np.broadcast_to(each, size) for each in given])
-        if _beyond(seen, bounds):
+        if beyond(seen, bounds):
             log.warning(f"The dataset's actions span {span}, and are clipped to the given bounds.")
+        if target and target.whole:
+            low, high = np.array([target.whole.action_low, target.whole.action_high])
+            kept = np.array([target.spaces.action_low, target.spaces.action_high])
+            shares = np.where(high > low, (to_unit_range(kept, low, high) + 1) / 2, [[0], [1]])
+            bounds = bounds[0] + shares * np.ptp(bounds, axis=0)
     elif target:
         bounds = np.array([target.spaces.action_low, target.spaces.action_high])
         both = (
@@ -293,44 +321,13 @@ def _action_bounds(
         remedy += "for the lowest and the highest action"
         width = np.ptp(bounds, axis=0)
         normalised = np.allclose([seen.min(), seen.max()], [-1, 1], atol=0.02) and width.min() > 2.1
-        if _beyond(seen, bounds):
+        if beyond(seen, bounds):
             misfits.append(f"Its actions {both}. Set {remedy}; what lies beyond is then clipped.")
         elif normalised or (np.ptp(seen, axis=0) < 0.05 * width).all():
             log.warning(f"The dataset's actions {both}. If the units differ, set {remedy}.")
     elif not config.action and declared.shape == seen.shape:
-        bounds = declared if np.abs(declared).max() < 1e30 and not _beyond(seen, declared) else seen
+        bounds = declared if np.abs(declared).max() < 1e30 and not beyond(seen, declared) else seen
     return tuple(bounds[0].tolist()), tuple(bounds[1].tolist())
-
-
-def _beyond(seen: np.ndarray, bounds: np.ndarray) -> bool:
-    return bool((np.abs(seen - seen.clip(*bounds)) > 1e-3 * np.ptp(bounds, axis=0) + 1e-6).any())
-
-
-def _check_rate(fps: float | None, stride: int, target: Target) -> list[str]:
-    """A kept frame must last as long as a decision. With no rates, a frame is taken as a step."""
-    repeat = target.action_repeat or 1
-    if not (fps and target.rates):
-        if stride == repeat:
-            return []
-        return [
-            f"dataset.stride is {stride} and env.action_repeat is {repeat}, so a kept frame and a "
-            "decision differ in length. Make them equal or, if a frame is not one step, give "
-            "dataset.fps and env.fps."
-        ]
-    if any(math.isclose(fps / stride, rate / repeat, rel_tol=0.02) for rate in target.rates):
-        return []
-    rate, remedy = target.rates[0], "Change dataset.stride or env.action_repeat until they agree"
-    if (wanted := round(fps * repeat / rate)) and math.isclose(
-        wanted * rate, fps * repeat, rel_tol=0.02
-    ):
-        remedy = f"Set dataset.stride={wanted}"
-    elif math.isclose((wanted := round(rate * stride / fps)) * fps, rate * stride, rel_tol=0.02):
-        remedy = f"Set env.action_repeat={wanted}"
-    return [
-        f"At {fps:g} fps with dataset.stride={stride}, it has {fps / stride:.4g} decisions a "
-        f"second. At {rate:g} steps a second with env.action_repeat={repeat}, {target.name} has "
-        f"{rate / repeat:.4g}. {remedy}, or correct a rate with dataset.fps or env.fps."
-    ]
 
 
 def _sources(survey: Survey, texts: Iterable[str], key: str) -> Sources:

@@ -8,24 +8,27 @@ from dataclasses import replace
 
 import numpy as np
 
-from rlplatform.data.spaces import Input, Spaces
+from rlplatform.data.spaces import Input, Spaces, rounded
 from rlplatform.errors import InputError
 
 log = logging.getLogger(__name__)
-_WHOLE = {"observation": "state", "observations": "state"}  # names for an unnamed observation
+_WHOLE = {"observations", "observation.state", "state"}  # names for an unnamed observation
 
 
 def match(
     wanted: Sequence[Input], offered: Sequence[Input], by_name_only: Collection[str] = ()
 ) -> dict[str, Input]:
     """By name, then by size, then by being the last of their kind. It never guesses among two."""
+    several_cameras = sum(each.kind == "image" for each in offered) > 1
 
     def likeness(ours: Input, theirs: Input) -> int:
         if (ours.kind == "image") != (theirs.kind == "image"):
             return 0
         if shared := _shared_ending(ours, theirs):
             return 2 + shared
-        return 0 if theirs.name in by_name_only else 1 + (_size(ours) == _size(theirs))
+        if theirs.name in by_name_only or (ours.kind == "image" and several_cameras):
+            return 0
+        return 1 + (_size(ours) == _size(theirs))
 
     scores = np.array([[likeness(a, b) for b in offered] for a in wanted], int)
     scores = scores.reshape(len(wanted), len(offered))
@@ -47,33 +50,87 @@ def fits(wanted: Input, offered: Input) -> bool:
     return c == channels and bool(rescaled or (h, w) == (height, width))
 
 
-def adopt(stored: Spaces, env: Spaces, env_id: str, full_range: bool = False) -> Spaces:
-    """How a stored model sees and acts in an environment, with its own crops and sizes.
-
-    It keeps its range of actions, unless `full_range` says that it stands for the environment's.
-    """
+def adopt(stored: Spaces, env: Spaces, env_id: str, rates: Sequence[float], repeat: int) -> Spaces:
+    """How a stored model sees and acts in an environment, with its own crops and sizes."""
     pairs = match(stored.inputs, env.inputs)
     fitting = stored.action_size == env.action_size and all(
-        each.name in pairs and fits(each, pairs[each.name]) and each.kind == pairs[each.name].kind
+        each.name in pairs
+        and fits(each, pairs[each.name])
+        and _width(each) == _width(pairs[each.name])
         for each in stored.inputs
     )
-    if fitting and not full_range:
-        low, high = np.array([env.action_low, env.action_high])
-        ours = np.array([stored.action_low, stored.action_high])
-        fitting = bool((np.abs(ours - ours.clip(low, high)) <= 1e-3 * (high - low)).all())
-    if not fitting:
+    theirs = np.array([env.action_low, env.action_high])
+    ours = np.array([stored.action_low, stored.action_high])
+    if not fitting or (not stored.relative and beyond(ours, theirs)):
         raise InputError(
             f"The stored model was trained on {stored}. But {env_id} has {env}. Use the "
             "environment and `env` settings that it was trained with, or wrap this one to match."
         )
+    if stored.pace and (misfit := check_pace(*stored.pace, env_id, rates, repeat, settled=True)):
+        raise InputError(f"The stored model's dataset does not fit {env_id}. {misfit}")
     inputs = tuple(replace(pairs[e.name], crop=e.crop, size=e.size) for e in stored.inputs)
+    if renamed := [f"{each.name} as {name}" for name, each in pairs.items() if each.name != name]:
+        log.info("The stored model sees %s.", ", ".join(renamed))
     if unused := {each.name for each in env.inputs} - {each.name for each in inputs}:
         log.info("The stored model does not see %s.", ", ".join(sorted(unused)))
-    if full_range or np.allclose(ours, [low, high], rtol=1e-6, atol=0):
+    if np.allclose(ours, theirs, rtol=1e-6, atol=0):
         return replace(env, inputs=inputs)
-    log.warning("The model keeps the range of actions that it was trained with: %s.", stored)
-    bounds = [tuple(each) for each in ours.clip(low, high).tolist()]
-    return replace(env, inputs=inputs, action_low=bounds[0], action_high=bounds[1])
+    trained, whole = (f"{rounded(low)} to {rounded(high)}" for low, high in (ours, theirs))
+    if stored.relative:
+        log.warning(f"The stored model's actions of {trained} are sent to {env_id} as {whole}.")
+        return replace(env, inputs=inputs)
+    log.warning(
+        f"The stored model acts from {trained} only, and {env_id} allows {whole}. For all of that, "
+        "pretrain with those as dataset.action_low and dataset.action_high."
+    )
+    low, high = map(tuple, ours.clip(*theirs).tolist())
+    return replace(env, inputs=inputs, action_low=low, action_high=high)
+
+
+def beyond(seen: np.ndarray, bounds: np.ndarray) -> bool:
+    """Whether lows and highs [2, A] reach outside others by more than rounding."""
+    return bool((np.abs(seen - seen.clip(*bounds)) > 1e-3 * np.ptp(bounds, axis=0) + 1e-6).any())
+
+
+def check_pace(
+    fps: float | None,
+    stride: int,
+    env_id: str,
+    rates: Sequence[float],
+    repeat: int,
+    settled: bool = False,
+) -> str | None:
+    """A kept frame must last as long as a decision. A `settled` stride can no longer change."""
+    if not (fps and rates):  # A frame is then taken to be one step.
+        if stride == repeat:
+            return None
+        remedy = f"env.action_repeat={stride}" if settled else f"dataset.stride={repeat}"
+        return (
+            f"dataset.stride is {stride} and env.action_repeat is {repeat}, so a kept frame and a "
+            f"decision differ in length. Set {remedy} or, if a frame is not one step, give "
+            "dataset.fps and env.fps."
+        )
+
+    def agree(rate: float, stride: int, repeat: int) -> bool:
+        return math.isclose(fps * repeat, rate * stride, rel_tol=0.02)
+
+    if any(agree(rate, stride, repeat) for rate in rates):
+        return None
+    rate, remedy = rates[0], "Change dataset.stride or env.action_repeat until they agree"
+    if not settled and agree(rate, wanted := round(fps * repeat / rate), repeat):
+        remedy = f"Set dataset.stride={wanted}"
+    elif agree(rate, stride, wanted := round(rate * stride / fps)):
+        remedy = f"Set env.action_repeat={wanted}"
+    return (
+        f"At {fps:g} fps with dataset.stride={stride}, it has {fps / stride:.4g} decisions a "
+        f"second. At {rate:g} steps a second with env.action_repeat={repeat}, {env_id} has "
+        f"{rate / repeat:.4g}. {remedy}, or correct a rate with dataset.fps or env.fps."
+    )
+
+
+def _width(each: Input) -> float | None:
+    """Of a category, once it is one-hot."""
+    return each.high - each.low if each.kind == "category" else None
 
 
 def _size(each: Input) -> tuple[int, ...]:
@@ -82,8 +139,8 @@ def _size(each: Input) -> tuple[int, ...]:
 
 def _shared_ending(one: Input, other: Input) -> int:
     """How many parts their names end in alike. Equal names beat any ending."""
-    if one.name == other.name:
+    names = {one.name, other.name}
+    if len(names) == 1 or (not (one.path and other.path) and names - {"observation"} <= _WHOLE):
         return 1000
-    parts = (re.split("[./]", _WHOLE.get(each.name, each.name))[::-1] for each in (one, other))
-    alike = [a == b for a, b in zip(*parts, strict=False)]
+    alike = [a == b for a, b in zip(*(re.split("[./]", n)[::-1] for n in names), strict=False)]
     return [*alike, False].index(False)

@@ -56,6 +56,9 @@ class Spaces:
     action_dtype: str
     action_low: tuple[float, ...]  # flattened
     action_high: tuple[float, ...]
+    # For a model that was trained on a dataset alone:
+    relative: bool = False  # Its bounds stand for those of whichever environment it is put in.
+    pace: tuple[float | None, int] | None = None  # the dataset's fps, and its stride
 
     @property
     def action_size(self) -> int:

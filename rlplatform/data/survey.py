@@ -117,7 +117,8 @@ class Survey:
         lines[10:] = [f"And {len(lines) - 10} more."] * (len(lines) > 10)
         bad = {index for fault in faults for index in fault.episodes}
         remedy = "Mend the files"
-        if all(fault.column for fault in faults):
+        optional = (*self.dataset.cameras, "observation")
+        if all((fault.column or "").startswith(optional) for fault in faults):
             remedy += ", or do without that column or camera through dataset.observations"
         if bad and any(episode.index not in bad for episode in self.episodes):
             exclude = ",".join(filter(None, [self._config.exclude, as_ranges(bad)]))
@@ -183,6 +184,12 @@ class Survey:
 
     def _false_claims(self) -> Iterator[Problem]:
         found = self.columns | self.cameras
+        times, fps = self.columns.get("timestamp"), self.dataset.fps
+        steps = max(episode.frames for episode in self.episodes) - 1
+        seconds = float(times.high.max() - times.low.min()) if times else 0
+        if fps and steps > 4 and seconds > 0 and not 0.8 < steps / seconds / fps < 1.25:
+            cause = f"gives {fps:g} fps, and the timestamps about {steps / seconds:.3g}"
+            yield Problem(self.dataset.metadata, f"{cause}. dataset.fps corrects it")
         for name, (shape, dtype) in self.dataset.declared.items():
             if name not in found:
                 continue

@@ -218,6 +218,8 @@ def _rows(
     actions = np.add.reduceat(actions, starts) / np.diff(outline.steps)[:, None]
     rewards = columns[found.reward].ravel()[:stop].astype(np.float64)
     rewards = np.add.reduceat(config.reward_scale * rewards + config.reward_shift, starts)
+    if not np.abs(rewards + reward_shift).max() < 1e30:
+        raise InputError("The dataset has a reward above 1e30. Lower dataset.reward_scale.")
     rows = as_rows(
         Episode(
             {"state": np.concatenate(states, 1)} if states else {},

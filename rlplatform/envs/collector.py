@@ -64,6 +64,7 @@ class Collector:
 
     def play(self, seeds: Sequence[int], mode: Mode, film: bool = False) -> list[Outcome]:
         """Play one episode for each seed, side by side. With `film`, record the first."""
+        assert len(seeds) == 1 or not self._only
         role = "evaluation" if mode == "evaluate" else "collection"
         envs = [self._env(f"{role} {i}", render=film and i == 0) for i in range(len(seeds))]
         # Seeding the global generators too makes an environment that uses them repeatable.

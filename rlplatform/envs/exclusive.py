@@ -1,13 +1,16 @@
 """The one instance of an environment that is a physical robot."""
 
 import logging
+import os
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 from filelock import FileLock, Timeout
 
-from rlplatform.data.cache import cache_root, digest
+from rlplatform.data.cache import digest
 from rlplatform.envs.factory import EnvFactory
 from rlplatform.errors import InputError
 from rlplatform.seeding import seeded
@@ -23,7 +26,8 @@ class Exclusive(gym.Wrapper[Any, Any, Any, Any]):
 
     def __init__(self, factory: EnvFactory, render: bool) -> None:
         config = factory.config
-        self._lock = FileLock(cache_root() / "robots" / digest([factory.spec.id, config.kwargs]))
+        name = f"rlplatform-{os.getuid()}-{digest([factory.spec.id, config.kwargs])}.lock"
+        self._lock = FileLock(Path(tempfile.gettempdir(), name))
         try:
             self._lock.acquire(timeout=0)
         except Timeout:

@@ -15,11 +15,16 @@ EVALUATION_BATCH = 10  # episodes that one collector plays side by side
 
 class Pool:
     def __init__(
-        self, collectors: Sequence[Worker], context: Context, film: bool, period: float | None
+        self,
+        collectors: Sequence[Worker],
+        context: Context,
+        film: bool,
+        exclusive: bool,
+        period: float | None,
     ) -> None:
         """`period` is the seconds that a decision may take, where time does not wait."""
         self._collectors, self._context, self._film = collectors, context, film
-        self._period = period
+        self._period, self._side_by_side = period, 1 if exclusive else EVALUATION_BATCH
 
     def collect(
         self, policy: torch.nn.Module, seeds: Sequence[int], mode: Mode, batch: int
@@ -42,7 +47,7 @@ class Pool:
 
     def evaluate(self, policy: torch.nn.Module, seeds: Sequence[int]) -> dict[str, float]:
         share = -(-len(seeds) // len(self._collectors))
-        outcomes = self.collect(policy, seeds, "evaluate", min(share, EVALUATION_BATCH))
+        outcomes = self.collect(policy, seeds, "evaluate", min(share, self._side_by_side))
         if outcomes[0].video:
             self._context.save_media("eval.mp4", outcomes[0].video)
         if outcomes[0].video_error:

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import socket
+from itertools import pairwise
 from pathlib import Path
 
 import h5py
@@ -295,3 +296,25 @@ def test_no_cut_or_missing_file_gives_a_traceback_or_a_wrong_frame(make):
                 assert str(root.absolute()) in str(error)
         path.write_bytes(whole)
     assert_aligned(prepared(root).load())
+
+
+@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+def test_rows_that_were_renumbered_without_their_videos_are_refused(version):
+    root = files.lerobot("set", version, lengths=[6, 9, 8, 7, 7])
+    if version == "v3.0":
+
+        def delete_the_second(rows):
+            del rows[6:15]
+            for row in rows[6:]:
+                row["episode_index"] -= 1
+
+        files.edit_rows(root / V3_DATA, delete_the_second)
+    else:
+        for old, new in pairwise(sorted(root.glob("data/*/*"))[1:]):
+            new.replace(old)
+    assert_refused(root, "seems to show another episode", [1, 2, 3])
+
+
+def test_a_wrong_frame_rate_is_noticed():
+    files.edit_json(files.lerobot("set", camera="png", fps=10) / "meta/info.json", fps=30)
+    assert "gives 30 fps, and the timestamps about 10" in report("set").warnings[0]

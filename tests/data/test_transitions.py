@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 from rlplatform import InputError
 from rlplatform.algorithms.tdmpc.policy import Policy
 from rlplatform.data.fit import Target
+from rlplatform.data.matching import adopt, match
 from rlplatform.data.transitions import outline
 from rlplatform.envs.spaces import describe_spaces
+from rlplatform.nn.controller import to_environment
 from tests.data import files
 from tests.data.files import CAMERA, prepared
 from tests.helpers import tdmpc_config
@@ -147,3 +149,42 @@ def test_an_override_may_name_a_camera_that_has_dots():
     overrides = {f"dataset.crop.{CAMERA}": [0, 0, 8, 8], "dataset.observations.a.b": "c"}
     dataset = tdmpc_config(**overrides).dataset
     assert (dataset.crop, dataset.observations) == ({CAMERA: (0, 0, 8, 8)}, {"a.b": ["c"]})
+
+
+def test_names_decide_before_sizes_and_alone_among_cameras():
+    def paired(wanted, offered):
+        one, other = (
+            arm(dict.fromkeys(k, v) if k else v).spaces.inputs for k, v in (wanted, offered)
+        )
+        return {name: each.name for name, each in match(one, other).items()}
+
+    assert paired((["front", "side"], PIXELS), (["a.front", "a.wrist"], PIXELS)) == {
+        "front": "a.front"
+    }
+    assert paired((["side"], PIXELS), (["a.wrist"], PIXELS)) == {"side": "a.wrist"}
+    keys = ["observation.observation", "observation.state"]
+    assert paired((["observation"], PAIR), (keys, PAIR)) == {"observation": keys[0]}
+    assert paired(([], PAIR), ([keys[1], "observation.goal"], PAIR)) == {"observation": keys[1]}
+
+
+def test_a_camera_has_one_short_name_on_both_sides(root):
+    target = arm({"pixels": spaces.Dict({"top": PIXELS})})
+    assert prepared(root, target, resize={"top": 8}).spaces.inputs[0].size == (8, 8)
+
+
+def test_a_model_with_part_of_the_range_learns_the_actions_that_it_would_send(root):
+    stored, env = prepared(root).spaces, arm({"state": PAIR, "top": PIXELS}).spaces
+    kept = adopt(stored, env, "Arm", (30,), 1)
+    assert kept.action_high == pytest.approx((0.06, 0.5))
+    target = Target("Arm", kept, True, (30,), 1, env)
+    rows = prepared(root, target, action_low=-1, action_high=1).load()
+    sent = to_environment(torch.tensor(rows["action"][:3]), kept)
+    np.testing.assert_allclose(sent, [[0, 0.5], [0.01, 0.5], [0.02, 0.5]], atol=1e-5)
+
+
+def test_a_model_keeps_its_pace_and_given_bounds_stand_for_any_environments(root):
+    stored = prepared(root, action_low=-1, action_high=1, stride=2).spaces
+    env = arm({"state": PAIR, "top": PIXELS}, spaces.Box(0, 9, (2,))).spaces
+    assert adopt(stored, env, "Arm", (15,), 1).action_high == (9, 9)
+    with pytest.raises(InputError, match=r"Set env\.action_repeat=2"):
+        adopt(stored, env, "Arm", (30,), 1)

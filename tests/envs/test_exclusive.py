@@ -1,6 +1,7 @@
 """Runs on an environment that stands for one physical robot."""
 
 import signal
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,11 @@ from rlplatform.runs.store import Store
 from tests.helpers import TINY, assert_same_run, record, rows, summary
 
 ROBOT = "tests.envs.samples:Robot"
+
+
+@pytest.fixture(autouse=True)
+def own_locks(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
 
 
 def train(kwargs=None, **overrides):
@@ -38,6 +44,7 @@ def test_one_instance_serves_checks_collection_and_evaluation():
     assert (result.status, rows(result)[-1]["phase"]) == ("finished", "online")
     assert events().count("reset") == rows(result)[-1]["total/episodes"] + 3 * 2
     assert [event.startswith("closed") for event in events()].index(True) == len(events()) - 1
+    assert "reset\nreset" not in Path("robot.log").read_text()  # One episode ends before the next.
     assert list(Path(result, "media").glob("*.mp4"))
 
 

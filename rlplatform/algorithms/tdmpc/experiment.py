@@ -280,4 +280,5 @@ def _collectors(config: TDMPCConfig, context: Context, world: World) -> Pool | N
             )
             for _ in range(config.workers)
         ]
-    return Pool(collectors, context, world.traits.renders and config.eval_video, period)
+    film = world.traits.renders and config.eval_video
+    return Pool(collectors, context, film, config.env.exclusive, period)

@@ -7,7 +7,6 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import psutil
 
 from rlplatform.algorithms.tdmpc.config import TDMPCConfig
@@ -55,13 +54,13 @@ def open_world(config: TDMPCConfig, occasion: Occasion) -> Iterator[World]:
                 traits = factory.describe(robot)
             else:
                 traits = factory.check()
-            spaces = _in_environment(config, spaces, traits.spaces)
+            timing = traits.rates, config.env.action_repeat
+            spaces = adopt(spaces, traits.spaces, factory.id, *timing) if spaces else traits.spaces
 
         if config.dataset.path and not (evaluating and factory):
             target = Target("the stored model", spaces, stored=True) if spaces else None
             if factory and traits and spaces:
-                timing = traits.rates, config.env.action_repeat
-                target = Target(factory.id, spaces, weights is not None, *timing)
+                target = Target(factory.id, spaces, weights is not None, *timing, traits.spaces)
             dataset = prepare_transitions(
                 config.dataset,
                 target,
@@ -87,19 +86,6 @@ def open_world(config: TDMPCConfig, occasion: Occasion) -> Iterator[World]:
 def observation_bytes(config: TDMPCConfig, spaces: Spaces) -> int:
     shapes = prepared_shapes(spaces, config.model.image_size)
     return sum(math.prod(shape) * (4 if key == "state" else 1) for key, shape in shapes.items())
-
-
-def _in_environment(config: TDMPCConfig, stored: Spaces | None, env: Spaces) -> Spaces:
-    if stored is None:
-        return env
-    # Bounds given with the dataset stand for the environment's, whatever their units.
-    pairs = zip(
-        (config.dataset.action_low, config.dataset.action_high),
-        (stored.action_low, stored.action_high),
-        strict=True,
-    )
-    given = all(a and len(a) in (1, len(b)) and np.allclose(a, b) for a, b in pairs)
-    return adopt(stored, env, str(config.env.id), full_range=given)
 
 
 def _refuse_another_history(config: TDMPCConfig, progress: dict[str, Any]) -> None:

@@ -39,6 +39,7 @@ class _Place:
     start: int
     stop: int
     order: np.ndarray | None  # within that range, unless it is all of it, in order
+    renamed: bool  # Its file is named after another episode than its rows are.
 
     def __len__(self) -> int:
         return self.stop - self.start if self.order is None else len(self.order)
@@ -64,8 +65,10 @@ def open_lerobot(root: Path, stack: ExitStack) -> Dataset:
     with suppress(KeyError, TypeError, ValueError):
         low, high = (list(map(float, recording[key])) for key in ("action_low", "action_high"))
         dataset.action_bounds = low, high
+        ends = dict(recording["categories"]).items()
+        dataset.categories = {name: (int(first), int(last)) for name, (first, last) in ends}
 
-    reader = _Reader(meta, dataset.cameras, stack)
+    reader = _Reader(meta, places, dataset.cameras, stack)
     for index, place in sorted(places.items()):
         read, clip = partial(reader.columns, place), partial(reader.clip, index, place)
         dataset.episodes.append(RecordedEpisode(index, len(place), (place.file,), read, clip))
@@ -110,8 +113,9 @@ def _episodes_in(
     if not count:
         raise Unreadable(file, "has no rows")
     index, frame = (_integers(table, key) for key in ("episode_index", "frame_index"))
+    renamed = False
     if named is not None and (index is None or (index == index[0]).all()):
-        if index is not None and index[0] != named:
+        if renamed := index is not None and bool(index[0] != named):
             cause = "has another episode_index than its name, which is taken as the right one"
             problems.append(Problem(file, cause, (named,)))
         index = np.full(count, named)
@@ -128,7 +132,7 @@ def _episodes_in(
             cause = "skips values of frame_index, so some rows are not one step apart"
             problems.append(Problem(file, cause, (episode,)))
         whole = (np.diff(rows) == 1).all()
-        yield episode, _Place(file, schema, start, stop, None if whole else rows - start)
+        yield episode, _Place(file, schema, start, stop, None if whole else rows - start, renamed)
 
 
 def _integers(table: pa.Table, key: str) -> np.ndarray | None:
@@ -137,6 +141,16 @@ def _integers(table: pa.Table, key: str) -> np.ndarray | None:
         return None
     whole = (values >= 0) & (values < 2**53) & (values == np.floor(values))
     return values.ravel().astype(np.int64) if whole.all() else None
+
+
+def _renumbered(meta: Metadata, places: dict[int, _Place]) -> dict[int, _Place]:
+    """The episodes that seem to have moved to another's number, as when one is deleted by hand."""
+    lengths = {index: row.get("length") for index, row in meta.episodes.items()}
+    odd = [index for index, place in places.items() if lengths.get(index, len(place)) != len(place)]
+    shifts = (shift for shift in range(-8, 9) if shift)
+    moved = max(([i for i in odd if lengths.get(i + n) == len(places[i])] for n in shifts), key=len)
+    first = min(odd) if len(moved) >= 2 and 2 * len(moved) > len(odd) else math.inf
+    return {index: place for index, place in places.items() if index >= first or place.renamed}
 
 
 def _false_claims(meta: Metadata, places: dict[int, _Place], stored: list[str]) -> list[Problem]:
@@ -167,8 +181,12 @@ def _false_claims(meta: Metadata, places: dict[int, _Place], stored: list[str]) 
 class _Reader:
     """Keeps its place in the latest files, so that reading episodes in order reads each once."""
 
-    def __init__(self, meta: Metadata, cameras: Sequence[str], stack: ExitStack) -> None:
+    def __init__(
+        self, meta: Metadata, places: dict[int, _Place], cameras: Sequence[str], stack: ExitStack
+    ) -> None:
         self._meta, self._cameras = meta, cameras
+        self._renumbered = _renumbered(meta, places)
+        self._left_behind = lru_cache(None)(self._videos_kept_old_numbers)
         self._rows = lru_cache(len(cameras) + 2)(tables.Rows)
         self._video = lru_cache(len(cameras) + 1)(index_video)
         self._spans = lru_cache(len(cameras) + 1)(self._place_spans)
@@ -255,11 +273,10 @@ class _Reader:
 
     def _video_clip(self, episode: int, place: _Place, camera: str) -> Clip:
         meta = self._meta
-        video = self._video(meta.video_file(episode, camera))
-        span = 0, len(video)
-        if meta.shared_files:
-            meta.span(episode, camera)  # It says so if there is none.
-            span = alignment.check_span(video, self._spans(video.path, camera), episode)
+        if episode in self._renumbered and self._left_behind(camera):
+            cause = "seems to show another episode: the rows were renumbered, and the videos not"
+            raise Unreadable(meta.video_file(episode, camera), cause)
+        video, span = self._find(episode, camera)
         positions, doubt = alignment.pair_rows(
             video, span, len(place), self._times(place), meta.fps
         )
@@ -270,6 +287,21 @@ class _Reader:
         decode = partial(self._decode_video, camera, video, positions)
         where = f"{positions[0]}-{positions[-1]}"
         return Clip((video.path,), len(place), decode, video.codec, where, tuple(doubts))
+
+    def _find(self, episode: int, camera: str) -> tuple[Video, alignment.Span]:
+        video = self._video(self._meta.video_file(episode, camera))
+        if not self._meta.shared_files:
+            return video, (0, len(video))
+        self._meta.span(episode, camera)  # It says so if there is none.
+        return video, alignment.check_span(video, self._spans(video.path, camera), episode)
+
+    def _videos_kept_old_numbers(self, camera: str) -> bool:
+        for episode, place in self._renumbered.items():
+            with suppress(Unreadable):
+                first, stop = self._find(episode, camera)[1]
+                if stop - first != len(place):
+                    return True
+        return False
 
     def _decode_video(
         self, camera: str, video: Video, positions: np.ndarray
