@@ -4,6 +4,7 @@ An entry is a folder named by a hash of all that it was made from. It is built u
 another name, so one that exists is whole.
 """
 
+import ctypes
 import hashlib
 import json
 import logging
@@ -12,6 +13,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -109,7 +111,7 @@ class Entry:
     def _write(self, folder: Path) -> None:
         """With plain writes: through a map, a full disk would be a crash and not an error."""
         folder.mkdir()
-        written = dict.fromkeys(self.layout, 0)
+        written, appends = dict.fromkeys(self.layout, 0), count(1)
         with ExitStack() as stack:
             files: dict[str, BinaryIO] = {}
             for name, (shape, kind) in self.layout.items():
@@ -121,6 +123,8 @@ class Entry:
                 assert rows.shape[1:] == self.layout[name][0][1:]
                 files[name].write(np.ascontiguousarray(rows, self.layout[name][1]).data)
                 written[name] += len(rows)
+                if next(appends) % 64 == 0:
+                    _return_freed_memory()
 
             self._fill(append)
             assert written == {name: shape[0] for name, (shape, _) in self.layout.items()}
@@ -160,6 +164,12 @@ def require_space(entries: list[Entry]) -> None:
             f"has {free / 1e9:.2f} GB free. {_ELSEWHERE} Smaller pictures (model.image_size), "
             "dataset.stride and dataset.episodes need less."
         )
+
+
+def _return_freed_memory() -> None:
+    """glibc's heap fragments under frame-sized buffers, and would grow with the dataset."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 _ELSEWHERE = "Free some space there, or set RLPLATFORM_CACHE to another folder."

@@ -7,6 +7,7 @@ from typing import Any
 
 import av
 import numpy as np
+from av.video.reformatter import VideoReformatter
 
 from rlplatform.data.dataset import Unreadable
 from rlplatform.data.formats.files import DEPTH, MOST_PIXELS, reading
@@ -64,6 +65,7 @@ class Decoder:
         self._frames: Iterator[Any] = iter(())
         self._frame: Any = None
         self._position = -1  # of `_frame`
+        self._converter = VideoReformatter()  # A frame would set one up for itself, each time.
 
     def picture(self, video: Video, position: int) -> np.ndarray:
         """RGB, as [h, w, 3] of uint8."""
@@ -77,7 +79,7 @@ class Decoder:
                     self._start(video, 0)  # Some containers' seeks land late.
                     if not self._reach(video, position):
                         raise Unreadable(video.path, f"is damaged: frame {position} is lost")
-                return self._frame.to_ndarray(format="rgb24")
+                return self._converter.reformat(self._frame, format="rgb24").to_ndarray()
         except Unreadable:
             self.close()
             raise
