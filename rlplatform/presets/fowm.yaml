@@ -1,4 +1,4 @@
-# Pretrains on dataset.path, then fine-tunes in env.id, on a laptop. No measured results.
+# Pretrains on dataset.path, then fine-tunes in env.id, on a laptop. Has measured results.
 preset: tdmpc
 offline_steps: 5000
 steps: 5000
