@@ -7,6 +7,7 @@ from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from rlplatform.algorithms.classifier.config import ClassifierConfig
 from rlplatform.algorithms.tdmpc.config import TDMPCConfig
 from rlplatform.config import presets
 from rlplatform.config.base import Config, leaves, on_resume
@@ -41,10 +42,11 @@ def table(fields: dict[str, FieldInfo]) -> str:
 
 def page() -> str:
     common = dict(leaves(Config))
-    tdmpc = {key: field for key, field in leaves(TDMPCConfig) if key not in common}
     listing = "".join(f"| `{name}` | {presets.summary(name)} |\n" for name in presets.names())
     parts = [HEADER, "## Presets\n", f"| Name | For |\n|---|---|\n{listing}"]
-    parts += ["## Every experiment\n", table(common), "## TD-MPC\n", table(tdmpc)]
+    parts += ["## Every experiment\n", table(common)]
+    for title, model in (("TD-MPC", TDMPCConfig), ("Classifier", ClassifierConfig)):
+        parts += [f"## {title}\n", table({k: v for k, v in leaves(model) if k not in common})]
     return "\n".join(parts)
 
 

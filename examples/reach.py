@@ -15,7 +15,8 @@ class Reach(gym.Env):
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
 
-    def __init__(self, radius=0.1, inertia=0.7, render_mode=None):
+    def __init__(self, radius=0.1, inertia=0.7, terminate=True, render_mode=None):
+        self.terminate = terminate
         self.radius, self.inertia, self.render_mode = radius, inertia, render_mode
         self.action_space = spaces.Box(LOW, HIGH)  # Two forces, in different units.
         self.observation_space = spaces.Dict(
@@ -34,7 +35,7 @@ class Reach(gym.Env):
         self.position = np.clip(self.position + self.velocity, -1, 1)
         distance = float(np.linalg.norm(self.position - self.goal))
         reached = distance < self.radius
-        return self.observe(), -distance, reached, False, {"is_success": reached}
+        return self.observe(), -distance, reached and self.terminate, False, {"is_success": reached}
 
     def observe(self):
         state = {"position": self.position, "velocity": self.velocity, "goal": self.goal}

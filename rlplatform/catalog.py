@@ -16,6 +16,10 @@ BUILT_IN = {
         "rlplatform.algorithms.tdmpc.config:TDMPCConfig",
         "rlplatform.algorithms.tdmpc.experiment:TDMPC",
     ),
+    "classifier": (
+        "rlplatform.algorithms.classifier.config:ClassifierConfig",
+        "rlplatform.algorithms.classifier.experiment:RewardClassifier",
+    ),
 }
 
 

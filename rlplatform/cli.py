@@ -61,6 +61,14 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         )
     evaluate = add("eval", _eval, "Score the best checkpoint afresh.", "RUN: a run's folder")
     evaluate.add_argument("--episodes", type=int, metavar="N", help="how many episodes to average")
+    predict = add("predict", _predict, "Score pictures, a video or a dataset with a classifier.")
+    predict.add_argument("run", metavar="RUN", help="a run's folder")
+    predict.add_argument(
+        "inputs",
+        metavar="INPUT",
+        nargs="+",
+        help="a path; with several cameras, CAMERA=PATH for each",
+    )
     _add_data(commands)
     ls = add("ls", _ls, "List runs.")
     add("presets", _presets, "List the named configs.")
@@ -101,7 +109,7 @@ def _add(
 
 
 def _add_data(commands: Any) -> None:
-    summary = "Inspect or record a dataset."
+    summary = "Inspect, record or embed a dataset."
     data = commands.add_parser("data", help=summary, description=summary)
     add = partial(_add, data.add_subparsers(dest="verb", metavar="COMMAND", required=True))
     inspect = add(
@@ -117,15 +125,22 @@ def _add_data(commands: Any) -> None:
         "record",
         _data,
         "Save a policy's episodes as a LeRobot v3.0 dataset.",
-        "POLICY: a run's folder, or random",
+        "POLICY: a run's folder, module:function, or random",
         "OUT: a new folder",
         example="env.id=Pendulum-v1 env.camera=96",
     ).add_argument
     record("--episodes", type=int, default=10, metavar="N", help="default: 10")
     record("--noise", type=float, default=0, metavar="STD", help="added to actions in [-1, 1]")
     record("--checkpoint", choices=["best", "last"], default="best", help="default: best")
-    record("--config", help="with random: a preset or YAML to take `env` from")
+    record("--config", help="unless POLICY is a run: a preset or YAML to take `env` from")
     record("--task", metavar="TEXT", help="what the episodes show; default: env.id")
+    add(
+        "embed",
+        _data,
+        "Compute a classifier's features now, for the runs that follow.",
+        "PATH: a dataset, or a folder of pictures for each class",
+        example="model.backbone=facebook/dinov2-small",
+    ).add_argument("--config", default="classifier", help="a preset or YAML; default: classifier")
 
 
 def _overrides(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -181,6 +196,11 @@ def _dry_run(plan: "Plan", named: bool) -> Answer:
         f"# Resources: the learner runs on {device}, with {plan.config.threads} CPU thread(s). "
         f"Workers reserve {needed.cpus:g} CPU(s) and {needed.gpus:g} GPU(s)."
     )
+    if needed.ranks:
+        text = text.rpartition("\n")[0] + (
+            f"\n# Resources: {needed.ranks} rank(s) on {device}, each with {plan.config.threads} "
+            f"CPU thread(s)."
+        )
     return {"config": config, "resources": resources}, text, 0
 
 
@@ -195,6 +215,14 @@ def _eval(arguments: argparse.Namespace) -> Answer:
         result = evaluate(arguments.run, overrides)
     lines = [f"{key}: {number(value)}" for key, value in result.metrics.items()]
     return asdict(result), "\n".join([f"Best checkpoint, step {result.step}", *lines]), 0
+
+
+def _predict(arguments: argparse.Namespace) -> Answer:
+    from rlplatform.console import logging_to_console
+    from rlplatform.trained import predict
+
+    with logging_to_console():
+        return *predict(arguments.run, arguments.inputs), 0
 
 
 def _data(arguments: argparse.Namespace) -> Answer:

@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rlplatform.runs.store import Store
@@ -77,17 +77,16 @@ class Progress:
             disable=not self._interactive,
         )
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
+    def close(self) -> None:
         self._bar.close()
 
     def reach(self, step: int) -> None:
         self._bar.update(min(step, self._steps) - self._bar.n)
 
     def show(self, row: dict[str, Any]) -> None:
-        wanted = ("train/return", "train/loss", self._metric)
+        wanted = ["train/return", "train/loss", self._metric]
+        if "eval/classifier_success" in row:
+            wanted.append("eval/success")  # so that it shows when the two part ways
         shown = {key: number(row[key]) for key in wanted if key in row}
         self._latest |= shown
         brief = [key for key in self._latest if key != "train/loss"]

@@ -37,17 +37,20 @@ def inspect(arguments: argparse.Namespace, overrides: Mapping[str, Any]) -> Answ
 
 
 def record(arguments: argparse.Namespace, overrides: Mapping[str, Any]) -> Answer:
-    at_random = arguments.policy == "random"
-    if arguments.config and not at_random:
-        raise InputError("--config goes with `random`. A run brings its own settings.")
+    scripted = ":" in arguments.policy and not Path(arguments.policy).exists()
+    untrained = scripted or arguments.policy == "random"
+    if arguments.config and not untrained:
+        raise InputError(
+            "--config goes with `random` or a function. A run brings its own settings."
+        )
     if "=" in arguments.out and "/" not in arguments.out.partition("=")[0]:
         raise InputError(f"OUT is {arguments.out}. Give the new dataset's folder before settings.")
     from rlplatform import recording
 
     out, stop = Path(arguments.out).expanduser().absolute(), Stop()
     with logging_to_console():
-        if at_random:
-            actor = recording.random_actor(arguments.config, overrides)
+        if untrained:
+            actor = recording.untrained_actor(arguments.policy, arguments.config, overrides)
         else:
             actor = recording.trained_actor(arguments.policy, arguments.checkpoint, overrides)
         made = recording.record(
@@ -58,3 +61,22 @@ def record(arguments: argparse.Namespace, overrides: Mapping[str, Any]) -> Answe
         f"Their mean return is {number(made['return'])}."
     )
     return made, text, 0 if made["status"] == "finished" else 128 + (stop.signal or signal.SIGINT)
+
+
+def embed(arguments: argparse.Namespace, overrides: Mapping[str, Any]) -> Answer:
+    from rlplatform.config.request import resolve
+
+    config: Any = resolve(arguments.config, {**overrides, "dataset.path": arguments.path}).config
+    if config.experiment != "classifier" or not config.model.frozen:
+        raise InputError(
+            "Only a classifier's frozen backbone has features to compute ahead. Use such a config."
+        )
+    from rlplatform.algorithms.classifier.setup import gather_material
+    from rlplatform.data.cache import cache_root
+    from rlplatform.experiment import Occasion
+
+    with logging_to_console():
+        examples = gather_material(config, Occasion("train", None)).examples
+    frames, cameras = len(examples.label), [each.name for each in examples.cameras]
+    text = f"The features of {frames} frames, from {len(cameras)} camera(s), are in {cache_root()}."
+    return {"frames": frames, "cameras": cameras, "cache": str(cache_root())}, text, 0

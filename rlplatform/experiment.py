@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, TypeVar
 
 from rlplatform.config import base
+from rlplatform.errors import InputError
 
 if TYPE_CHECKING:
     import torch
@@ -35,10 +36,14 @@ class Latest(Metric):
 
 @dataclass(frozen=True, kw_only=True)
 class Resources:
-    """What an experiment's workers reserve in Ray, all together."""
+    """What an experiment's workers reserve in Ray, all together.
+
+    With `ranks`, the experiment itself is built and run in that many data-parallel processes.
+    """
 
     cpus: float = 0
     gpus: float = 0
+    ranks: int = 0
 
 
 class Checkpoint(Protocol):
@@ -124,6 +129,11 @@ class Experiment(ABC):
         """`check`, for the built-in experiments, which keep what it opens and finds."""
         cls.check(config)
         yield Prepared(partial(cls, config), cls.metric)
+
+    @classmethod
+    def _predict(cls, model: Any, inputs: Sequence[str]) -> tuple[dict[str, Any], str]:
+        """`rlplatform predict`, as JSON and as text."""
+        raise InputError("predict takes a classifier's run. For this one, use rlplatform.load.")
 
     @classmethod
     def resources(cls, config: Any) -> Resources:

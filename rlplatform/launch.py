@@ -120,7 +120,7 @@ def prepare(
 ) -> AbstractContextManager[Prepared]:
     """Refuse what can be seen to fail, before Ray starts and before the run's folder is touched."""
     from rlplatform.runtime.devices import choose_device
-    from rlplatform.runtime.session import refuse_job_scratch
+    from rlplatform.runtime.session import refuse_job_scratch, refuse_ranks
 
     config = plan.config
     refuse_job_scratch(config.storage)
@@ -129,6 +129,7 @@ def prepare(
         raise InputError(f"storage: {nearest} is not a folder that you can write to. Use another.")
     choose_device(config.device)
     experiment = catalog.experiment_class(config.experiment)
+    refuse_ranks(config, experiment.resources(config).ranks)
     weights = start
     if config.init_from and start is None:
         if experiment.load_weights is Experiment.load_weights:

@@ -1,25 +1,22 @@
 """The one schedule: advance, log, evaluate, checkpoint."""
 
-import logging
 import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any
 
 from rlplatform.config.base import Config, budget
-from rlplatform.console import FILE_ONLY, Progress
 from rlplatform.errors import InputError
 from rlplatform.experiment import Experiment, Latest, Metric
 from rlplatform.runs import history
-from rlplatform.runs.attempts import Attempt
+from rlplatform.runs.attempts import require_ownership
 from rlplatform.runs.checkpoint import StoredCheckpoint
 from rlplatform.runs.metrics import Means, MetricsLog, finite_or_none
 from rlplatform.runs.store import Store
 from rlplatform.runtime.local import LocalContext
 from rlplatform.seeding import derive_seed, global_generators, restore_global_generators, seeded
-
-log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -47,18 +44,20 @@ class Loop:
         config: Config,
         context: LocalContext,
         run: Store,
-        attempt: Attempt,
+        attempt: str,
         start: StoredCheckpoint | None,
-        on_save: Callable[[], None],
+        tell: Callable[..., None],
     ) -> None:
+        """`tell` calls a method of the run's `Reporter`, which may be in another process."""
         self.experiment, self.config, self.context = experiment, config, context
-        self.metric, self.attempt, self.on_save = metric, attempt, on_save
+        self.metric, self.tell = metric, tell
+        self.check_ownership = partial(require_ownership, run, attempt)
         manifest = start.manifest if start else {"position": {}, "best": None, "metrics": {}}
         self.at = Position(**manifest["position"])
         self.best: dict[str, Any] | None = manifest["best"]
         self.means = Means(self.at.unlogged)
         self.metrics = MetricsLog(run, manifest["metrics"], self.at.step)
-        self.checkpoints = history.Writer(run, attempt.id, start, config.keep_checkpoints)
+        self.checkpoints = history.Writer(run, attempt, start, config.keep_checkpoints)
         if start:
             experiment.load(start)
             restore_global_generators(start.read_file(start.file("_generators")))
@@ -68,14 +67,13 @@ class Loop:
 
     def train(self) -> bool:
         """Run to the end of the budget and return True, or save and return False if stopped."""
-        with Progress(self.at.step, budget(self.config), self.metric.name) as progress:
-            while not self.context.stopping:
-                self.do_what_is_due(progress)
-                if self.at.evaluated == self.at.step >= budget(self.config):
-                    return True
-                if not self.context.stopping:
-                    self.advance()
-                    progress.reach(self.at.step)
+        while not self.context.stopping:
+            self.do_what_is_due()
+            if self.at.evaluated == self.at.step >= budget(self.config):
+                return True
+            if not self.context.stopping:
+                self.advance()
+                self.tell("reach", self.at.step)
         if self.unsaved:
             self.save()
         return False
@@ -94,7 +92,7 @@ class Loop:
         self.at.step, self.unsaved = int(reached), True
         self.means.add(as_numbers(metrics, "advance"))
 
-    def do_what_is_due(self, progress: Progress) -> None:
+    def do_what_is_due(self) -> None:
         config, at = self.config, self.at
         ending = at.step >= budget(config) or at.step in config._phase_ends()
 
@@ -105,17 +103,17 @@ class Loop:
         if scores is None:
             return
         if scores or due(config.log_every, at.logged):
-            self.attempt.check()
+            self.check_ownership()
             seconds = round(time.monotonic() - self.began, 3)
             row = {"step": at.step, "phase": self.experiment.phase, "seconds": seconds}
             row |= {
                 k: v for k, v in finite_or_none(self.means.pop() | scores).items() if k not in row
             }
             self.metrics.write(row)
-            progress.show(row)
+            self.tell("show", row)
             at.logged = at.step
         improved = bool(scores) and self.beats_best(scores)
-        overdue = time.monotonic() - self.saved_at > config.checkpoint_seconds
+        overdue = self.context.agree(time.monotonic() - self.saved_at > config.checkpoint_seconds)
         wanted = improved or overdue or ending or due(config.checkpoint_every, at.saved)
         if wanted and self.unsaved:
             self.save(scores if improved else None)
@@ -145,7 +143,7 @@ class Loop:
         return score >= best if metric.mode == "max" else score <= best
 
     def save(self, best_scores: Mapping[str, float] | None = None) -> None:
-        self.attempt.check()
+        self.check_ownership()
         checkpoint = self.checkpoints.begin(self.at.step)
         checkpoint.write_file(checkpoint.file("_generators"), global_generators())
         self.experiment.save(checkpoint)
@@ -155,12 +153,11 @@ class Loop:
         self.at.saved, self.at.unlogged = self.at.step, self.means.sums
         self.at.seconds = time.monotonic() - self.began
         segments = self.metrics.commit(checkpoint.name)
-        self.attempt.check()
+        self.check_ownership()
         fields = {"position": asdict(self.at), "best": self.best, "metrics": segments}
         self.checkpoints.commit(checkpoint, fields)
         self.unsaved, self.saved_at = False, time.monotonic()
-        log.info("Saved checkpoint %s.", checkpoint.name, extra=FILE_ONLY)
-        self.on_save()
+        self.tell("saved", checkpoint.name)
 
 
 def evaluate(experiment: Experiment, metric: Metric, seed: int) -> dict[str, float]:

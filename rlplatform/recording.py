@@ -22,13 +22,14 @@ from rlplatform.config.settings import read_layer, validate
 from rlplatform.console import progress_bar
 from rlplatform.data.formats.lerobot_writer import Writer
 from rlplatform.data.matching import adopt
-from rlplatform.data.spaces import Input, Spaces
+from rlplatform.data.spaces import Input, Spaces, to_unit_range
 from rlplatform.envs.collector import LONGEST_EPISODE
 from rlplatform.envs.config import EnvConfig
 from rlplatform.envs.exclusive import Exclusive
 from rlplatform.envs.factory import EnvFactory
 from rlplatform.envs.info import executed_action, success_in
-from rlplatform.errors import InputError
+from rlplatform.errors import InputError, brief
+from rlplatform.importing import import_object
 from rlplatform.launch import overridden
 from rlplatform.nn.controller import Controller, to_environment
 from rlplatform.nn.prepare import as_tensor, prepare_image
@@ -53,15 +54,20 @@ class Actor:
 
     name: str
     settings: Settings
-    policy: Controller | None  # None acts at random
+    policy: Controller | None
+    script: Callable[[Any], Any] | None = None  # With neither, it acts at random.
 
 
-def random_actor(config: str | None, overrides: Mapping[str, Any]) -> Actor:
+def untrained_actor(name: str, config: str | None, overrides: Mapping[str, Any]) -> Actor:
+    """`name` is `random`, or a function from an observation to an action, as `module:name`."""
     if config is None:
-        return Actor(
-            "random", validate(Settings, read_layer(Settings, overrides, Path.cwd())), None
-        )
-    return Actor("random", _settings_of(resolve(config, overrides).config, config), None)
+        settings = validate(Settings, read_layer(Settings, overrides, Path.cwd()))
+    else:
+        settings = _settings_of(resolve(config, overrides).config, config)
+    script = None if name == "random" else import_object(name, "POLICY")
+    if not (script is None or callable(script)):
+        raise InputError(f"POLICY: {name} is not a function. Give one that takes an observation.")
+    return Actor(name, settings, None, script)
 
 
 def trained_actor(
@@ -175,6 +181,12 @@ def _decider(actor: Actor, spaces: Spaces, noise: float, seed: int) -> Callable[
             device = next(iter(seen.values())).device
             draws = torch.randn(1, policy.noise_size, generator=generator).to(device)
             action, state = policy.decide(seen, state.to(device), draws, explore=False)
+        elif actor.script:
+            low, high = np.array([spaces.action_low, spaces.action_high])
+            wanted = np.ravel(actor.script(observation))
+            if wanted.size != size or wanted.dtype.kind not in "iuf":
+                raise InputError(f"{actor.name} returned {brief(wanted)}. Return {size} number(s).")
+            action = torch.tensor(to_unit_range(wanted, low, high))[None]
         else:
             action = 2 * torch.rand(1, size, generator=generator) - 1
         action = (action.cpu() + noise * torch.randn(1, size, generator=generator)).clamp(-1, 1)

@@ -1,7 +1,7 @@
 """Using a trained run. Nothing here writes to its folder."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -11,6 +11,7 @@ from rlplatform.config.changes import refuse_fixed
 from rlplatform.errors import InputError
 from rlplatform.launch import overridden
 from rlplatform.runs import folder, history
+from rlplatform.runs.checkpoint import StoredCheckpoint
 from rlplatform.runs.folder import Result
 from rlplatform.runs.metrics import finite_or_none
 from rlplatform.runs.store import Store
@@ -31,15 +32,26 @@ def load(
 
 
 def predictor(store: Store, config: Config, checkpoint: str) -> "torch.nn.Module":
-    import torch
-
     if checkpoint == "best":
         chosen = history.best(store)
     else:
         chosen = history.require(history.last(store, shards=False), store)
+    return predictor_of(config, chosen)
+
+
+def predictor_of(config: Config, chosen: StoredCheckpoint) -> "torch.nn.Module":
+    import torch
+
     with torch.random.fork_rng(devices=[]):  # Building a network draws its initial weights.
         module, _ = catalog.experiment_class(config.experiment).predictor(config, chosen)
     return module.eval()
+
+
+def predict(run: str, inputs: Sequence[str]) -> tuple[dict[str, Any], str]:
+    config = folder.stored_config(store := folder.open_run(run))
+    return catalog.experiment_class(config.experiment)._predict(
+        predictor(store, config, "best"), inputs
+    )
 
 
 def evaluate(run: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Result:
@@ -61,6 +73,8 @@ def evaluate(run: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Resul
     from rlplatform.seeding import derive_seed, seeded
 
     kind, best = catalog.experiment_class(config.experiment), history.best(store)
+    if kind.resources(config).ranks:  # One rank gives the same figures, and starts sooner.
+        config = config.model_copy(update={"runtime": "local", "workers": 1})
     with (
         kind._prepare(config, Occasion("evaluate", best)) as prepared,
         open_context(config, kind.resources(config), None, Stop()) as context,

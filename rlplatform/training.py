@@ -3,8 +3,10 @@
 import logging
 import secrets
 import shlex
+from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from rlplatform import catalog
@@ -13,10 +15,11 @@ from rlplatform.config import changes
 from rlplatform.config.base import Config, budget
 from rlplatform.config.text import dump
 from rlplatform.console import FILE_ONLY, LogFile, number
-from rlplatform.errors import InputError
+from rlplatform.errors import InputError, printable
 from rlplatform.experiment import Prepared
 from rlplatform.launch import Plan, prepare
 from rlplatform.loop import Loop, as_numbers, is_complete
+from rlplatform.reporter import Reporter
 from rlplatform.runs import attempts, folder, history, provenance
 from rlplatform.runs.attempts import Attempt, Superseded
 from rlplatform.runs.checkpoint import StoredCheckpoint
@@ -24,6 +27,7 @@ from rlplatform.runs.folder import Result
 from rlplatform.runs.metrics import finite_or_none, read_rows
 from rlplatform.runs.store import Store
 from rlplatform.runs.tracker import Tracker
+from rlplatform.runtime.local import LocalContext
 from rlplatform.runtime.session import open_context
 from rlplatform.seeding import derive_seed, seeded
 from rlplatform.stopping import Stop
@@ -136,24 +140,52 @@ def _train(
     tracker: Tracker,
 ) -> tuple[str, dict[str, Any]]:
     run, config = plan.run, plan.config
-    kind = catalog.experiment_class(config.experiment)
+    needed = catalog.experiment_class(config.experiment).resources(config)
     with (
-        open_context(config, kind.resources(config), run, stop) as context,
+        open_context(config, needed, run, stop) as context,
+        closing(Reporter(run, attempt, tracker)) as tell,
+    ):
+        if not (needed.ranks and config.runtime == "ray"):
+            return _work(config, prepared, attempt.id, start, context, run, tell)
+        from rlplatform.runtime.train import train_on_ranks
+
+        work = partial(_work_as_a_rank, config, prepared, attempt.id)
+        return train_on_ranks(work, needed.ranks, config, context.device, run, stop, tell)
+
+
+def _work_as_a_rank(
+    config: Config,
+    prepared: Prepared,
+    attempt: str,
+    context: LocalContext,
+    run: Store,
+    tell: Callable[..., None],
+) -> tuple[str, dict[str, Any]]:
+    """It looks for the last checkpoint itself, as it may be taking the place of one that died."""
+    return _work(config, prepared, attempt, history.last(run), context, run, tell)
+
+
+def _work(
+    config: Config,
+    prepared: Prepared,
+    attempt: str,
+    start: StoredCheckpoint | None,
+    context: LocalContext,
+    run: Store,
+    tell: Callable[..., None],
+) -> tuple[str, dict[str, Any]]:
+    with (
         seeded(derive_seed(config.seed, "experiment")),
         closing(prepared.build(context)) as experiment,
     ):
         if config.init_from and not start:
             experiment.load_weights(history.best(folder.open_run(config.init_from)))
-        attempt.update(parameters=dict(experiment.parameter_counts()), device=str(context.device))
-
-        def on_save() -> None:
-            if tracker.mlflow_id not in (None, attempt.record["mlflow_id"]):
-                attempt.update(mlflow_id=tracker.mlflow_id)
-            folder.refresh_summary(run)
-
-        loop = Loop(experiment, prepared.metric, config, context, run, attempt, start, on_save)
+        loop = Loop(experiment, prepared.metric, config, context, run, attempt, start, tell)
+        tell("started", loop.at.step, dict(experiment.parameter_counts()), str(context.device))
         if not loop.train():
             return "stopped", {}
+        context.step = loop.at.step
+        context.gather(None)  # The others wait here until rank 0 has written the last checkpoint.
         with seeded(derive_seed(config.seed, "test")):
             test = as_numbers(experiment.finish(history.best(run)), "finish")
         return "finished", {"test": finite_or_none(test)}
@@ -187,7 +219,7 @@ def _report(run: Store, resumed_from: int | None) -> Result:
     lines = [f"{summary['status'].capitalize()} at step {summary['step']}."]
     if metric in metrics:
         lines[0] += f" Best {metric}: {number(metrics[metric])}, at step {summary['best_step']}."
-    lines += [f"{key}: {number(metrics[key])}" for key in metrics if key.startswith("test/")]
+    lines += [printable(f"{k}: {number(metrics[k])}") for k in metrics if k.startswith("test/")]
     lines.append(f"Run folder:     {run.root}")
     if run.exists(CURVE):
         lines.append(f"Learning curve: {run.path(CURVE)}")

@@ -21,18 +21,23 @@ def learning_curve(rows: Sequence[dict[str, Any]], metric: str, title: str) -> b
     }
     for name, style in styles.items():
         if points := [(row["step"], row[name]) for row in rows if row.get(name) is not None]:
-            axes.plot(*zip(*points, strict=True), label=_literal(name), **style)
+            axes.plot(*zip(*points, strict=True), label=literal(name), **style)
     if offline := [row["step"] for row in rows if row.get("phase") == "offline"]:
         axes.axvspan(0, max(offline), color="tab:orange", alpha=0.12, linewidth=0, label="offline")
-    axes.set(title=_literal(title), xlabel="step", ylabel=_literal(metric.rpartition("/")[2]))
+    axes.set(title=literal(title), xlabel="step", ylabel=literal(metric.rpartition("/")[2]))
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
-    picture = io.BytesIO()
-    with warnings.catch_warnings(action="ignore"):  # no lines to name, or a glyph the font lacks
+    if axes.lines:
         axes.legend(frameon=False)
+    return as_png(figure)
+
+
+def as_png(figure: Any) -> bytes:
+    picture = io.BytesIO()
+    with warnings.catch_warnings(action="ignore"):  # of a glyph that the font lacks
         figure.savefig(picture, format="png")
     return picture.getvalue()
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     return text.replace("$", r"\$")

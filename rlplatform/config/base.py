@@ -76,7 +76,9 @@ class Tracking(Section):
 class Config(Section):
     """The settings that every experiment has. Subclass it to add your own."""
 
-    experiment: str = setting(..., "What to train: `tdmpc`, or your own as `package.module:Class`.")
+    experiment: str = setting(
+        ..., "What to train: `tdmpc`, `classifier`, or your own as `package.module:Class`."
+    )
     name: str | None = setting(
         None,
         "The run's folder in `storage`. Repeating a name continues that run. "
@@ -99,7 +101,9 @@ class Config(Section):
     runtime: Literal["ray", "local"] = setting(
         "ray", "Whether workers are Ray actors, or objects in this process.", resume="operational"
     )
-    workers: int = setting(1, "Collector actors.", resume="operational", ge=1, le=1024)
+    workers: int = setting(
+        1, "Collector actors, or data-parallel ranks.", resume="operational", ge=1, le=1024
+    )
     device: str = setting(
         "auto",
         "`cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes CUDA if there is one, or else the CPU.",

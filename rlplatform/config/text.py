@@ -67,7 +67,7 @@ def read_file(path: Path) -> dict[str, Any]:
             f"{path} is over {MAX_BYTES // 1000} kB, the limit for a config. "
             "Keep bulky data in a file of its own, and give its path."
         )
-    tree = parse(_decode(data), str(path))
+    tree = parse(_tidy(decode(data)), str(path))
     if not isinstance(tree, dict):
         raise InputError(
             f"{path} holds no settings. Write `key: value` lines, such as `preset: tdmpc`."
@@ -124,16 +124,19 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(str, _Dumper.represent_text)
 
 
-def _decode(data: bytes) -> str:
+def decode(data: bytes) -> str:
+    """Text in any of the encodings that editors and spreadsheets save."""
     if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        text = data.decode("utf-32", errors="replace")
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", errors="replace")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", errors="replace")
+        return data.decode("utf-32", errors="replace")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", errors="replace")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")
+
+
+def _tidy(text: str) -> str:
     # Editors leave blanks at the ends of lines, and web pages indent with no-break spaces.
     lines = re.split(r"\r\n|\r|\n", text.rstrip("\x1a"))
     text = "\n".join(_plain_indent(line.rstrip(" \t\xa0")) for line in lines) + "\n"

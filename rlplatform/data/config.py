@@ -34,7 +34,7 @@ def _episodes(value: Any) -> str | None:
     return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in merged)
 
 
-def _joined(tree: Any) -> Any:
+def join_keys(tree: Any) -> Any:
     """An override splits `crop.observation.images.top` at every dot. Put the name together."""
 
     def leaves(node: dict[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
@@ -71,11 +71,13 @@ Offset = Annotated[int, Field(ge=0)]
 Sides = Annotated[tuple[Side, Side], BeforeValidator(_sides)]
 Box = Annotated[tuple[Offset, Offset, Side, Side], BeforeValidator(_box)]
 Episodes = Annotated[str | None, BeforeValidator(_episodes)]
-Sources = Annotated[list[str] | None, BeforeValidator(_listed)]
+Names = Annotated[list[str] | None, BeforeValidator(_listed)]
 Bound = Annotated[list[float] | None, BeforeValidator(_listed)]
 
 
-class DatasetConfig(Section):
+class SourceConfig(Section):
+    """Which frames to read, whatever they are for."""
+
     path: str | None = setting(
         None,
         "A folder, an HDF5 file, or `hf://OWNER/NAME`. It may move: a run knows its data by "
@@ -86,6 +88,26 @@ class DatasetConfig(Section):
     )
     episodes: Episodes = setting(None, "The episodes to use, such as `0-9,12`. By default, all.")
     exclude: Episodes = setting(None, "Episodes to leave out, written the same way.")
+    crop: Annotated[dict[str, Box], BeforeValidator(join_keys)] = setting(
+        {}, "For a camera: the `[top, left, height, width]` to keep, in its own pixels."
+    )
+    resize: Annotated[dict[str, Sides], BeforeValidator(join_keys)] = setting(
+        {}, "For a camera: its `[height, width]` after any crop, in place of `model.image_size`."
+    )
+    max_episode_steps: int | None = setting(
+        None, "The time limit of a D4RL file that has no `timeouts`.", ge=1, le=10**9
+    )
+
+    def takes(self, episode: int) -> bool:
+        def among(episodes: str) -> bool:
+            return any(first <= episode <= last for first, last in ranges(episodes))
+
+        return (self.episodes is None or among(self.episodes)) and not among(self.exclude or "")
+
+
+class DatasetConfig(SourceConfig):
+    """How those frames become an agent's transitions."""
+
     holdout: float | None = setting(
         None,
         "Share of the episodes on which losses are reported, and nothing is trained. By default "
@@ -93,21 +115,15 @@ class DatasetConfig(Section):
         ge=0,
         lt=1,
     )
-    observations: Annotated[dict[str, Sources], BeforeValidator(_joined)] = setting(
+    observations: Annotated[dict[str, Names], BeforeValidator(join_keys)] = setting(
         {},
         "For a key of the observation: its column or camera, a slice such as `state[0:3]`, a list "
         "of those to join, or `null` to do without it. Other keys are matched by name, then shape.",
     )
-    action: Sources = setting(None, "The action's column, or slices and columns to join.")
+    action: Names = setting(None, "The action's column, or slices and columns to join.")
     reward: str | None = setting(None, "The reward's column, if it has no usual name.")
     terminal: str | None = setting(
         None, "A column that is true in an episode's last row if it ended for good, not for time."
-    )
-    crop: Annotated[dict[str, Box], BeforeValidator(_joined)] = setting(
-        {}, "For a camera: the `[top, left, height, width]` to keep, in its own pixels."
-    )
-    resize: Annotated[dict[str, Sides], BeforeValidator(_joined)] = setting(
-        {}, "For a camera: its `[height, width]` after any crop, in place of `model.image_size`."
     )
     stride: int = setting(
         1,
@@ -116,9 +132,6 @@ class DatasetConfig(Section):
         le=10**6,
     )
     fps: float | None = setting(None, "Frames a second, if the files omit or misstate it.", gt=0)
-    max_episode_steps: int | None = setting(
-        None, "The time limit of a D4RL file that has no `timeouts`.", ge=1, le=10**9
-    )
     action_low: Bound = setting(
         None,
         "The value in the data that stands for the lowest action: one number, or one for each "
@@ -133,9 +146,3 @@ class DatasetConfig(Section):
         if (self.action_low is None) != (self.action_high is None):
             raise ValueError("dataset.action_low and dataset.action_high go together. Set both")
         return self
-
-    def takes(self, episode: int) -> bool:
-        def among(episodes: str) -> bool:
-            return any(first <= episode <= last for first, last in ranges(episodes))
-
-        return (self.episodes is None or among(self.episodes)) and not among(self.exclude or "")

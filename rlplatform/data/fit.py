@@ -56,14 +56,15 @@ class Fit:
     action: Sources
     action_low: tuple[float, ...]  # the values in the data that become -1 and 1
     action_high: tuple[float, ...]
-    reward: str
+    reward: str | None  # None if a classifier gives it
     terminal: str | None  # If there is none, a first success in the last row is a termination.
-    success: str
+    success: str | None
 
     @property
     def columns(self) -> set[str]:
         sources = [source for each in (*self.inputs.values(), self.action) for source in each]
-        return {source.name for source in sources} | {self.reward, self.terminal or self.success}
+        outcomes = filter(None, [self.reward, self.terminal or self.success])
+        return {source.name for source in sources}.union(outcomes)
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class Target:
     whole: Spaces | None = None  # the environment's own, if a stored model has less
 
 
-def fit(survey: Survey, config: DatasetConfig, target: Target | None) -> Fit:
+def fit(survey: Survey, config: DatasetConfig, target: Target | None, judged: bool) -> Fit:
     """With no `target`, the agent sees and does what the dataset holds."""
     if not survey.columns:
         survey.refuse_faults(())
@@ -86,16 +87,19 @@ def fit(survey: Survey, config: DatasetConfig, target: Target | None) -> Fit:
     inputs, sources = _observations(survey, config, target, misfits)
     action = _action(survey, config)
     bounds = _action_bounds(survey, config, action, target, misfits)
-    reward = _scalar(survey, config.reward, "dataset.reward", roles.REWARDS)
-    if reward is None:
+    reward = None if judged else _scalar(survey, config.reward, "dataset.reward", roles.REWARDS)
+    if reward is None and not judged:
         label = survey.first(roles.SUCCESSES)
         example = f", as in dataset.reward={label}" if label else " as dataset.reward"
-        misfits.append(f"It has no reward, which the agent learns from. Name its column{example}.")
+        misfits.append(
+            f"It has no reward, which the agent learns from. Name its column{example}, or give a "
+            f"classifier as classifier.run."
+        )
     pace = config.fps or survey.dataset.fps, config.stride
     if target and target.action_repeat:
         late = check_pace(*pace, target.name, target.rates, target.action_repeat)
         misfits += filter(None, [late])
-    if misfits or reward is None:
+    if misfits:
         listed = "".join(f"\n  {misfit}" for misfit in misfits)
         theirs = f"\n{target.name} has {target.spaces}." if target else ""
         raise InputError(
@@ -109,7 +113,7 @@ def fit(survey: Survey, config: DatasetConfig, target: Target | None) -> Fit:
             inputs, (len(bounds[0]),), "float32", *bounds, config.action_low is not None, pace
         )
     terminal = _scalar(survey, config.terminal, "dataset.terminal", roles.TERMINALS)
-    success = _scalar(survey, None, "", roles.SUCCESSES) or reward
+    success = reward and (_scalar(survey, None, "", roles.SUCCESSES) or reward)
     return Fit(spaces, sources, action, *bounds, reward, terminal, success)
 
 
@@ -243,13 +247,11 @@ def _check_input(survey: Survey, wanted: Input, sources: Sources) -> str | None:
             )
         sides = f"{shown} is {list(offered.shape)}, and {wanted.name} is {list(wanted.shape)}"
         return f"{sides}. {remedy}."
-    if wanted.crop:
-        top, left, height, width = wanted.crop
-        if top + height > wanted.picture_shape[1] or left + width > wanted.picture_shape[2]:
-            return (
-                f"dataset.crop {list(wanted.crop)} reaches outside {shown}, which is "
-                f"{list(offered.shape)}. Give [top, left, height, width] within it."
-            )
+    if wanted.crop and not wanted.holds_crop:
+        return (
+            f"dataset.crop {list(wanted.crop)} reaches outside {shown}, which is "
+            f"{list(offered.shape)}. Give [top, left, height, width] within it."
+        )
     if wanted.kind == "category":
         low, high = _extremes(survey, sources)
         if low[0] < wanted.low or high[0] > wanted.high:

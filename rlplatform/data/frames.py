@@ -36,7 +36,7 @@ class CameraFrames:
 
         def fill(append: cache.Append) -> None:
             size = max(1, _BATCH_BYTES // int(np.prod(image.shape)))
-            pictures = self._pictures(kept)
+            pictures = self.pictures(kept)
             with progress_bar(None, f"Decoding {self._camera}", "frame", shape[0]) as bar:
                 while batch := list(islice(pictures, size)):
                     x = prepare_image(as_tensor(np.stack(batch)), image, sides)
@@ -46,7 +46,7 @@ class CameraFrames:
 
         return cache.Entry(key | {"crop": image.crop}, {"frames": (shape, "uint8")}, fill)
 
-    def _pictures(self, kept: Mapping[int, np.ndarray]) -> Iterator[np.ndarray]:
+    def pictures(self, kept: Mapping[int, np.ndarray]) -> Iterator[np.ndarray]:
         """It goes on past a damaged episode, so that one refusal can name them all."""
         for episode, clip in self._survey.clips(self._camera):
             if episode.index in kept:

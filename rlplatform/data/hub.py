@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote
 
-from rlplatform.data.config import DatasetConfig
+from rlplatform.data.config import SourceConfig
 from rlplatform.data.dataset import Unreadable
 from rlplatform.errors import InputError, brief
 
@@ -16,7 +16,7 @@ _ADDRESS = re.compile(
 )
 
 
-def download(config: DatasetConfig) -> Path:
+def download(config: SourceConfig) -> Path:
     """Into the Hub's own cache, which also serves when the Hub cannot be reached."""
     from huggingface_hub import errors, snapshot_download
 
@@ -50,7 +50,7 @@ def _fetch_needed(
     fetch: Callable[[list[str], str | None], Path],
     revision: str | None,
     inner: str,
-    config: DatasetConfig,
+    config: SourceConfig,
 ) -> Path:
     """Of a LeRobot dataset, only the files of `dataset.episodes`."""
     from rlplatform.data.formats.lerobot_metadata import Metadata

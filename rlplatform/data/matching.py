@@ -41,6 +41,25 @@ def match(
     return pairs
 
 
+def match_cameras(
+    wanted: Sequence[Input], offered: Sequence[Input], whose: str, remedy: str
+) -> dict[str, Input]:
+    """For a classifier, which resizes any picture but crops only at its own resolution."""
+    pairs = match(wanted, offered)
+    for each in wanted:
+        shape = pairs[each.name].picture_shape if each.name in pairs else (0,)
+        if shape[0] not in (1, 3) or (each.crop and shape[1:] != each.picture_shape[1:]):
+            ours, theirs = (
+                ", ".join(f"{e.name} {list(e.shape)}" for e in inputs if e.kind == "image")
+                for inputs in (wanted, offered)
+            )
+            raise InputError(
+                f"The classifier looks through {ours}. {whose} has {theirs or 'no camera'}. "
+                f"{remedy}."
+            )
+    return {each.name: pairs[each.name] for each in wanted}
+
+
 def fits(wanted: Input, offered: Input) -> bool:
     """Pictures of two resolutions fit if both are resized whole to one size."""
     if "image" not in (wanted.kind, offered.kind) or wanted.kind != offered.kind:

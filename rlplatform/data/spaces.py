@@ -35,6 +35,11 @@ class Input:
         size = {"k": 1, "c": 1} | dict(zip(self.axes.split(), self.shape, strict=True))
         return size["k"] * size["c"], size["h"], size["w"]
 
+    @property
+    def holds_crop(self) -> bool:
+        top, left, height, width = self.crop or (0, 0, 0, 0)
+        return top + height <= self.picture_shape[1] and left + width <= self.picture_shape[2]
+
     def pick(self, observation: Any) -> Any:
         """This input's array, from a nested observation or from a flat dict of names."""
         if isinstance(observation, Mapping) and self.name in observation:

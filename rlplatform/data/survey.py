@@ -1,5 +1,6 @@
 """The checks of a dataset's content, which `data inspect` and training share."""
 
+import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -8,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from rlplatform.console import progress_bar
-from rlplatform.data.config import DatasetConfig, ranges
+from rlplatform.data.config import SourceConfig, ranges
 from rlplatform.data.dataset import (
     Clip,
     Dataset,
@@ -18,9 +19,11 @@ from rlplatform.data.dataset import (
     as_ranges,
     describe,
 )
-from rlplatform.data.spaces import image_axes
+from rlplatform.data.matching import match_cameras
+from rlplatform.data.spaces import Input, image_axes
 from rlplatform.errors import InputError, brief, suggest
 
+log = logging.getLogger(__name__)
 ACTIONS = ("action", "actions")
 REWARDS = ("next.reward", "rewards", "reward")
 SUCCESSES = ("next.success", "success", "is_success", "infos/success", "infos/is_success")
@@ -59,7 +62,7 @@ class Column:
 class Survey:
     """Reads every column of the chosen episodes, and one picture of each camera."""
 
-    def __init__(self, dataset: Dataset, config: DatasetConfig) -> None:
+    def __init__(self, dataset: Dataset, config: SourceConfig) -> None:
         self.dataset, self._config = dataset, config
         self.episodes = _choose(dataset, config)
         self.problems = [problem for problem in dataset.problems if self._concerns(problem)]
@@ -108,6 +111,24 @@ class Survey:
 
     def about(self, columns: Collection[str]) -> list[Problem]:
         return [each for each in self.problems if each.column is None or each.column in columns]
+
+    def warn(self, columns: Collection[str]) -> None:
+        warnings = describe(self.about(columns), self.dataset.root)
+        for line in warnings[:10]:
+            log.warning("In the dataset: %s", line)
+        if len(warnings) > 10:
+            log.warning("`rlplatform data inspect` lists %d more.", len(warnings) - 10)
+
+    def cameras_for(self, wanted: Sequence[Input]) -> dict[str, str]:
+        """The dataset's name for each of a classifier's cameras."""
+        if not self.cameras:
+            self.refuse_faults(self.dataset.cameras)
+        offered = [
+            Input((name,), "image", each.shape, "uint8", image_axes(each.shape, "uint8") or "")
+            for name, each in self.cameras.items()
+        ]
+        pairs = match_cameras(wanted, offered, "The dataset", "Use a dataset with those cameras")
+        return {name: each.name for name, each in pairs.items()}
 
     def refuse_faults(self, columns: Collection[str]) -> None:
         """Refuse episodes that cannot be read, or in which one of `columns` cannot."""
@@ -218,7 +239,7 @@ def named(word: str, names: Iterable[str], key: str) -> str:
     )
 
 
-def _choose(dataset: Dataset, config: DatasetConfig) -> Sequence[RecordedEpisode]:
+def _choose(dataset: Dataset, config: SourceConfig) -> Sequence[RecordedEpisode]:
     present = [episode.index for episode in dataset.episodes]
     known = {*present, *(i for each in dataset.problems if each.blocking for i in each.episodes)}
     has = f"{dataset.root} has episodes {as_ranges(present, most=20)}"

@@ -5,22 +5,27 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rlplatform.console import progress_bar
 from rlplatform.data import cache
 from rlplatform.data.config import DatasetConfig
-from rlplatform.data.dataset import Columns, RecordedEpisode, Unreadable, as_ranges, describe
+from rlplatform.data.dataset import Columns, RecordedEpisode, Unreadable, as_ranges
 from rlplatform.data.episode import Episode
 from rlplatform.data.fit import Fit, Target, as_input, fit, joined
 from rlplatform.data.formats.detect import open_dataset
 from rlplatform.data.frames import CameraFrames
+from rlplatform.data.relabel import Relabeller
 from rlplatform.data.replay import as_rows
 from rlplatform.data.spaces import Spaces, to_unit_range
 from rlplatform.data.survey import Survey
 from rlplatform.errors import InputError
 from rlplatform.nn.prepare import as_tensor, prepare_state, prepared_shapes
+
+if TYPE_CHECKING:
+    from rlplatform.envs.judge import Judge
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +57,17 @@ class Outline:
     steps: np.ndarray  # the frames at which decisions start, and where the last one ends
     frames: np.ndarray  # the observation that stands for each of those
     terminated: bool
+    rewards: np.ndarray | None = None  # for each decision, if they are a classifier's
+
+    def judged(self, successes: np.ndarray, reward: float, terminate: bool) -> "Outline":
+        """As online, a decision is judged by the frame that it leads to."""
+        successes = successes[1:]
+        if not (terminate and successes.any()):
+            return replace(self, rewards=reward * successes)
+        count = int(successes.argmax()) + 1
+        return Outline(
+            self.steps[: count + 1], self.frames[: count + 1], True, reward * successes[:count]
+        )
 
 
 def outline(frames: int, observations: int, terminated: bool, stride: int) -> Outline:
@@ -72,6 +88,7 @@ def prepare_transitions(
     image_size: int | None,
     reward_shift: float,
     *,
+    judge: "Judge | None" = None,
     expected: tuple[str, str] | None = None,
     build: bool = True,
 ) -> Transitions:
@@ -79,26 +96,33 @@ def prepare_transitions(
 
     Args:
         reward_shift: Added to each decision's reward.
+        judge: Gives the rewards, in place of any that the dataset has.
         expected: The fingerprint that it must have, and where the data that had it was.
         build: False stops short of decoding, and so of the faults that only decoding finds.
     """
     with open_dataset(config) as dataset:
         survey, digest_of = Survey(dataset, config), lru_cache(None)(cache.file_digest)
-        found = fit(survey, config, target)
+        found = fit(survey, config, target, judged=judge is not None)
         images = [each for each in found.spaces.inputs if each.kind == "image"]
         names = [found.inputs[each.name][0].name for each in images]
         cameras = [CameraFrames(survey, name, digest_of) for name in names]
-        survey.refuse_faults(found.columns)
+        relabeller = Relabeller(survey, judge, digest_of) if judge else None
+        survey.refuse_faults([*found.columns, *(relabeller.names if relabeller else ())])
+        read = cameras + (relabeller.cameras if relabeller else [])
 
         source = [[e.index, e.frames, *map(digest_of, e.files)] for e in survey.episodes]
-        fingerprint = cache.digest([source, [camera.fingerprint for camera in cameras]])
+        fingerprint = cache.digest([source, [camera.fingerprint for camera in read]])
         if expected and expected[0] != fingerprint:
             raise InputError(
                 f"dataset.path: the data in {dataset.root} has the fingerprint {fingerprint}, and "
                 f"this run was trained on {expected[0]}, then in {expected[1]}. Point dataset.path "
                 "at those files, or start a run of another name with init_from."
             )
-        outlines = _outlines(survey, found, cameras, config.stride)
+        outlines = _outlines(survey, found, read, config.stride)
+        if judge and relabeller and build:
+            verdicts = relabeller.verdicts({index: each.frames for index, each in outlines.items()})
+            for index, successes in verdicts.items():
+                outlines[index] = outlines[index].judged(successes, judge.reward, judge.terminate)
         kept = {index: each.frames for index, each in outlines.items()}
         shapes = prepared_shapes(found.spaces, image_size)
         entries = {}
@@ -118,11 +142,19 @@ def prepare_transitions(
     ends = dict(
         zip(outlines, np.cumsum([len(each) for each in kept.values()]).tolist(), strict=True)
     )
-    sums = survey.columns[found.reward].sums
-    returns = [
-        config.reward_scale * sums[e.index] + config.reward_shift * e.frames
-        for e in survey.episodes
-    ]
+    if found.reward:
+        sums, scale = survey.columns[found.reward].sums, config.reward_scale
+        returns = [scale * sums[e.index] + config.reward_shift * e.frames for e in survey.episodes]
+    else:
+        returns = [0 if x.rewards is None else x.rewards.sum() for x in outlines.values()]
+        if build:
+            level = logging.INFO if any(returns) else logging.WARNING
+            log.log(
+                level,
+                "The classifier finds a success in %d of %d episodes.",
+                np.count_nonzero(returns),
+                len(returns),
+            )
     return Transitions(
         fingerprint,
         str(dataset.root),
@@ -159,6 +191,8 @@ def _outlines(
         counts += [camera.counts[episode.index] for camera in cameras]
         if found.terminal:
             terminated = columns[found.terminal].ravel()[-1] != 0
+        elif not found.success:
+            terminated = False
         else:  # `next.done` cannot tell, as it is also set when time runs out.
             success = columns[found.success].ravel()
             terminated = success[-1] != 0 and not success[:-1].any()
@@ -201,6 +235,9 @@ def _table(
 
     settings = config.model_dump(include={"stride", "reward_scale", "reward_shift"})
     key = {"source": fingerprint, "fit": asdict(found), "shift": reward_shift, **settings}
+    if not found.reward:
+        judged = [(x.terminated, np.asarray(x.rewards).tolist()) for x in outlines.values()]
+        key["judged"] = cache.digest(judged)
     return cache.Entry(key, layout, fill)
 
 
@@ -216,8 +253,9 @@ def _rows(
     low, high = np.array([found.action_low, found.action_high])
     actions = joined(found.action, columns)[:stop].clip(low, high)
     actions = np.add.reduceat(actions, starts) / np.diff(outline.steps)[:, None]
-    rewards = columns[found.reward].ravel()[:stop].astype(np.float64)
-    rewards = np.add.reduceat(config.reward_scale * rewards + config.reward_shift, starts)
+    if (rewards := outline.rewards) is None:
+        rewards = columns[str(found.reward)].ravel()[:stop].astype(np.float64)
+        rewards = np.add.reduceat(config.reward_scale * rewards + config.reward_shift, starts)
     if not np.abs(rewards + reward_shift).max() < 1e30:
         raise InputError("The dataset has a reward above 1e30. Lower dataset.reward_scale.")
     rows = as_rows(
@@ -246,13 +284,8 @@ def _hold_out(episodes: list[int], share: float | None, has_env: bool) -> list[i
 
 def _report(survey: Survey, found: Fit, outlines: dict[int, Outline], held_out: list[int]) -> None:
     unread = set(survey.dataset.cameras) - set(survey.cameras)
-    warnings = describe(survey.about(found.columns | unread), survey.dataset.root)
-    for line in warnings[:10]:
-        log.warning("In the dataset: %s", line)
-    if len(warnings) > 10:
-        log.warning("`rlplatform data inspect` lists %d more.", len(warnings) - 10)
-    reward = survey.columns[found.reward]
-    if reward.low == reward.high:
+    survey.warn(found.columns | unread)
+    if found.reward and (reward := survey.columns[found.reward]).low == reward.high:
         log.warning(f"{found.reward} is {reward.low.item():g} throughout, so it shows no goal.")
     pairs = {key: " + ".join(map(str, sources)) for key, sources in found.inputs.items()}
     log.info(

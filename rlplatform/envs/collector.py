@@ -20,6 +20,7 @@ from rlplatform.errors import InputError
 from rlplatform.seeding import derive_seed, seeded
 
 if TYPE_CHECKING:
+    from rlplatform.envs.judge import Judge
     from rlplatform.envs.video import Video
     from rlplatform.nn.controller import Controller
 
@@ -35,6 +36,8 @@ class Outcome:
     total_reward: float = 0.0
     max_reward: float = -math.inf
     success: bool | None = None  # at any step; None if the environment never says
+    judged: float | None = None  # the return that a classifier gave, if there is one
+    judged_success: bool = False
     overridden: int | None = None  # steps that ran another action; None if it never says
     latencies: list[float] = field(default_factory=list)  # seconds, for each planned decision
     episode: Episode | None = None  # left out in evaluation
@@ -49,12 +52,15 @@ class Collector:
         make_policy: Callable[[], Controller],
         device: str,
         threads: int,
+        judge: Judge | None = None,
         only: gym.Env[Any, Any] | None = None,
     ) -> None:
         """It builds environments as it needs them, unless it is given the `only` one."""
         torch.set_num_threads(threads)
-        self._factory, self._only = factory, only
+        self._factory, self._judge, self._only = factory, judge, only
         self._device = torch.device(device)
+        if judge:
+            judge.model.to(self._device)
         with seeded(0):  # These weights are always replaced.
             self._policy = make_policy().to(self._device)
         self._envs: dict[str, gym.Env[Any, Any]] = {}
@@ -93,8 +99,9 @@ class Collector:
     def _roll(self, rollouts: list[_Rollout], mode: Mode) -> None:
         policy, device = self._policy, self._device
         state = torch.zeros(len(rollouts), policy.state_size, device=device)
+        judging = 0.0
         while rollouts:
-            began = time.perf_counter()
+            began = time.perf_counter() - judging  # Both keep a robot waiting.
             seen = policy.prepare(self._stack(rollouts))
             if mode != "evaluate":
                 for index, rollout in enumerate(rollouts):
@@ -119,6 +126,12 @@ class Collector:
             for rollout, action, command in zip(rollouts, actions.cpu(), commands, strict=True):
                 rollout.outcome.latencies += latency
                 rollout.step(action.numpy(), command.numpy())
+            if self._judge:
+                began = time.perf_counter()
+                verdicts = self._judge.sees_success([each.observation for each in rollouts])
+                for rollout, verdict in zip(rollouts, verdicts, strict=True):
+                    rollout.take_verdict(verdict, self._judge)
+                judging = time.perf_counter() - began
 
     def _stack(self, rollouts: list[_Rollout]) -> dict[str, np.ndarray]:
         stacked = {}
@@ -183,6 +196,14 @@ class _Rollout:
                 f"An episode of {self.factory.config.id} has not ended after {LONGEST_EPISODE} "
                 "steps. Set env.max_episode_steps."
             )
+
+    def take_verdict(self, success: bool, judge: Judge) -> None:
+        """It replaces the last decision's reward. The outcome keeps the environment's own."""
+        self.rewards[-1] = judge.reward * success
+        self.outcome.judged = (self.outcome.judged or 0) + self.rewards[-1]
+        self.outcome.judged_success |= success
+        if success and judge.terminate:
+            self.terminated = self.done = True
 
     def _executed(self, reported: Any, action: np.ndarray, command: np.ndarray) -> np.ndarray:
         """What a person or a safety limit made of `action`, in [-1, 1]."""

@@ -26,12 +26,15 @@ def prepared_shapes(spaces: Spaces, image_size: int | None) -> dict[str, tuple[i
         )
         shapes["state"] = (int(sum(widths)),)
     for index, image in enumerate(each for each in spaces.inputs if each.kind == "image"):
-        channels = image.picture_shape[0]
-        whole = image.crop[2:] if image.crop else image.picture_shape[1:]
-        scale = min(1.0, (image_size or math.inf) / max(whole))
-        sides = image.size or [max(min(side, 8), round(side * scale)) for side in whole]
-        shapes[f"image{index}"] = (channels, *sides)
+        shapes[f"image{index}"] = (image.picture_shape[0], *prepared_sides(image, image_size))
     return shapes
+
+
+def prepared_sides(image: Input, image_size: int | None) -> tuple[int, int]:
+    whole = image.crop[2:] if image.crop else image.picture_shape[1:]
+    scale = min(1.0, (image_size or math.inf) / max(whole))
+    height, width = image.size or [max(min(side, 8), round(side * scale)) for side in whole]
+    return height, width
 
 
 def as_tensor(value: Any) -> Tensor:

@@ -42,6 +42,11 @@ def is_owner(run: Store, attempt: str) -> bool:
     return ids(run)[-1:] == [attempt]
 
 
+def require_ownership(run: Store, attempt: str) -> None:
+    if not is_owner(run, attempt):
+        raise _superseded(run)
+
+
 def records(run: Store) -> list[Record]:
     """The attempts' records, oldest first, without any that are damaged."""
     found = []
@@ -110,20 +115,15 @@ class Attempt:
             **fields,
         }
         if ids(run) != seen:
-            raise self._superseded()
+            raise _superseded(run)
         self.update()
         time.sleep(0.05)  # Of two processes that claim together, each should see the other.
         if not is_owner(run, self.id):
             run.delete(f"attempts/{self.id}.json")
-            raise self._superseded()
+            raise _superseded(run)
         self._ended = threading.Event()
         self._heart = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
         self._heart.start()
-
-    def check(self) -> None:
-        """Raise `Superseded` unless this attempt still owns the run."""
-        if not is_owner(self._run, self.id):
-            raise self._superseded()
 
     def update(self, **fields: Any) -> None:
         self.record |= fields
@@ -140,11 +140,12 @@ class Attempt:
             with suppress(OSError):  # The next beat may get through.
                 self._run.write_json(f"attempts/{self.id}.heartbeat", {"time": time.time()})
 
-    def _superseded(self) -> Superseded:
-        return Superseded(
-            f"Another process has claimed {self._run.root}, or the folder was removed, so this "
-            "one stops. Use another name to train both."
-        )
+
+def _superseded(run: Store) -> Superseded:
+    return Superseded(
+        f"Another process has claimed {run.root}, or the folder was removed, so this one stops. "
+        "Use another name to train both."
+    )
 
 
 def _number(attempt: str) -> int:

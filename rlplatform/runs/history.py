@@ -85,7 +85,9 @@ class Writer:
     ) -> None:
         self._run, self._attempt, self._keep = run, attempt, keep
         self._previous = previous
-        self._serial = 0
+        # Ranks that are started again go on with the same attempt.
+        ours = (_order(name)[2] for name in names(run) if name.startswith(f"{attempt}-"))
+        self._serial = max(ours, default=0)
 
     def begin(self, step: int) -> StoredCheckpoint:
         self._serial += 1

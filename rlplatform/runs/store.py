@@ -97,6 +97,23 @@ class Store:
         self.write(name, json.dumps(value, indent=1).encode() + b"\n")
 
 
+class ReadOnlyStore(Store):
+    """For the ranks that go through the motions while another writes."""
+
+    @classmethod
+    def of(cls, store: Store) -> "ReadOnlyStore":
+        return cls(store._fs, store.root)
+
+    def write(self, name: str, data: bytes) -> None:
+        pass
+
+    def append(self, name: str, data: bytes) -> None:
+        pass
+
+    def delete(self, name: str) -> None:
+        pass
+
+
 def _flush_to_disk(path: str) -> None:
     descriptor = os.open(path, os.O_RDWR)
     try:

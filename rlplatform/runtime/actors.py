@@ -34,17 +34,26 @@ def check_capacity(needed: Resources) -> None:
             log.info("Waiting for %g %ss: other jobs hold some of the cluster's.", amount, kind)
 
 
+def check_fit(count: int, cpus: float, gpus: float) -> None:
+    """Each of `count` workers has to lie whole on one node."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    needs = {kind: amount for kind, amount in (("CPU", cpus), ("GPU", gpus)) if amount}
+    room = sum(
+        min((node.get(k, 0) // n for k, n in needs.items()), default=count) for node in nodes
+    )
+    if room < count:
+        each = " and ".join(f"{amount:g} {kind}(s)" for kind, amount in needs.items())
+        raise InputError(
+            f"{count} worker(s) need {each} each, and the cluster's nodes can hold {room:g}. "
+            "Lower `workers` or `threads`, change the device, or add nodes."
+        )
+
+
 class Actor:
     def __init__(
         self, factory: Callable[..., Any], args: tuple[Any, ...], cpus: float, gpus: float
     ) -> None:
-        for kind, amount in (("CPU", cpus), ("GPU", gpus)):
-            most = max(node["Resources"].get(kind, 0) for node in ray.nodes() if node["Alive"])
-            if amount > most:
-                raise InputError(
-                    f"One worker needs {amount:g} {kind}s, and the cluster's largest node has "
-                    f"{most:g}. Lower `threads`, or add a larger node."
-                )
+        check_fit(1, cpus, gpus)
         actor_class: Any = ray.remote(Worker)
         self._handle = actor_class.options(num_cpus=cpus, num_gpus=gpus).remote()
         recipe = cloudpickle.dumps((factory, args))

@@ -1,5 +1,8 @@
 """From the `device` setting to a device that is really there."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from rlplatform.errors import InputError
@@ -17,3 +20,13 @@ def choose_device(setting: str) -> torch.device:
     if kind == "mps" and not torch.backends.mps.is_available():
         raise InputError("device is mps, but this machine has none. Use device=auto or device=cpu.")
     return torch.device(kind, int(index)) if index else torch.device(kind)
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

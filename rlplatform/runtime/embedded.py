@@ -33,7 +33,9 @@ def local_only() -> dict[str, str]:
 
 
 @contextmanager
-def head(needed: Resources, device: torch.device) -> Iterator["subprocess.Popen[str]"]:
+def head(
+    needed: Resources, threads: int, device: torch.device
+) -> Iterator["subprocess.Popen[str]"]:
     """Start the head. `address_of` waits for it, so the caller can do other work first."""
     parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
     if len(os.fsencode(parent)) > 24 or not Path(parent).is_dir():
@@ -48,12 +50,14 @@ def head(needed: Resources, device: torch.device) -> Iterator["subprocess.Popen[
         "RAY_prestart_worker_first_driver": "0",
         "RAY_worker_niceness": "0",
     }
-    if device.type == "cuda":  # Workers share the learner's GPU, and leave the others alone.
+    if (
+        device.type == "cuda" and needed.ranks < 2
+    ):  # Workers share the learner's GPU, and leave the others alone.
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         index = device.index or 0
         environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[index] if visible else str(index)
     # More collectors than cores is allowed: an environment may spend its time waiting.
-    cpus = max(os.cpu_count() or 1, int(needed.cpus + 1))
+    cpus = max(os.cpu_count() or 1, int(needed.cpus + needed.ranks * threads + 1))
     with helper_process.start("rlplatform.runtime.head", [folder, str(cpus)], environment) as ray:
         try:
             yield ray

@@ -47,6 +47,10 @@ class LocalContext:
     def stopping(self) -> bool:
         return self._stop.requested
 
+    def agree(self, wish: bool) -> bool:
+        """Whether any rank wishes it. Ranks also learn of a stop here, all at the same point."""
+        return wish
+
     def gather(self, value: T) -> list[T]:
         return [value]
 

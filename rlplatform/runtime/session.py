@@ -16,7 +16,7 @@ from rlplatform.errors import InputError
 from rlplatform.experiment import Resources, Worker
 from rlplatform.runs.store import Store
 from rlplatform.runtime import embedded
-from rlplatform.runtime.devices import choose_device
+from rlplatform.runtime.devices import choose_device, torch_threads
 from rlplatform.runtime.local import LocalContext
 from rlplatform.stopping import Stop
 
@@ -44,13 +44,34 @@ def open_context(
 ) -> Iterator[LocalContext]:
     device = choose_device(config.device)
     with ExitStack() as stack:
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(config.threads)
+        stack.enter_context(torch_threads(config.threads))
         if config.runtime == "ray":
-            stack.enter_context(_connected(needed, device))
+            stack.enter_context(_connected(needed, config.threads, device))
         context = (RayContext if config.runtime == "ray" else LocalContext)(device, run, stop)
         stack.callback(context.close)
         yield context
+
+
+def refuse_ranks(config: Config, ranks: int) -> None:
+    """What this machine can be seen to lack, before it starts a Ray of its own."""
+    if ranks > 1 and config.runtime == "local":
+        raise InputError(
+            f"runtime=local is one process, and {ranks} ranks were asked for. Set workers=1, or "
+            f"runtime=ray."
+        )
+    if ranks < 2 or _is_connected() or _given_address():
+        return
+    device = choose_device(config.device)
+    if device.type != "cpu":
+        have, kind = torch.cuda.device_count() if device == torch.device("cuda") else 1, "GPU"
+        need = ranks
+    else:  # Somewhat more than the cores works, if slowly.
+        have, need, kind = os.cpu_count() or 1, ranks * config.threads, "CPU"
+    if need > (have if kind == "GPU" else 2 * have):
+        raise InputError(
+            f"{ranks} workers need {need} {kind}s, and with device={device} this machine has "
+            f"{have}. Lower `workers` or `threads`, or use a cluster."
+        )
 
 
 def refuse_job_scratch(storage: str) -> None:
@@ -63,18 +84,26 @@ def refuse_job_scratch(storage: str) -> None:
 
 
 @contextmanager
-def _connected(needed: Resources, device: torch.device) -> Iterator[None]:
+def _connected(needed: Resources, threads: int, device: torch.device) -> Iterator[None]:
     with ExitStack() as stack:
-        if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        if _is_connected():
             log.info("Using the Ray that this program is connected to.")
-        elif os.environ.get("RAY_ADDRESS", "") not in ("", "local"):
-            _join(stack, os.environ["RAY_ADDRESS"])
+        elif address := _given_address():
+            _join(stack, address)
         else:
-            _start(stack, needed, device)
+            _start(stack, needed, threads, device)
         from rlplatform.runtime.actors import check_capacity
 
         check_capacity(needed)
         yield
+
+
+def _is_connected() -> bool:
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
+def _given_address() -> str | None:
+    return None if (address := os.environ.get("RAY_ADDRESS")) == "local" else address
 
 
 def _join(stack: ExitStack, address: str) -> None:
@@ -108,16 +137,16 @@ def _refuse_unreachable(address: str) -> None:
         ) from None
 
 
-def _start(stack: ExitStack, needed: Resources, device: torch.device) -> None:
+def _start(stack: ExitStack, needed: Resources, threads: int, device: torch.device) -> None:
     log.info("Starting Ray on this machine.")
     stack.callback(_reread_ray_settings)
     for name, value in embedded.local_only().items():
-        _set_for_now(stack, os.environ, name, value)
-    head = stack.enter_context(embedded.head(needed, device))
+        set_for_now(stack, os.environ, name, value)
+    head = stack.enter_context(embedded.head(needed, threads, device))
     from ray._private import ray_constants
 
     # A program that imported Ray earlier has had both settings read already.
-    _set_for_now(stack, vars(ray_constants), "ENABLE_RAY_CLUSTER", False)
+    set_for_now(stack, vars(ray_constants), "ENABLE_RAY_CLUSTER", False)
     _reread_ray_settings()
     _init(stack, embedded.address_of(head), runtime_env={"env_vars": {"HOME": str(Path.home())}})
 
@@ -135,12 +164,12 @@ def _init(stack: ExitStack, address: str, **options: Any) -> None:
 
     stack.callback(ray.shutdown)
     # Ray has two handlers for SIGTERM. One exits at once, and the other aborts after 3 seconds.
-    _set_for_now(stack, vars(utils), "set_sigterm_handler", lambda handler: None)
-    _set_for_now(stack, vars(ray_constants), "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True)
+    set_for_now(stack, vars(utils), "set_sigterm_handler", lambda handler: None)
+    set_for_now(stack, vars(ray_constants), "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True)
     ray.init(address=address, logging_level=logging.ERROR, **options)
 
 
-def _set_for_now(stack: ExitStack, names: MutableMapping[str, Any], name: str, value: Any) -> None:
+def set_for_now(stack: ExitStack, names: MutableMapping[str, Any], name: str, value: Any) -> None:
     if name in names:
         stack.callback(names.__setitem__, name, names[name])
     else:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from rlplatform import InputError
+from rlplatform.algorithms.classifier.config import ClassifierConfig
 from rlplatform.algorithms.tdmpc.config import TDMPCConfig
 from rlplatform.config import presets
 from rlplatform.config.base import leaves
@@ -104,11 +105,13 @@ def test_a_missing_setting_is_named():
 
 @pytest.mark.parametrize("name", presets.names())
 def test_every_preset_is_valid_and_described(name):
-    assert demo("env.id=Pendulum-v1", "dataset.path=x", source=name).experiment == "tdmpc"
+    kind = "classifier" if "classifier" in name else "tdmpc"
+    needed = ["dataset.path=x", *["env.id=Pendulum-v1"] * (kind == "tdmpc")]
+    assert demo(*needed, source=name).experiment == kind
     assert presets.summary(name).endswith(".")
 
 
 def test_every_setting_is_described_and_the_reference_is_current():
-    assert all(field.description for _, field in leaves(TDMPCConfig))
+    assert all(field.description for _, field in [*leaves(TDMPCConfig), *leaves(ClassifierConfig)])
     page = subprocess.check_output([sys.executable, ROOT / "docs/generate_reference.py", "-"])
     assert page == (ROOT / "docs/configuration.md").read_bytes(), "run `make docs`"

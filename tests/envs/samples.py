@@ -7,9 +7,10 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Text
+from gymnasium.spaces import Box, Dict, Text
 
 from examples.reach import Reach
+from tests.data.files import picture
 
 
 class Counter(gym.Env):
@@ -123,3 +124,19 @@ class Robot(Reach):
         saved = sorted(Path().glob("runs/*/checkpoints/*"))
         self.log.write(f"closed, with {saved[-1].name if saved else None} as the last checkpoint\n")
         self.log.close()
+
+
+class Numbered(gym.Env):
+    """Shows the time as the pictures of `tests.data.files` do, and succeeds from time 9 on."""
+
+    observation_space = Dict(state=Box(-99, 99, (2,)), top=Box(0, 255, (48, 64, 3), np.uint8))
+    action_space = Box(-1, 1, (2,))
+
+    def reset(self, *, seed=None, options=None):
+        self.time = -1
+        return self.step(None)[0], {}
+
+    def step(self, action):
+        self.time += 1
+        seen = {"state": np.float32([self.time, -self.time]), "top": picture(self.time)}
+        return seen, -1, False, False, {"success": self.time >= 9}

@@ -62,7 +62,7 @@ def test_of_claims_made_together_one_wins(tmp_path):
     owners = []
     for attempt in won:
         try:
-            attempt.check()
+            attempts.require_ownership(run, attempt.id)
             owners.append(attempt)
         except attempts.Superseded:
             pass

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, model_validator
 
 from rlplatform.algorithms.tdmpc.schedule import Schedule, parse
 from rlplatform.config.base import Config, Section, setting
-from rlplatform.data.config import DatasetConfig
+from rlplatform.data.config import DatasetConfig, join_keys
 from rlplatform.envs.config import EnvConfig
 
 
@@ -122,9 +122,27 @@ class ReplayConfig(Section):
     )
 
 
+class JudgeConfig(Section):
+    run: str | None = setting(
+        None,
+        "A classifier's run. Its verdict on the frames after each decision is then the only "
+        "reward, "
+        "in the dataset too. It may move, but not change.",
+        resume="operational",
+        path=True,
+        min_length=1,
+    )
+    reward: float = setting(1.0, "The reward for a success. Otherwise it is 0.", gt=0)
+    terminate: bool = setting(True, "A success ends the episode.")
+    cameras: Annotated[dict[str, str], BeforeValidator(join_keys)] = setting(
+        {}, "For a camera of the classifier: its key in the observation, if their names differ."
+    )
+
+
 class TDMPCConfig(Config):
     env: EnvConfig = EnvConfig()
     dataset: DatasetConfig = DatasetConfig()
+    classifier: JudgeConfig = JudgeConfig()
     offline_steps: int = setting(
         0,
         "Updates on the dataset, before `steps` begin. It can be raised until the run goes online.",

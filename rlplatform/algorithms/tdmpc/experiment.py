@@ -52,7 +52,7 @@ class TDMPC(Experiment):
     @contextmanager
     def _prepare(cls, config: TDMPCConfig, occasion: Occasion) -> Iterator[Prepared]:
         with open_world(config, occasion) as world:
-            metric = cls.metric
+            metric = Metric("eval/classifier_return", "max") if world.judge else cls.metric
             if not (world.factory and config.eval_episodes):
                 # No loss on held-out data ranks policies: the untrained model has a very low one.
                 training = "train/return" if world.factory and config.steps else "train/loss"
@@ -139,6 +139,7 @@ class TDMPC(Experiment):
         progress = {
             "offline": min(self.step, self.config.offline_steps),
             "dataset": dataset and (dataset.fingerprint, dataset.source),
+            "classifier": self.world.judge and self.world.judge.fingerprint,
             "learner": self.learner.state_dict(),
             "means": self.means.sums,
         }
@@ -266,7 +267,9 @@ def _collectors(config: TDMPCConfig, context: Context, world: World) -> Pool | N
     if world.robot:
         # Not an actor: it stays on the machine that it is wired to, where a stop reaches it first.
         world.robot.stopping = lambda: context.stopping
-        collectors = [LocalWorker(Collector(*recipe, str(device), config.threads, world.robot))]
+        collectors = [
+            LocalWorker(Collector(*recipe, str(device), config.threads, world.judge, world.robot))
+        ]
         if world.traits.rates:
             period = config.env.action_repeat / world.traits.rates[0]
         else:
@@ -276,7 +279,13 @@ def _collectors(config: TDMPCConfig, context: Context, world: World) -> Pool | N
         share = math.floor(1e4 * TDMPC.resources(config).gpus / config.workers) / 1e4
         collectors = [
             context.spawn(
-                Collector, *recipe, where, config.threads, cpus=config.threads, gpus=share
+                Collector,
+                *recipe,
+                where,
+                config.threads,
+                world.judge,
+                cpus=config.threads,
+                gpus=share,
             )
             for _ in range(config.workers)
         ]

@@ -16,6 +16,7 @@ from rlplatform.data.spaces import Spaces
 from rlplatform.data.transitions import Transitions, prepare_transitions
 from rlplatform.envs.exclusive import Exclusive
 from rlplatform.envs.factory import EnvFactory, Traits
+from rlplatform.envs.judge import Judge
 from rlplatform.errors import InputError
 from rlplatform.experiment import Occasion
 from rlplatform.nn.prepare import prepared_shapes
@@ -32,6 +33,7 @@ class World:
     traits: Traits | None
     robot: Exclusive | None
     dataset: Transitions | None
+    judge: Judge | None
 
 
 @contextmanager
@@ -43,6 +45,8 @@ def open_world(config: TDMPCConfig, occasion: Occasion) -> Iterator[World]:
         _refuse_another_history(config, progress)
     if evaluating and config.env.id and not config.eval_episodes:
         raise InputError("This run has eval_episodes=0. Say how many to play with --episodes N.")
+
+    judge = _judge(config, progress)
 
     with ExitStack() as stack:
         factory = traits = robot = dataset = None
@@ -57,6 +61,9 @@ def open_world(config: TDMPCConfig, occasion: Occasion) -> Iterator[World]:
             timing = traits.rates, config.env.action_repeat
             spaces = adopt(spaces, traits.spaces, factory.id, *timing) if spaces else traits.spaces
 
+            if judge:
+                judge = judge.in_environment(traits.spaces, factory.id, config.classifier.cameras)
+
         if config.dataset.path and not (evaluating and factory):
             target = Target("the stored model", spaces, stored=True) if spaces else None
             if factory and traits and spaces:
@@ -66,6 +73,7 @@ def open_world(config: TDMPCConfig, occasion: Occasion) -> Iterator[World]:
                 target,
                 config.model.image_size,
                 config.reward_shift,
+                judge=judge,
                 expected=progress and progress["dataset"],
                 build=occasion.purpose != "check",
             )
@@ -80,12 +88,24 @@ def open_world(config: TDMPCConfig, occasion: Occasion) -> Iterator[World]:
         assert spaces
         if not evaluating:
             _warn_of_budget(config, spaces)
-        yield World(spaces, factory, traits, robot, dataset)
+        yield World(spaces, factory, traits, robot, dataset, judge)
 
 
 def observation_bytes(config: TDMPCConfig, spaces: Spaces) -> int:
     shapes = prepared_shapes(spaces, config.model.image_size)
     return sum(math.prod(shape) * (4 if key == "state" else 1) for key, shape in shapes.items())
+
+
+def _judge(config: TDMPCConfig, progress: dict[str, Any] | None) -> Judge | None:
+    settings = config.classifier
+    judge = Judge.load(settings.run, settings.reward, settings.terminate) if settings.run else None
+    if progress and (before := progress.get("classifier")) != (judge and judge.fingerprint):
+        raise InputError(
+            f"classifier.run: this run learned from {'another' if before else 'no'} classifier. "
+            f"Put "
+            "the old one back, or start a run of another name with init_from."
+        )
+    return judge
 
 
 def _refuse_another_history(config: TDMPCConfig, progress: dict[str, Any]) -> None:

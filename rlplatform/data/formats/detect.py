@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from itertools import islice
 from pathlib import Path
 
-from rlplatform.data.config import DatasetConfig
+from rlplatform.data.config import SourceConfig
 from rlplatform.data.dataset import Dataset, Unreadable, describe
 from rlplatform.errors import InputError, suggest
 
@@ -19,7 +19,7 @@ _FORMATS = (
 
 
 @contextmanager
-def open_dataset(config: DatasetConfig) -> Iterator[Dataset]:
+def open_dataset(config: SourceConfig) -> Iterator[Dataset]:
     """It has at least one episode. A local path never leads to the network."""
     assert config.path
     if "://" in config.path:
@@ -43,7 +43,14 @@ def open_dataset(config: DatasetConfig) -> Iterator[Dataset]:
         yield dataset
 
 
-def _reader(path: Path, config: DatasetConfig) -> Callable[[ExitStack], Dataset]:
+def is_dataset(path: Path) -> bool:
+    if not path.is_dir():
+        return _is_hdf5(path)
+    marked = (path / "meta/info.json").exists() or _is_minari(path / "data") or _is_minari(path)
+    return marked or any(each.suffix.lower() in _HDF5 for each in path.iterdir())
+
+
+def _reader(path: Path, config: SourceConfig) -> Callable[[ExitStack], Dataset]:
     if not path.exists():
         raise InputError(f"There is no dataset at {path}.{_hint_for_missing(path)}")
     if path.name in ("info.json", "metadata.json", "main_data.hdf5") and path.is_file():

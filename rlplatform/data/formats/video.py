@@ -84,6 +84,10 @@ class Decoder:
             self.close()
             raise
 
+    def upright(self, video: Video, position: int) -> np.ndarray:
+        """Turned as a player shows it, which a phone's video needs."""
+        return np.rot90(self.picture(video, position), round(self._frame.rotation / 90))
+
     def close(self) -> None:
         if self._container:
             self._container.close()

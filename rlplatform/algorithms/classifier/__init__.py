@@ -1,0 +1,1 @@
+"""A classifier of camera frames, to serve as a reward."""

@@ -1,0 +1,121 @@
+"""The classifier's settings."""
+
+from typing import Annotated, Self
+
+from pydantic import BeforeValidator, model_validator
+
+from rlplatform.config.base import Section, setting
+from rlplatform.data.config import Names, SourceConfig
+from rlplatform.supervised.config import SupervisedConfig
+
+SMALL_CNN = "cnn"
+
+
+def _as_text(value: object) -> object:
+    return str(value).lower() if isinstance(value, bool | int | float) else value
+
+
+class LabelledConfig(SourceConfig):
+    cameras: Names = setting(None, "The cameras to look through, in order. By default, all.")
+    stride: int = setting(1, "Keep every nth frame, counted back from an episode's last.", ge=1)
+    label: str | None = setting(None, "The column of labels. By default, `next.reward`.")
+    label_threshold: float | None = setting(
+        None, "A value of that column above this is a success. Dense rewards need it."
+    )
+    label_shift: int = setting(
+        0,
+        "A frame takes the label of the row this many before it, within its episode.",
+        ge=-100,
+        le=100,
+    )
+    labels: str | None = setting(
+        None,
+        "In place of a column: a CSV file with each episode's first successful frame.",
+        resume="operational",
+        path=True,
+        min_length=1,
+    )
+    success: Annotated[str | None, BeforeValidator(_as_text)] = setting(
+        None, "The class that is a success. By default, one named so, or else the last."
+    )
+    validation: float = setting(
+        0.2, "Share of the episodes that pick the best checkpoint and the threshold.", gt=0, lt=1
+    )
+    test: float = setting(
+        0.2, "Share of the episodes that are scored once, at the end.", ge=0, lt=1
+    )
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.validation + self.test >= 1:
+            raise ValueError(
+                "dataset.validation and dataset.test leave nothing to train on. Lower one"
+            )
+        if self.labels and (self.label or self.label_threshold is not None):
+            raise ValueError("dataset.labels replaces dataset.label and its threshold. Set one")
+        return self
+
+
+class ModelConfig(Section):
+    backbone: str = setting(
+        "microsoft/resnet-18",
+        "A ResNet, ConvNeXt, ViT or DINOv2 for `transformers`, by its name on the Hub or its "
+        "folder; or `cnn`, a small network that is trained from scratch.",
+        min_length=1,
+    )
+    fine_tune: bool = setting(False, "Train a pretrained backbone too.")
+    image_size: int = setting(
+        128, "Pictures are shrunk until their longer side has this many pixels.", ge=16, le=2048
+    )
+    hidden: int = setting(256, "Width of the head's hidden layer.", ge=2, le=8192)
+    dropout: float = setting(0.1, "After that layer.", resume="tunable", ge=0, lt=1)
+
+    @property
+    def frozen(self) -> bool:
+        return self.backbone != SMALL_CNN and not self.fine_tune
+
+
+class ClassifierConfig(SupervisedConfig):
+    dataset: LabelledConfig = LabelledConfig()
+    model: ModelConfig = ModelConfig()
+    backbone_lr: float = setting(
+        1e-5,
+        "Learning rate of a pretrained backbone, with `model.fine_tune`.",
+        resume="tunable",
+        gt=0,
+    )
+    shift: int = setting(
+        4, "In training, move pictures at random by up to this many pixels.", ge=0, le=64
+    )
+    views: int = setting(
+        3,
+        "With a frozen backbone, the shifted views that are embedded for a boundary frame.",
+        ge=1,
+        le=32,
+    )
+    false_positive_rate: float = setting(
+        0.01,
+        "The threshold passes at most this share of the validation frames that are no success.",
+        resume="tunable",
+        ge=0,
+        lt=1,
+    )
+    sample_pictures: int = setting(
+        24,
+        "Predictions that are drawn at the end, the worst first.",
+        resume="operational",
+        ge=0,
+        le=240,
+    )
+    latency: bool = setting(
+        False, "At the end, time the model on single frames.", resume="operational"
+    )
+
+    @model_validator(mode="after")
+    def _has_data(self) -> Self:
+        if not self.dataset.path:
+            raise ValueError(
+                "dataset.path is not set. Add dataset.path=FOLDER: a dataset with cameras, or a "
+                "folder of pictures for each class"
+            )
+        return self

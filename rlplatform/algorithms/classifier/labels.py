@@ -1,0 +1,119 @@
+"""Each frame's label, from a column of the dataset or from a CSV file."""
+
+import logging
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+
+from rlplatform.algorithms.classifier.config import LabelledConfig
+from rlplatform.data import survey as roles
+from rlplatform.data.dataset import name_episodes
+from rlplatform.data.sheets import read_sheet, whole_number
+from rlplatform.data.survey import Survey, named
+from rlplatform.errors import InputError, brief
+
+log = logging.getLogger(__name__)
+MOST_CLASSES = 32
+_COLUMNS = {
+    "episode": r"(episode|ep)s?( (index|idx|id|number|no|nr))?",
+    "frame": r"(first )?(success(ful)? )?frames?( (index|idx|id|number|no|nr))?|first success",
+}
+_NEVER = ("", "-", "–", "—", "-1", "none", "never", "no", "na", "n/a", "#n/a", "nan", "null")
+_NEVER += ("fail", "failed", "failure")  # type: ignore[assignment]
+
+
+def read_labels(survey: Survey, config: LabelledConfig) -> tuple[dict[int, np.ndarray], str]:
+    """The labelled episodes' values, one a frame, and where they came from."""
+    if config.labels:
+        values, source = _from_sheet(survey, Path(config.labels)), config.labels
+    else:
+        values, source = _from_column(survey, config)
+    if not config.label_shift:
+        return values, source
+    shifted = {
+        index: x[(np.arange(len(x)) - config.label_shift).clip(0, len(x) - 1)]
+        for index, x in values.items()
+    }
+    if lost := [index for index in values if set(values[index]) != set(shifted[index])]:
+        message = (
+            f"dataset.label_shift={config.label_shift} moves a label out of {name_episodes(lost)}, "
+            "where only the frames at the very end have it."
+        )
+        if len(np.unique(np.concatenate(list(shifted.values())))) < 2:
+            raise InputError(
+                f"{message} One class is left. Set it to 0, or record past the success."
+            )
+        log.warning("%s", message)
+    return shifted, source
+
+
+def _from_column(survey: Survey, config: LabelledConfig) -> tuple[dict[int, np.ndarray], str]:
+    scalars = [name for name, column in survey.columns.items() if math.prod(column.shape) == 1]
+    if config.label:
+        name = named(config.label, scalars, "dataset.label")
+    elif (
+        not (name := survey.first((*roles.REWARDS, *roles.SUCCESSES)) or "") or name not in scalars
+    ):
+        raise InputError(
+            "The dataset has no next.reward or success column. Name a column as dataset.label, or "
+            "give each episode's first successful frame in a CSV file, as dataset.labels."
+        )
+    survey.refuse_faults([name])
+    values = {e.index: e.read()[name].ravel()[-e.frames :].astype(float) for e in survey.episodes}
+    if (threshold := config.label_threshold) is not None:
+        return {
+            index: 1.0 * (x > threshold) for index, x in values.items()
+        }, f"{name} > {threshold:g}"
+    distinct = np.unique(np.concatenate(list(values.values())))
+    if len(distinct) > MOST_CLASSES or (len(distinct) > 2 and (distinct % 1).any()):
+        flag = survey.first(roles.SUCCESSES)
+        raise InputError(
+            f"{name} is dense, with {len(distinct)} values from {distinct[0]:.4g} to "
+            f"{distinct[-1]:.4g}. Say above which one a frame is a success, as "
+            f"dataset.label_threshold{f', or set dataset.label={flag}' if flag else ''}."
+        )
+    return values, name
+
+
+def _from_sheet(survey: Survey, path: Path) -> dict[int, np.ndarray]:
+    """Every frame from the first successful one on is a success."""
+    lengths = {episode.index: episode.frames for episode in survey.dataset.episodes}
+    firsts: dict[int, int | None] = {}
+    for line, (name, cell) in read_sheet(path, "dataset.labels", _COLUMNS):
+        where = f"dataset.labels: {path}, line {line},"
+        if not (name or cell):
+            continue  # Only a note.
+        episode = whole_number(re.sub(r"(?i)^ep(isode)?[ _-]*|\.(mp4|parquet)$", "", name))
+        first = whole_number(cell)
+        if episode is None:
+            raise InputError(f"{where} has the episode {brief(name)}. Give its number.")
+        if first is None and cell.lower() not in _NEVER:
+            raise InputError(
+                f"{where} has the frame {brief(cell)}. Give a whole number, counted from 0, or "
+                "leave it empty if the episode never succeeds."
+            )
+        if first is not None and first >= lengths.get(episode, math.inf):
+            raise InputError(
+                f"{where} has frame {first}, and episode {episode} has the frames 0 to "
+                f"{lengths[episode] - 1}. Count from 0, within the episode."
+            )
+        if firsts.setdefault(episode, first) != first:
+            raise InputError(
+                f"{where} gives episode {episode} a second, different frame. Keep one."
+            )
+    if absent := sorted(firsts.keys() - lengths.keys()):
+        log.warning("%s lists %s, which the dataset lacks.", path, name_episodes(absent))
+    chosen = [episode.index for episode in survey.episodes]
+    if unlisted := [index for index in chosen if index not in firsts]:
+        if unlisted == chosen:
+            raise InputError(
+                f"dataset.labels: {path} lists none of {name_episodes(chosen)}. Add them."
+            )
+        log.warning(
+            f"{path} does not list {name_episodes(unlisted)}, which is left out. For one that "
+            "never succeeds, add its row with no frame."
+        )
+    starts = {index: math.inf if first is None else first for index, first in firsts.items()}
+    return {i: 1.0 * (np.arange(lengths[i]) >= starts[i]) for i in chosen if i in firsts}

@@ -1,0 +1,109 @@
+"""The classifier: one backbone for every camera, and a head on their features side by side."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlplatform.data.spaces import Input, image_axes
+from rlplatform.errors import InputError
+from rlplatform.nn.prepare import as_tensor, prepare_image
+
+
+class Head(nn.Module):
+    """Features [B, F] to logits [B, K]."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, features: int, hidden: int, classes: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(features))
+        self.register_buffer("std", torch.ones(features))
+        self.first = nn.Linear(features, hidden)
+        self.rest = nn.Sequential(nn.LayerNorm(hidden), nn.ReLU(), nn.Linear(hidden, classes))
+
+    def forward(self, features: Tensor, dropout: Tensor | float = 1.0) -> Tensor:
+        """Dropout's mask comes with the batch, so that it does not depend on the rank."""
+        return self.rest(self.first((features - self.mean) / self.std) * dropout)
+
+
+class Network(nn.Module):
+    """With no backbone, it is given features that were computed before."""
+
+    def __init__(self, backbone: nn.Module | None, head: Head) -> None:
+        super().__init__()
+        self.backbone, self.head = backbone, head
+
+    def forward(self, cameras: Sequence[Tensor], dropout: Tensor | float = 1.0) -> Tensor:
+        features = [self.backbone(x) for x in cameras] if self.backbone else list(cameras)
+        return self.head(torch.cat(features, 1), dropout)
+
+
+class Classifier(nn.Module):
+    """What `rlplatform.load` returns. It takes raw uint8 frames, by camera name."""
+
+    def __init__(
+        self,
+        network: Network,
+        inputs: Sequence[Input],
+        classes: Sequence[str],
+        success: int,
+        log_odds: float,
+    ) -> None:
+        """Each input has its `size`. A frame is a success if its log-odds exceed `log_odds`."""
+        super().__init__()
+        self.network, self._inputs = network, tuple(inputs)
+        self.cameras, self.classes = tuple(each.name for each in inputs), tuple(classes)
+        self.success_class = classes[success]
+        self.threshold = float(torch.tensor(log_odds, dtype=torch.float64).sigmoid())
+
+    def forward(self, frames: Mapping[str, Any]) -> Tensor:
+        """The probability of each class: [B, K] for batches [B, h, w, 3], or [K] for frames."""
+        pictures = [self._pick(frames, each) for each in self._inputs]
+        single = pictures[0].ndim == 3
+        batches = [
+            self._prepare(x[None] if single else x, e)
+            for x, e in zip(pictures, self._inputs, strict=True)
+        ]
+        if len({len(batch) for batch in batches}) > 1:
+            raise InputError("The cameras have different numbers of frames. Give each as many.")
+        # In float32, a probability near 1 has too few digits to be compared with the threshold.
+        probabilities = self.network(batches).cpu().double().softmax(1)
+        return probabilities[0] if single else probabilities
+
+    @torch.no_grad()
+    def is_success(self, frames: Mapping[str, Any]) -> Tensor:
+        return self(frames)[..., self.classes.index(self.success_class)] > self.threshold
+
+    def _example_inputs(self, batch: int = 2) -> dict[str, Tensor]:
+        shapes = {each.name: (batch, *each.picture_shape[1:], 3) for each in self._inputs}
+        return {name: torch.zeros(shape, dtype=torch.uint8) for name, shape in shapes.items()}
+
+    def _pick(self, frames: Mapping[str, Any], camera: Input) -> Tensor:
+        if not isinstance(frames, Mapping) or camera.name not in frames:
+            raise InputError(f"Give the frames as a dict with the keys {', '.join(self.cameras)}.")
+        return as_tensor(frames[camera.name])
+
+    def _prepare(self, x: Tensor, camera: Input) -> Tensor:
+        axes = image_axes(tuple(x.shape[1:]), "uint8") if x.ndim == 4 else None
+        given = Input((), "image", tuple(x.shape[1:]), "uint8", axes or "", 0, 255, camera.crop)
+        if x.dtype != torch.uint8 or not axes or given.picture_shape[0] not in (1, 3):
+            raise InputError(
+                f"{camera.name} is {x.dtype} {list(x.shape)}. Give RGB from 0 to 255, as uint8 "
+                "[h, w, 3] or [batch, h, w, 3]."
+            )
+        if camera.crop and given.picture_shape[1:] != camera.picture_shape[1:]:
+            raise InputError(
+                f"{camera.name} is {list(given.picture_shape[1:])}, and the model crops frames of "
+                f"{list(camera.picture_shape[1:])}. Give them at that size."
+            )
+        assert camera.size
+        x = prepare_image(x.to(self.network.head.mean.device), given, camera.size)
+        return x.expand(-1, 3, -1, -1)
+
+
+def success_log_odds(logits: Tensor, success: int) -> Tensor:
+    others = torch.cat([logits[:, :success], logits[:, success + 1 :]], 1)
+    return logits[:, success] - others.logsumexp(1)

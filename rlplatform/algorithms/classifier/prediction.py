@@ -1,0 +1,121 @@
+"""`rlplatform predict` for a classifier: pictures, videos or a dataset."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby, islice, zip_longest
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlplatform.algorithms.classifier.model import Classifier
+from rlplatform.console import progress_bar, table
+from rlplatform.data import pictures
+from rlplatform.data.config import SourceConfig
+from rlplatform.data.dataset import Unreadable
+from rlplatform.data.formats.detect import is_dataset, open_dataset
+from rlplatform.data.formats.video import Decoder, index_video
+from rlplatform.data.survey import Survey, named
+from rlplatform.errors import InputError, printable
+
+# Where a frame is from, and its picture from each camera.
+Frames = Iterator[tuple[dict[str, Any], dict[str, np.ndarray]]]
+_VIDEOS = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi")
+
+
+def predict(model: Classifier, inputs: Sequence[str]) -> tuple[dict[str, Any], str]:
+    try:
+        rows = list(progress_bar(_score(model, _frames(model, inputs)), "Scoring", "frame"))
+    except Unreadable as error:
+        raise InputError(f"{error}. Mend it, or leave it out.") from None
+    answer = {"classes": model.classes, "success_class": model.success_class}
+    return answer | {"threshold": model.threshold, "predictions": rows}, _as_text(model, rows)
+
+
+def _score(model: Classifier, frames: Frames) -> Iterator[dict[str, Any]]:
+    success = model.classes.index(model.success_class)
+    for _, alike in groupby(frames, lambda frame: [x.shape for x in frame[1].values()]):
+        while batch := list(islice(alike, 8)):
+            found = model({name: np.stack([x[name] for _, x in batch]) for name in model.cameras})
+            for (place, _), row in zip(batch, found.tolist(), strict=True):
+                passes = row[success] > model.threshold
+                best = max(set(range(len(row))) - {success}, key=row.__getitem__)
+                verdict = {"class": model.classes[success if passes else best], "success": passes}
+                yield place | verdict | {"probability": row[success], "probabilities": row}
+
+
+def _frames(model: Classifier, inputs: Sequence[str]) -> Frames:
+    paths = [Path(word).expanduser() for word in inputs]
+    if len(inputs) == 1 and ("://" in inputs[0] or is_dataset(paths[0])):
+        return _from_dataset(model, inputs[0])
+    sources: dict[str, list[Path]] = {}
+    for word, path in zip(inputs, paths, strict=True):
+        camera, sign, rest = word.partition("=")
+        if sign and not path.exists():
+            sources.setdefault(named(camera, model.cameras, "predict"), []).append(
+                Path(rest).expanduser()
+            )
+        else:
+            sources.setdefault(model.cameras[0] if len(model.cameras) == 1 else "", []).append(path)
+    if sources.keys() != set(model.cameras):
+        example = " ".join(f"{camera}=FILE" for camera in model.cameras)
+        raise InputError(
+            f"The model looks through {len(model.cameras)} cameras. Give a dataset, or {example}."
+        )
+    return _side_by_side({camera: _from_files(files) for camera, files in sources.items()})
+
+
+def _side_by_side(streams: dict[str, Iterator[tuple[dict[str, Any], np.ndarray]]]) -> Frames:
+    for together in zip_longest(*streams.values()):
+        if any(each is None for each in together):
+            raise InputError("The cameras have different numbers of frames. Give each as many.")
+        yield together[0][0], dict(zip(streams, (x for _, x in together), strict=True))
+
+
+def _from_files(paths: list[Path]) -> Iterator[tuple[dict[str, Any], np.ndarray]]:
+    for path in paths:
+        files = [path]
+        if path.is_dir():
+            kinds = (*pictures.SUFFIXES, *_VIDEOS)
+            files = [each for each in pictures.files_under(path) if each.suffix.lower() in kinds]
+        if not files:
+            raise InputError(
+                f"{path} holds no pictures or videos, and is no dataset. Give one that does."
+            )
+        for file in files:
+            if file.suffix.lower() not in _VIDEOS:
+                yield {"file": str(file)}, pictures.read_picture(file)
+                continue
+            video, decoder = index_video(file.absolute()), Decoder()
+            for frame in range(len(video)):
+                yield {"file": str(file), "frame": frame}, decoder.upright(video, frame)
+            decoder.close()
+
+
+def _from_dataset(model: Classifier, path: str) -> Frames:
+    with open_dataset(config := SourceConfig(path=path)) as dataset:
+        survey = Survey(dataset, config)
+        names = survey.cameras_for(model._inputs)
+        for name in names.values():
+            list(survey.clips(name))
+        survey.refuse_faults(names.values())
+        for episode in survey.episodes:
+            clips = [episode.clip(name).decode() for name in names.values()]
+            for frame, views in enumerate(zip(*clips, strict=False)):
+                yield (
+                    {"episode": episode.index, "frame": frame},
+                    dict(zip(names, views, strict=True)),
+                )
+
+
+def _as_text(model: Classifier, rows: list[dict[str, Any]]) -> str:
+    """A line for each picture, video or episode."""
+    lines = [["INPUT", "FRAMES", "VERDICT", "HIGHEST PROBABILITY"]]
+    for name, group in groupby(rows, lambda row: row.get("file", f"episode {row.get('episode')}")):
+        frames = list(group)
+        verdict = frames[0]["class"]
+        if "frame" in frames[0]:
+            hits = [row["frame"] for row in frames if row["success"]]
+            verdict = f"success in {len(hits)}, first at frame {hits[0]}" if hits else "no success"
+        highest = max(row["probability"] for row in frames)
+        lines.append([printable(name), str(len(frames)), printable(verdict), f"{highest:.4f}"])
+    return f"{table(lines)}\nA success is a probability above {model.threshold:.4f}."

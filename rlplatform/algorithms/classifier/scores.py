@@ -1,0 +1,69 @@
+"""Figures that cannot be had by always answering no."""
+
+import numpy as np
+import torch
+from sklearn.metrics import average_precision_score, roc_auc_score
+from torch import Tensor
+from torch.nn import functional as F
+
+from rlplatform.algorithms.classifier.examples import Examples
+from rlplatform.algorithms.classifier.model import success_log_odds
+
+
+def choose_threshold(score: np.ndarray, positive: np.ndarray, rate: float) -> float:
+    """The most recall that false positives of at most `rate` allow, with the fewest of them.
+
+    It lies halfway between the last positive that passes and the first negative that does not.
+    """
+    negatives = np.sort(score[~positive])[::-1]
+    least = negatives[int(rate * len(negatives))]
+    passing = score[positive & (score > least)]
+    if not len(passing):
+        return float(negatives[0]) + 1e-3
+    return float(passing.min() + negatives[negatives < passing.min()][0]) / 2
+
+
+def predicted_classes(logits: Tensor, success: int, threshold: float) -> np.ndarray:
+    """A success if it passes the threshold, and otherwise the likeliest of the rest."""
+    others = logits.index_fill(1, torch.tensor(success), -torch.inf).argmax(1)
+    return torch.where(success_log_odds(logits, success) > threshold, success, others).numpy()
+
+
+def measure(
+    logits: Tensor, examples: Examples, chosen: np.ndarray, threshold: float
+) -> dict[str, float]:
+    """With more than two classes, average precision and AUROC are means over the classes."""
+    label, success, K = examples.label[chosen], examples.success, len(examples.classes)
+    predicted = predicted_classes(logits, success, threshold)
+    confusion = np.bincount(K * label + predicted, minlength=K * K).reshape(K, K)
+    totals, hits = confusion.sum(1), confusion.diagonal()
+    ranked = [
+        (label == k, success_log_odds(logits, k).numpy())
+        for k in ([success] if K == 2 else range(K))
+    ]
+    said = confusion[:, success].sum()
+    figures = {
+        "loss": float(F.cross_entropy(logits.double(), torch.from_numpy(label))),
+        "accuracy": hits.sum() / len(label),
+        "majority_accuracy": totals.max() / len(label),
+        "balanced_accuracy": np.mean(hits / totals),
+        "average_precision": np.mean([average_precision_score(*each) for each in ranked]),
+        "auroc": np.mean([roc_auc_score(*each) for each in ranked]),
+        "precision": hits[success] / said if said else np.nan,
+        "recall": hits[success] / totals[success],
+        "false_positive_rate": (said - hits[success]) / (len(label) - totals[success]),
+        "positives": int(totals[success]),
+    }
+    if not examples.files:
+        early = _early_triggers(label == success, predicted == success, examples.episode[chosen])
+        figures |= {"early_triggers": early.mean(), "early_trigger_episodes": (early > 0).mean()}
+    for (true, guess), count in np.ndenumerate(confusion):
+        figures[f"confusion/{examples.classes[true]} as {examples.classes[guess]}"] = int(count)
+    return figures
+
+
+def _early_triggers(positive: np.ndarray, said: np.ndarray, episode: np.ndarray) -> np.ndarray:
+    """For each episode, the frames before its first success that are taken for one."""
+    starts = np.flatnonzero(np.diff(episode)) + 1
+    pairs = zip(np.split(positive, starts), np.split(said, starts), strict=True)
+    return np.array([guesses[truth.cumsum() == 0].sum() for truth, guesses in pairs])

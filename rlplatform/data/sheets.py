@@ -1,0 +1,98 @@
+"""Tables that people type into a spreadsheet, and save as CSV in any of its ways."""
+
+import csv
+import io
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from rlplatform.config.text import decode
+from rlplatform.errors import InputError
+
+MOST_BYTES = 64 * 2**20
+_SEARCHED = 20  # rows in which the header may be
+
+
+def read_sheet(path: Path, key: str, columns: Mapping[str, str]) -> list[tuple[int, list[str]]]:
+    """Each row's line, and its cells in the order of `columns`.
+
+    Args:
+        key: The setting that names the file.
+        columns: Each one's usual name, and a pattern for its heading: lower case, with words
+            parted by one space. A file of just those columns may have no header.
+    """
+    text = _text_of(path, key)
+    for delimiter in ",;\t|":
+        try:
+            reader = csv.reader(
+                io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True
+            )
+            rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+        except csv.Error:
+            continue
+        rows = [(line, row) for line, row in rows if any(row) and not row[0].startswith("#")]
+        for position, (_, row) in enumerate(rows[:_SEARCHED]):
+            if places := _places(row, columns, f"{key}: {path}"):
+                body = [(line, cells) for line, cells in rows[position + 1 :] if cells != row]
+                return _cells(body, places, len(row), f"{key}: {path}")
+        if rows and rows[0][1][0].isdecimal() and {len(row) for _, row in rows} == {len(columns)}:
+            return rows
+    raise InputError(
+        f"{key}: {path} has no header with the columns {' and '.join(columns)}. Make its first "
+        f"line `{','.join(columns)}`."
+    )
+
+
+def whole_number(cell: str) -> int | None:
+    """Such as `12`, `12.0`, `12,00` or `1,234`. None for `1.000`, which is one or a thousand."""
+    if match := re.fullmatch(r"\+?([0-9]{1,15})(?:[.,](?:0{1,2}|0{4,}))?", cell):
+        return int(match[1])
+    grouped = re.fullmatch(r"[1-9][0-9]{0,2}([,.'’\s][0-9]{3}){1,4}", cell)
+    return (
+        int(re.sub(r"\D", "", cell)) if grouped and not re.fullmatch(r"\d+[.,]000", cell) else None
+    )
+
+
+def _text_of(path: Path, key: str) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MOST_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{key}: cannot read {path}: {error.strerror}. Check the path.") from None
+    if len(data) > MOST_BYTES:
+        raise InputError(f"{key}: {path} is over 64 MB, the limit. Is it the right file?")
+    if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
+        raise InputError(f"{key}: {path} is a workbook. Save its sheet as CSV, and give that.")
+    return re.sub(r'\A"?sep=."?\s*?\n', "\n", decode(data).replace("\0", "").rstrip("\x1a"))
+
+
+def _places(row: list[str], columns: Mapping[str, str], where: str) -> list[int] | None:
+    headings = [
+        " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", cell).lower()))
+        for cell in row
+    ]
+    found = [
+        [place for place, heading in enumerate(headings) if re.fullmatch(pattern, heading)]
+        for pattern in columns.values()
+    ]
+    if not all(found):
+        return None
+    for name, places in zip(columns, found, strict=True):
+        if len(places) > 1:
+            both = " and ".join(repr(row[place]) for place in places[:2])
+            raise InputError(f"{where} has {both}, and either could be {name}. Rename one.")
+    return [places[0] for places in found]
+
+
+def _cells(
+    rows: list[tuple[int, list[str]]], places: list[int], width: int, where: str
+) -> list[tuple[int, list[str]]]:
+    for line, row in rows:
+        if any(row[width:]):
+            raise InputError(
+                f"{where}, line {line}, has more cells than the header. Quote any that holds a "
+                f"separator."
+            )
+    return [
+        (line, [row[place] if place < len(row) else "" for place in places]) for line, row in rows
+    ]

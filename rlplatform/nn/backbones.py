@@ -1,0 +1,62 @@
+"""Image encoders: from uint8 [B, 3, h, w] to features [B, F]."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from einops import rearrange
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+GRIDS = (4, 2, 1)  # cells a side, for a convolutional network's last three stages
+
+
+class Pretrained(nn.Module):
+    """A network of `transformers`, with the constants that it was trained with.
+
+    Success is mostly a matter of where things are, which the usual pooled vector throws away. So
+    earlier stages are kept too, on coarse grids.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, network: nn.Module, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__()
+        self.network = network.eval().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.register_buffer("mean", 255 * torch.tensor(mean)[:, None, None], persistent=False)
+        self.register_buffer("std", 255 * torch.tensor(std)[:, None, None], persistent=False)
+        config: Any = network.config
+        self._patch = getattr(config, "patch_size", 1)
+        self._options = {"interpolate_pos_encoding": True} if config.model_type == "vit" else {}
+
+    def train(self, mode: bool = True) -> "Pretrained":
+        """Never: batch norm keeps its statistics, so no example depends on its batch or rank."""
+        return super().train(False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        x = ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+        output = self.network(x, output_hidden_states=True, **self._options)
+        if output.last_hidden_state.ndim == 4:
+            maps = zip(output.hidden_states[-3:], GRIDS, strict=False)
+            return torch.cat([F.adaptive_avg_pool2d(x, side).flatten(1) for x, side in maps], 1)
+        tokens = output.last_hidden_state
+        h, w = (side // self._patch for side in images.shape[2:])
+        patches = rearrange(tokens[:, -h * w :], "b (h w) c -> b c h w", h=h)
+        return torch.cat([tokens[:, 0], F.adaptive_avg_pool2d(patches, 3).flatten(1)], 1)
+
+
+class SmallCNN(nn.Module):
+    """To train from scratch. Group norm, unlike batch norm, is the same on any number of ranks."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        layers: list[nn.Module] = []
+        for inputs, outputs in ((3, 16), (16, 32), (32, 64)):
+            layers += [nn.Conv2d(inputs, outputs, 3, 2, 1), nn.GroupNorm(4, outputs), nn.ReLU()]
+        self.layers = nn.Sequential(*layers)
+
+    def forward(self, images: Tensor) -> Tensor:
+        """What is there at all, and roughly where."""
+        x = self.layers(images / 127.5 - 1)
+        return torch.cat([x.amax((2, 3)), F.adaptive_avg_pool2d(x, 4).flatten(1)], 1)

@@ -1,0 +1,1 @@
+"""Data-parallel training on fixed examples, for every experiment that has them."""

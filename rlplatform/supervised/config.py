@@ -1,0 +1,41 @@
+"""The settings of supervised training."""
+
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from rlplatform.config.base import Config, setting
+
+
+class SupervisedConfig(Config):
+    batch_size: int = setting(
+        32, "Examples an update, over all ranks together.", resume="tunable", ge=1, le=65_536
+    )
+    accumulate: int = setting(
+        1,
+        "Each rank takes its share of a batch in this many parts, to save memory.",
+        resume="operational",
+        ge=1,
+    )
+    lr: float = setting(1e-4, "AdamW's learning rate.", resume="tunable", gt=0)
+    weight_decay: float = setting(0.01, "AdamW's weight decay.", resume="tunable", ge=0)
+    grad_clip: float = setting(1.0, "Largest norm of a gradient.", resume="tunable", gt=0)
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
+        "auto",
+        "Of training. `auto` is bf16 on a GPU that has it, fp16 on another CUDA GPU, or else fp32.",
+        resume="tunable",
+    )
+    cudnn_benchmark: bool = setting(
+        False,
+        "Let cuDNN time its kernels, which is faster and less repeatable.",
+        resume="operational",
+    )
+
+    @model_validator(mode="after")
+    def _every_part_has_an_example(self) -> Self:
+        if self.batch_size < self.workers * self.accumulate:
+            raise ValueError(
+                f"batch_size is {self.batch_size}, too few for {self.workers} worker(s) in "
+                f"{self.accumulate} part(s) each. Raise it, or lower workers or accumulate"
+            )
+        return self

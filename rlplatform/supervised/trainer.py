@@ -1,0 +1,143 @@
+"""One update of a model, shared among ranks. N ranks compute what one would."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlplatform.experiment import Context
+from rlplatform.supervised.config import SupervisedConfig
+
+Batch = dict[str, Tensor]
+AHEAD = 2  # updates whose examples are being loaded
+
+
+def choose_precision(setting: str, device: torch.device) -> torch.dtype:
+    """The one decision that both autocast and the scaler follow."""
+    if setting == "auto" and device.type == "cuda":
+        setting = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(setting, torch.float32)
+
+
+class Trainer:
+    def __init__(
+        self,
+        config: SupervisedConfig,
+        context: Context,
+        model: nn.Module,
+        rates: Iterable[tuple[nn.Module, float]],
+        load: Callable[[int, slice], Batch],
+        loss: Callable[[nn.Module, Batch], Tensor],
+    ) -> None:
+        """
+        Args:
+            rates: Each part of the model, with its learning rate.
+            load: Gives a slice of one step's global batch, and depends on nothing else. It runs
+                in a thread, so it must not draw from the global generators.
+            loss: Gives one value for each example, by calling the module that it is passed.
+        """
+        self.config, self.context, self.model = config, context, model
+        self.step = 0
+        self._wrapped, self._load, self._loss = context.wrap(model), load, loss
+        groups = [{"params": list(part.parameters()), "lr": rate} for part, rate in rates]
+        self._optimizer = torch.optim.AdamW(groups, weight_decay=config.weight_decay, fused=True)
+        self._dtype = choose_precision(config.precision, context.device)
+        self._scaler = torch.GradScaler(context.device.type, enabled=self._dtype == torch.float16)
+        if context.device.type == "cuda":
+            torch.backends.cudnn.benchmark = config.cudnn_benchmark
+
+        parts = context.world_size * config.accumulate
+        edges = (np.arange(parts + 1) * config.batch_size // parts).tolist()
+        mine = range(context.rank * config.accumulate, (context.rank + 1) * config.accumulate)
+        self._parts = [slice(edges[part], edges[part + 1]) for part in mine]
+        self._loader = ThreadPoolExecutor(1, "loader")
+        self._loading: dict[int, Future[list[Batch]]] = {}
+
+    def update(self) -> dict[str, float]:
+        config, context, began = self.config, self.context, time.perf_counter()
+        batches = self._next_batches()
+        arrived, total = time.perf_counter(), torch.zeros((), device=context.device)
+        self.model.train()
+        self._optimizer.zero_grad()
+        for batch in batches:
+            alone = getattr(self._wrapped, "no_sync", nullcontext)
+            with nullcontext() if batch is batches[-1] else alone():
+                batch = {key: x.to(context.device, non_blocking=True) for key, x in batch.items()}
+                with torch.autocast(context.device.type, self._dtype, self._dtype != torch.float32):
+                    share = self._loss(self._wrapped, batch).float().sum() / config.batch_size
+                # DDP averages over ranks, and their shares have to add up.
+                self._scaler.scale(share * context.world_size).backward()
+            total += share.detach()
+        self._scaler.unscale_(self._optimizer)
+        norm = float(nn.utils.clip_grad_norm_(self.model.parameters(), config.grad_clip))
+        loss = sum(context.gather(float(total)))
+        # With fp16, a gradient that overflows is the scaler's to skip.
+        if not np.isfinite(loss + (0 if self._scaler.is_enabled() else norm)):
+            raise FloatingPointError(
+                f"Training has diverged: update {self.step + 1} has a loss of {loss} and a "
+                f"gradient of norm {norm}. Lower `lr`, or set precision=fp32."
+            )
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
+        self.step += 1
+        times = {"time/wait": arrived - began, "time/update": time.perf_counter() - arrived}
+        return {
+            "train/loss": loss,
+            **({"train/grad_norm": norm} if np.isfinite(norm) else {}),
+            **times,
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        """All but the model. The step is also the sampler's whole state."""
+        optimizer = self._optimizer.state_dict()["state"]
+        return {"step": self.step, "optimizer": optimizer, "scaler": self._scaler.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The optimiser keeps its rates, which may be new ones."""
+        self.step = state["step"]
+        self._optimizer.load_state_dict(
+            self._optimizer.state_dict() | {"state": state["optimizer"]}
+        )
+        # The fused step takes for granted that moments lie in memory as their parameter does.
+        for parameter, moments in self._optimizer.state.items():
+            for key in ("exp_avg", "exp_avg_sq"):
+                moments[key] = torch.empty_like(parameter).copy_(moments[key])
+        if state["scaler"]:
+            self._scaler.load_state_dict(state["scaler"])
+
+    def close(self) -> None:
+        self._loader.shutdown(cancel_futures=True)
+
+    def _next_batches(self) -> list[Batch]:
+        for step in range(self.step, self.step + AHEAD + 1):
+            if step not in self._loading:
+                self._loading[step] = self._loader.submit(self._load_parts, step)
+        return self._loading.pop(self.step).result()
+
+    def _load_parts(self, step: int) -> list[Batch]:
+        batches = [self._load(step, part) for part in self._parts]
+        if self.context.device.type == "cuda":
+            return [{key: x.pin_memory() for key, x in batch.items()} for batch in batches]
+        return batches
+
+
+@torch.no_grad()
+def map_sharded(
+    function: Callable[[np.ndarray], Tensor], examples: np.ndarray, size: int, context: Context
+) -> Tensor:
+    """`function` of every example, once and in order, on every rank.
+
+    Ranks take whole batches in turn. So nothing is padded, and their number changes no bit.
+    """
+    starts = range(0, len(examples), size)
+    mine = {
+        start: function(examples[start : start + size]).cpu().numpy()
+        for start in starts[context.rank :: context.world_size]
+    }
+    found = {start: values for part in context.gather(mine) for start, values in part.items()}
+    return torch.from_numpy(np.concatenate([found[start] for start in starts]))

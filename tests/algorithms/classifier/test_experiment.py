@@ -1,0 +1,223 @@
+"""Whole classifier runs in one process."""
+
+import json
+import shutil
+import socket
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import rlplatform
+from rlplatform import InputError
+from rlplatform.algorithms.classifier import embedding
+from rlplatform.runs import history
+from rlplatform.runs.store import Store
+from rlplatform.trained import evaluate
+from tests.algorithms.classifier.samples import backbone, dataset, folders, train
+from tests.data import files
+from tests.data.files import CAMERA
+from tests.helpers import ROOT, assert_same_run, rows, summary
+
+STATES = ("trainer",)
+
+
+def weights(run):
+    return history.last(Store.open(run)).read("model")["weights"]
+
+
+def test_a_small_network_learns_and_reports_more_than_accuracy(call):
+    dataset()
+    result = train(steps=80, sample_pictures=30, latency=True)
+    test = {key.removeprefix("test/"): x for key, x in result.metrics.items() if "test/" in key}
+    assert test["average_precision"] == test["auroc"] == test["balanced_accuracy"] == 1
+    assert (test["majority_accuracy"], test["early_triggers"]) == (pytest.approx(8 / 11), 0)
+    assert (test["confusion/0 as 0"], test["confusion/1 as 1"]) == (16, 6)
+    assert 0 < test["latency_ms/median"] <= test["latency_ms/p95"]
+    drawn = {path.name.partition("-")[2] for path in Path(result, "media").glob("step*")}
+    assert drawn == {"precision_recall.png", "episodes.png", "samples.png"}
+    assert "too few for the figures" in Path(result, "log.txt").read_text()
+    again = evaluate(result, {"seed": 5}).metrics  # The split is the stored one.
+    assert again == {key: x for key, x in result.metrics.items() if "latency" not in key}
+
+    model = rlplatform.load(result)
+    frames = np.stack([files.picture(number) for number in (640 + 3, 640 + 9)])
+    assert model.is_success({"other": None, CAMERA: frames}).tolist() == [False, True]
+    assert model({CAMERA: frames[1]})[1] > model.threshold == test["threshold"]
+
+    files.write_video(Path("a.mp4").absolute(), range(11))
+    Image.fromarray(frames[1]).save("b.jpg")
+    found = json.loads(call("predict", result.run, "a.mp4", "b.jpg", "--json")[1])["predictions"]
+    assert [each["success"] for each in found] == [False] * 8 + [True] * 4
+    assert call("predict", result.run, "set")[1].count("success in 3, first at frame 8") == 10
+    assert call("predict", result.run, "missing.png")[0] == 2
+
+
+@pytest.mark.parametrize("kind", ["cnn", "frozen", "fine-tuned"])
+def test_resumed_equals_uninterrupted_and_keeps_its_best(kind):
+    dataset()
+    settings = {"model.backbone": "cnn" if kind == "cnn" else backbone(), "accumulate": 2}
+    settings |= {
+        "model.fine_tune": kind == "fine-tuned",
+        "precision": "fp16" if kind == "frozen" else "fp32",
+    }
+    whole = train(name="whole", steps=30, **settings)
+    train(steps=10, **settings)
+    shutil.rmtree("backbone", ignore_errors=True)  # The run has its own copy.
+    result = train(steps=30, **settings)
+    assert_same_run(result, whole, STATES)
+    torch.testing.assert_close(weights(result), weights(whole), atol=0, rtol=0)
+    assert result.metrics == whole.metrics
+    scores = [
+        (row["eval/average_precision"], row["step"]) for row in rows(result) if "eval/loss" in row
+    ]
+    assert summary(result)["best_step"] == max(scores)[1]
+    assert len(list(Path(result).glob("replay/*"))) == (kind != "cnn")
+
+
+def test_a_resume_refuses_other_settings_and_other_labels():
+    dataset()
+    train(steps=0)
+    with pytest.raises(InputError, match=r"model\.hidden was 16"):
+        train(**{"model.hidden": 8})
+    dataset(label=lambda frame: frame >= 9)
+    with pytest.raises(InputError, match="have the fingerprint"):
+        train()
+
+
+@pytest.mark.parametrize("kind", ["resnet", "convnext", "vit", "dinov2"])
+def test_a_loaded_model_sees_what_training_saw_and_needs_no_network(kind, monkeypatch):
+    dataset()
+    framing = {"dataset.crop.top": [0, 16, 40, 48], "model.backbone": backbone(kind)}
+    result = train(**framing)
+    shutil.rmtree("backbone")
+    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("It left the machine."))
+    model = rlplatform.load(result)
+    dataset("more", 11)
+    everything = evaluate(result, {"dataset.path": "more", "seed": 1})
+    frames = np.stack([files.picture(n) for e in range(11) for n in files.numbers(e, 11)])
+    loss = -model({CAMERA: frames}).log()[range(121), ([0] * 8 + [1] * 3) * 11].mean()
+    assert everything.metrics["eval/loss"] == pytest.approx(float(loss), rel=1e-3)
+    with pytest.raises(InputError, match="Give them at that size"):
+        model({CAMERA: frames[:, :40]})
+
+
+def test_each_frame_is_embedded_once_for_every_seed_and_run(call, monkeypatch):
+    dataset()
+    embed, counts = embedding._embed, []
+    monkeypatch.setattr(embedding, "_embed", lambda *a: counts.append(len(a[2])) or embed(*a))
+    words = [f"model.backbone={backbone()}", "model.image_size=32", "shift=2"]
+    assert call("data", "embed", "set", *words)[0] == 0
+    assert counts == [110, 3 * 2 * 30]  # and three views of thirty frames of each class
+    for seed in (0, 1):
+        train(name=f"{seed}", seed=seed, steps=1, **{"model.backbone": backbone()})
+    assert len(counts) == 2
+
+
+def test_a_pretrained_backbone_keeps_its_batch_statistics_even_when_it_is_fine_tuned():
+    dataset()
+    settings = {"model.backbone": backbone(), "model.fine_tune": True}
+    before, after = (weights(train(name=f"{n}", steps=n, **settings)) for n in (0, 5))
+    changed = {key.rpartition(".")[2] for key in before if not torch.equal(before[key], after[key])}
+    assert changed == {"weight", "bias"}
+    assert any(not torch.equal(before[key], after[key]) for key in before if "convolution" in key)
+
+
+def test_cameras_are_found_by_name_in_whatever_order_they_come():
+    root = dataset()
+    wrist = files.encoded(files.picture(0))
+    files.edit_rows(
+        root / "data/chunk-000/file-000.parquet", lambda x: [r.update(wrist=wrist) for r in x]
+    )
+    assert rlplatform.load(train(name="all", steps=0)).cameras == (CAMERA, "wrist")
+    model = rlplatform.load(train(steps=2, **{"dataset.cameras": ["wrist", "top"]}))
+    one, other = files.picture(9), files.picture(0)
+    assert model.cameras == ("wrist", CAMERA)
+    assert torch.equal(model({CAMERA: one, "wrist": other}), model({"wrist": other, CAMERA: one}))
+    assert not torch.equal(
+        model({CAMERA: one, "wrist": other}), model({CAMERA: other, "wrist": one})
+    )
+
+
+def test_three_classes_may_be_floats_with_gaps():
+    dataset(label=lambda frame: [-1, 2, 7][frame // 4])
+    result = train(steps=100, **{"dataset.success": 2})
+    model = rlplatform.load(result)
+    assert (model.classes, model.success_class) == (("-1", "2", "7"), "2")
+    assert result.metrics["test/average_precision"] > 0.9
+
+
+def test_folders_of_pictures_are_a_dataset():
+    root = folders()
+    for litter in ("success/Thumbs.db", "success/._0.png", "trying/notes.txt", ".DS_Store"):
+        (root / litter).write_text("litter")
+    result = train()
+    model = rlplatform.load(result)
+    assert (result.metrics["test/accuracy"], model.success_class) == (1, "success")
+    assert model.is_success({"image": np.full((99, 70, 3), (200, 20, 20), np.uint8)})
+    (root / "trying/3.JPG").write_bytes(b"cut short")
+    with pytest.raises(InputError, match=r"trying/3\.JPG cannot be read"):
+        train(name="other")
+
+
+@pytest.mark.parametrize(
+    ("label", "settings", "message"),
+    [
+        (lambda f: 0, {}, "one class: next.reward is 0"),
+        (lambda f: f / 10, {}, "dense.*dataset.label_threshold"),
+        (lambda f: np.nan if f == 3 else f > 7, {}, "NaN"),
+        (lambda f: f == 10, {"dataset.label_shift": 1}, "One class is left"),
+        (lambda f: f > 7, {"dataset.episodes": "0-1"}, "occurs in 2 of 2 episode"),
+        (lambda f: f > 7, {"dataset.validation": 0}, "dataset.validation is 0"),
+        (lambda f: f > 7, {"dataset.cameras": "side"}, "the choices are"),
+        (lambda f: f > 7, {"workers": 2}, "runtime=local is one process"),
+        (
+            lambda f: f > 7,
+            {"workers": 999, "batch_size": 999, "runtime": "ray"},
+            "this machine has",
+        ),
+    ],
+)
+def test_what_cannot_be_learned_is_refused_before_anything_is_written(label, settings, message):
+    dataset(label=label)
+    with pytest.raises(InputError, match=message):
+        train(**settings)
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("config", "found"),
+    [
+        ({"type": "act", "n_obs_steps": 1}, "a trained policy"),
+        ({"model_type": "resnet10", "auto_map": {"AutoModel": "remote.Model"}}, "type resnet10"),
+        ({"model_type": "bert"}, "type bert"),
+    ],
+)
+def test_a_policy_or_remote_code_is_refused_as_a_backbone_with_what_is_supported(config, found):
+    dataset()
+    Path("other").mkdir()
+    Path("other/config.json").write_text(json.dumps(config))
+    Path("other/remote.py").write_text("open('ran', 'w')")
+    with pytest.raises(InputError, match=rf"{found}.*microsoft/resnet-18"):
+        train(**{"model.backbone": "other"})
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("rm75_success_v30", "one class"),
+        ("rebot_state_v30", "no cameras"),
+        ("so101_novideo_v30", "file-000.mp4 is missing"),
+    ],
+)
+def test_real_datasets_that_cannot_work_are_refused_by_cause(name, message, monkeypatch):
+    if not (path := ROOT.parent / "shared/data/robot" / name).exists():
+        pytest.skip("the dataset is absent")
+    monkeypatch.setitem(sys.modules, "ray", None)
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    with pytest.raises(InputError, match=message):
+        rlplatform.run("classifier", dataset={"path": path})
