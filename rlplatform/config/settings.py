@@ -136,6 +136,8 @@ def _typed(key: str, value: Any, field: FieldInfo, beside: Path) -> Any:
         return natural
     if key == "tracking.uri" and natural.startswith("sqlite:///"):
         return "sqlite:///" + _absolute(natural.removeprefix("sqlite:///"), beside)
+    if key == "model.backbone" and os.path.isdir(_absolute(natural, beside)):  # noqa: PTH112
+        return _absolute(natural, beside)  # Otherwise it is a name on the Hub.
     return _absolute(natural, beside) if is_path(field) and "://" not in natural else natural
 
 

@@ -3,7 +3,9 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Mapping
+from decimal import Decimal
 from pathlib import Path
 
 from rlplatform.config.text import decode
@@ -30,7 +32,7 @@ def read_sheet(path: Path, key: str, columns: Mapping[str, str]) -> list[tuple[i
             rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
         except csv.Error:
             continue
-        rows = [(line, row) for line, row in rows if any(row) and not row[0].startswith("#")]
+        rows = [(line, row) for line, row in rows if any(row) and not row[0].startswith("# ")]
         for position, (_, row) in enumerate(rows[:_SEARCHED]):
             if places := _places(row, columns, f"{key}: {path}"):
                 body = [(line, cells) for line, cells in rows[position + 1 :] if cells != row]
@@ -44,7 +46,11 @@ def read_sheet(path: Path, key: str, columns: Mapping[str, str]) -> list[tuple[i
 
 
 def whole_number(cell: str) -> int | None:
-    """Such as `12`, `12.0`, `12,00` or `1,234`. None for `1.000`, which is one or a thousand."""
+    """Such as `12`, `12.0`, `12,00`, `1.2E+01` or `1,234`. `1.000` is ambiguous, and gives None."""
+    cell = unicodedata.normalize("NFKC", cell)
+    if re.fullmatch(r"[0-9]([.,][0-9]{1,15})?[eE]\+?0?[0-9]", cell):
+        value = Decimal(cell.replace(",", "."))
+        return int(value) if value == int(value) else None
     if match := re.fullmatch(r"\+?([0-9]{1,15})(?:[.,](?:0{1,2}|0{4,}))?", cell):
         return int(match[1])
     grouped = re.fullmatch(r"[1-9][0-9]{0,2}([,.'’\s][0-9]{3}){1,4}", cell)

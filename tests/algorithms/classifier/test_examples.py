@@ -60,6 +60,7 @@ def test_a_sheet_of_first_successes_reads_however_it_was_saved(data, caplog):
         ("episode,frame\n\n0,1.5", "line 3, has the frame '1.5'"),
         ("episode,frame\n0,1,5", "more cells than the header"),
         ("episode,frame\nfirst,1", "has the episode 'first'"),
+        ("episode,frame\n#REF!,1", "has the episode '#REF!'"),
         ("episode,frame\n0,1\n0,2", "a second, different frame"),
         ("episode,frame\n77,1", "lists none of episodes 0-9"),
         ("episode,frames,success frame\n0,11,1", "either could be frame"),
@@ -74,7 +75,7 @@ def test_a_mistake_in_a_sheet_is_named(text, message):
         read(labels="a.csv")
 
 
-@given(st.integers(0, 10**9), st.sampled_from(["{}", "{}.0", "{},00", "{:,}"]))
+@given(st.integers(0, 10**9), st.sampled_from(["{}", "{}.0", "{},00", "{:,}", "{:.12E}"]))
 def test_a_whole_number_is_read_right_or_not_at_all(number, form):
     ambiguous = form == "{:,}" and number % 1000 == 0 and 0 < number < 10**6
     assert whole_number(form.format(number)) == (None if ambiguous else number)
