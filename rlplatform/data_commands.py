@@ -71,12 +71,11 @@ def embed(arguments: argparse.Namespace, overrides: Mapping[str, Any]) -> Answer
         raise InputError(
             "Only a classifier's frozen backbone has features to compute ahead. Use such a config."
         )
-    from rlplatform.algorithms.classifier.setup import gather_material
+    from rlplatform.algorithms.classifier.setup import embed as embed_examples
     from rlplatform.data.cache import cache_root
-    from rlplatform.experiment import Occasion
 
     with logging_to_console():
-        examples = gather_material(config, Occasion("train", None)).examples
+        examples = embed_examples(config)
     frames, cameras = len(examples.label), [each.name for each in examples.cameras]
     text = f"The features of {frames} frames, from {len(cameras)} camera(s), are in {cache_root()}."
     return {"frames": frames, "cameras": cameras, "cache": str(cache_root())}, text, 0

@@ -60,7 +60,8 @@ class Loop:
         self.checkpoints = history.Writer(run, attempt, start, config.keep_checkpoints)
         if start:
             experiment.load(start)
-            restore_global_generators(start.read_file(start.file("_generators")))
+            if (file := start.file(_generators(context.rank))) in start.manifest["files"]:
+                restore_global_generators(start.read_file(file))
         self.unsaved = False
         self.saved_at = time.monotonic()
         self.began = self.saved_at - self.at.seconds
@@ -131,7 +132,9 @@ class Loop:
                 return None
             raise
         self.at.evaluated, self.unsaved = self.at.step, True
-        return scores
+        return self.context.gather(scores)[
+            0
+        ]  # Ranks that disagreed on the best would not all save.
 
     def beats_best(self, scores: Mapping[str, float]) -> bool:
         """A tie goes to the later checkpoint, which has trained for longer."""
@@ -145,7 +148,8 @@ class Loop:
     def save(self, best_scores: Mapping[str, float] | None = None) -> None:
         self.check_ownership()
         checkpoint = self.checkpoints.begin(self.at.step)
-        checkpoint.write_file(checkpoint.file("_generators"), global_generators())
+        for rank, generators in enumerate(self.context.gather(global_generators())):
+            checkpoint.write_file(checkpoint.file(_generators(rank)), generators)
         self.experiment.save(checkpoint)
         if best_scores or isinstance(self.metric, Latest):
             scores = finite_or_none(best_scores or {})
@@ -158,6 +162,10 @@ class Loop:
         self.checkpoints.commit(checkpoint, fields)
         self.unsaved, self.saved_at = False, time.monotonic()
         self.tell("saved", checkpoint.name)
+
+
+def _generators(rank: int) -> str:
+    return f"_generators-{rank}" if rank else "_generators"
 
 
 def evaluate(experiment: Experiment, metric: Metric, seed: int) -> dict[str, float]:

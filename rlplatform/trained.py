@@ -64,8 +64,9 @@ def evaluate(run: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Resul
             "Leave it out."
         )
     config = overridden(stored, overrides)
-    remedy = "An evaluation can change `seed`, `env` and the settings that a resumed run can."
-    refuse_fixed(stored, config, remedy, allow=("seed", "env"))
+    free = config._free_in_evaluation()
+    remedy = f"An evaluation can change {', '.join(free)} and the settings that a resumed run can."
+    refuse_fixed(stored, config, remedy, allow=free)
 
     from rlplatform import loop
     from rlplatform.experiment import Experiment, Occasion

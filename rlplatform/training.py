@@ -174,8 +174,9 @@ def _work(
     run: Store,
     tell: Callable[..., None],
 ) -> tuple[str, dict[str, Any]]:
+    own: list[str | int] = ["experiment", context.rank] if context.rank else ["experiment"]
     with (
-        seeded(derive_seed(config.seed, "experiment")),
+        seeded(derive_seed(config.seed, *own)),
         closing(prepared.build(context)) as experiment,
     ):
         if config.init_from and not start:

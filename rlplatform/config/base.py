@@ -129,6 +129,10 @@ class Config(Section):
         for name, field in Config.model_fields.items():
             cls.model_fields[name].json_schema_extra = field.json_schema_extra
 
+    def _free_in_evaluation(self) -> tuple[str, ...]:
+        """The fixed keys and groups that `rlplatform eval` may change."""
+        return "seed", "env"
+
     def _phase_ends(self) -> tuple[int, ...]:
         """The steps at which a run logs, evaluates and saves, whatever the periods say."""
         return (self.steps,)

@@ -57,6 +57,10 @@ def match_cameras(
                 f"The classifier looks through {ours}. {whose} has {theirs or 'no camera'}. "
                 f"{remedy}."
             )
+        if not _shared_ending(each, pairs[each.name]):
+            log.info(
+                "The classifier looks through %s in place of %s.", pairs[each.name].name, each.name
+            )
     return {each.name: pairs[each.name] for each in wanted}
 
 

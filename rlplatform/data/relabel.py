@@ -19,7 +19,11 @@ if TYPE_CHECKING:
 class Relabeller:
     def __init__(self, survey: Survey, judge: "Judge", digest_of: Callable[[Path], str]) -> None:
         self._survey, self._judge = survey, judge
-        self.names = list(survey.cameras_for(judge.model._inputs).values())
+        self.names = list(
+            survey.cameras_for(
+                judge.model._inputs, judge.given, "classifier.cameras.CAMERA=NAME"
+            ).values()
+        )
         self.cameras = [CameraFrames(survey, name, digest_of) for name in self.names]
 
     def verdicts(self, kept: Mapping[int, np.ndarray]) -> dict[int, np.ndarray]:

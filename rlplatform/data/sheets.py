@@ -9,7 +9,7 @@ from decimal import Decimal
 from pathlib import Path
 
 from rlplatform.config.text import decode
-from rlplatform.errors import InputError
+from rlplatform.errors import InputError, brief
 
 MOST_BYTES = 64 * 2**20
 _SEARCHED = 20  # rows in which the header may be
@@ -32,7 +32,15 @@ def read_sheet(path: Path, key: str, columns: Mapping[str, str]) -> list[tuple[i
             rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
         except csv.Error:
             continue
-        rows = [(line, row) for line, row in rows if any(row) and not row[0].startswith("# ")]
+        rows = [
+            (line, row) for line, row in rows if any(row[1:]) or (any(row) and row[0][:2] != "# ")
+        ]
+        if text.count('"') % 2 and (
+            spills := [row for _, row in rows[-1:] if "\n" in "".join(row)]
+        ):
+            raise InputError(
+                f"{key}: {path} opens a quote and never closes it, at {brief(spills[0])}. Close it."
+            )
         for position, (_, row) in enumerate(rows[:_SEARCHED]):
             if places := _places(row, columns, f"{key}: {path}"):
                 body = [(line, cells) for line, cells in rows[position + 1 :] if cells != row]

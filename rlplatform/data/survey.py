@@ -3,8 +3,8 @@
 import logging
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -119,16 +119,25 @@ class Survey:
         if len(warnings) > 10:
             log.warning("`rlplatform data inspect` lists %d more.", len(warnings) - 10)
 
-    def cameras_for(self, wanted: Sequence[Input]) -> dict[str, str]:
-        """The dataset's name for each of a classifier's cameras."""
+    def cameras_for(
+        self, wanted: Sequence[Input], given: Mapping[str, str], how: str
+    ) -> dict[str, str]:
+        """The dataset's name for each of a classifier's cameras. `how` says how to give one."""
         if not self.cameras:
             self.refuse_faults(self.dataset.cameras)
         offered = [
             Input((name,), "image", each.shape, "uint8", image_axes(each.shape, "uint8") or "")
             for name, each in self.cameras.items()
         ]
-        pairs = match_cameras(wanted, offered, "The dataset", "Use a dataset with those cameras")
-        return {name: each.name for name, each in pairs.items()}
+        chosen = {named(word, [e.name for e in wanted], how): name for word, name in given.items()}
+        renamed = [
+            each
+            if each.name in self.cameras
+            else replace(each, path=(chosen.get(each.name, each.name),))
+            for each in wanted
+        ]
+        pairs = match_cameras(renamed, offered, "The dataset", f"Pair them as {how}")
+        return {e.name: pairs[r.name].name for e, r in zip(wanted, renamed, strict=True)}
 
     def refuse_faults(self, columns: Collection[str]) -> None:
         """Refuse episodes that cannot be read, or in which one of `columns` cannot."""
@@ -140,7 +149,8 @@ class Survey:
         remedy = "Mend the files"
         optional = (*self.dataset.cameras, "observation")
         if all((fault.column or "").startswith(optional) for fault in faults):
-            remedy += ", or do without that column or camera through dataset.observations"
+            key = "cameras" if "cameras" in type(self._config).model_fields else "observations"
+            remedy += f", or do without that column or camera through dataset.{key}"
         if bad and any(episode.index not in bad for episode in self.episodes):
             exclude = ",".join(filter(None, [self._config.exclude, as_ranges(bad)]))
             remedy += f", or leave those episodes out with dataset.exclude={exclude}"

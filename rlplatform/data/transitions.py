@@ -61,7 +61,7 @@ class Outline:
 
     def judged(self, successes: np.ndarray, reward: float, terminate: bool) -> "Outline":
         """As online, a decision is judged by the frame that it leads to."""
-        successes = successes[1:]
+        successes = successes[1:] & (np.diff(self.frames) > 0)  # No frame is paid for twice.
         if not (terminate and successes.any()):
             return replace(self, rewards=reward * successes)
         count = int(successes.argmax()) + 1

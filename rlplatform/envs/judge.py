@@ -22,10 +22,11 @@ class Judge:
     fingerprint: str  # of its weights, preprocessing and threshold
     reward: float
     terminate: bool
+    given: Mapping[str, str]  # the user's pairing of its cameras with those at hand
     inputs: tuple[Input, ...] = ()  # where an environment's observation has each camera
 
     @classmethod
-    def load(cls, run: str, reward: float, terminate: bool) -> "Judge":
+    def load(cls, run: str, reward: float, terminate: bool, given: Mapping[str, str]) -> "Judge":
         try:
             store = folder.open_run(run)
             config, best = folder.stored_config(store), history.best(store)
@@ -36,15 +37,15 @@ class Judge:
                 f"classifier.run is a run of {config.experiment}. Give a classifier's."
             )
         fingerprint = best.manifest["files"][best.file("model")][:32]
-        return cls(predictor_of(config, best), fingerprint, reward, terminate)
+        return cls(predictor_of(config, best), fingerprint, reward, terminate, given)
 
-    def in_environment(self, spaces: Spaces, env_id: str, given: Mapping[str, str]) -> "Judge":
+    def in_environment(self, spaces: Spaces, env_id: str) -> "Judge":
         keys = {each.name: each for each in spaces.inputs if each.kind == "image"}
         chosen = {
             named(camera, self.model.cameras, "classifier.cameras"): keys[
                 named(key, keys, "classifier.cameras")
             ]
-            for camera, key in given.items()
+            for camera, key in self.given.items()
         }
         remedy = "Pair them as classifier.cameras.CAMERA=KEY, or add one with env.camera"
         pairs: dict[str, Input] = {}

@@ -58,6 +58,7 @@ def test_two_ranks_hold_equal_weights_and_match_one(runs):
     }
     assert furthest(weights(one, 20), weights(two, 20)) < 1e-5
     assert furthest(weights(one, 20), weights(one, 0)) > 1e-3
+    assert rows(two)[1]["train/draws_apart"] > 0
     assert rows(two)[0] == rows(one)[0] | {"eval/ranks": 2}
     assert evaluate(two, {}).metrics == two.metrics | {"eval/ranks": 1}
 

@@ -36,7 +36,8 @@ class LabelledConfig(SourceConfig):
         min_length=1,
     )
     success: Annotated[str | None, BeforeValidator(_as_text)] = setting(
-        None, "The class that is a success. By default, one named so, or else the last."
+        None,
+        "The class that is a success. By default, the highest value, or a folder that is named so.",
     )
     validation: float = setting(
         0.2, "Share of the episodes that pick the best checkpoint and the threshold.", gt=0, lt=1
@@ -96,7 +97,6 @@ class ClassifierConfig(SupervisedConfig):
     false_positive_rate: float = setting(
         0.01,
         "The threshold passes at most this share of the validation frames that are no success.",
-        resume="tunable",
         ge=0,
         lt=1,
     )
@@ -119,3 +119,6 @@ class ClassifierConfig(SupervisedConfig):
                 "folder of pictures for each class"
             )
         return self
+
+    def _free_in_evaluation(self) -> tuple[str, ...]:
+        return "seed", "dataset"

@@ -29,8 +29,9 @@ class Embeddings:
 
 
 def embedding_entries(
-    config: ClassifierConfig, examples: Examples, backbone: Backbone, near: np.ndarray
+    config: ClassifierConfig, examples: Examples, backbone: Backbone, near: np.ndarray | None
 ) -> tuple[Embeddings, list[cache.Entry]]:
+    """`near` is the frames that get shifted views."""
     device, plain, shifted = choose_device(config.device), [], []
     network = once(lambda: backbone.build().to(device))
     for camera, frames in zip(examples.cameras, examples.frames, strict=True):
@@ -48,7 +49,7 @@ def embedding_entries(
             return cache.Entry(key | chosen, {"features": ((len(rows), width), "float32")}, fill)
 
         plain.append(entry(np.arange(len(examples.label)), 0))
-        if config.shift and config.model.frozen:
+        if near is not None and config.shift and config.model.frozen:
             shifted.append(entry(np.tile(near, config.views), config.shift))
     folders = (tuple(each.folder for each in entries) for entries in (plain, shifted))
     return Embeddings(*folders), plain + shifted

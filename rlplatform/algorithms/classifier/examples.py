@@ -1,6 +1,7 @@
 """Labelled frames in the cache, from a dataset or from a folder of pictures for each class."""
 
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -8,6 +9,8 @@ from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 from rlplatform.algorithms.classifier.config import ClassifierConfig, LabelledConfig
 from rlplatform.algorithms.classifier.labels import MOST_CLASSES, read_labels
@@ -24,18 +27,9 @@ from rlplatform.nn.prepare import as_tensor, prepare_image, prepared_sides
 
 log = logging.getLogger(__name__)
 PICTURE = "image"  # the camera of a folder of pictures
-_SUCCESS = (
-    "success",
-    "successful",
-    "successes",
-    "succeeded",
-    "positive",
-    "pos",
-    "yes",
-    "true",
-    "done",
-    "good",
-)
+_SUCCESS = r"success(ful|es)?|succeeded|positives?|pos|yes|true|done|good"
+_NOT = r"(not|no|non|un)[ _-]?"
+Classes = tuple[tuple[str, ...], int]  # their names, and the position of the success
 
 
 @dataclass(frozen=True)
@@ -58,21 +52,31 @@ class Examples:
 
 
 @contextmanager
-def open_examples(config: ClassifierConfig) -> Iterator[tuple[Examples, list[cache.Entry]]]:
-    """The entries have yet to be built, and can be while it is open."""
+def open_examples(
+    config: ClassifierConfig, known: Classes | None = None, labelled: bool = True
+) -> Iterator[tuple[Examples, list[cache.Entry]]]:
+    """The entries have yet to be built, and can be while it is open.
+
+    Args:
+        known: A trained model's classes, not all of which have to occur.
+        labelled: False takes every frame of a dataset for the first class.
+    """
     root = Path(str(config.dataset.path))
     if root.is_dir() and not is_dataset(root) and (classes := _class_folders(root)):
-        yield _from_folders(root, classes, config)
+        yield _from_folders(root, classes, config, known)
     else:
         with open_dataset(config.dataset) as dataset:
             survey = Survey(dataset, config.dataset)
-            yield _from_dataset(survey, config)
+            yield _from_dataset(survey, config, known, labelled)
             survey.warn([*survey.dataset.cameras])
 
 
-def _from_dataset(survey: Survey, config: ClassifierConfig) -> tuple[Examples, list[cache.Entry]]:
+def _from_dataset(
+    survey: Survey, config: ClassifierConfig, known: Classes | None, labelled: bool
+) -> tuple[Examples, list[cache.Entry]]:
     settings, inputs = config.dataset, _cameras(survey, config)
-    values, source = read_labels(survey, settings)
+    blank = {episode.index: np.zeros(episode.frames) for episode in survey.episodes}
+    values, source = read_labels(survey, settings) if labelled else (blank, "")
     survey.episodes = [episode for episode in survey.episodes if episode.index in values]
     digest_of = lru_cache(None)(cache.file_digest)
     cameras = [CameraFrames(survey, each.name, digest_of) for each in inputs]
@@ -84,19 +88,20 @@ def _from_dataset(survey: Survey, config: ClassifierConfig) -> tuple[Examples, l
         np.concatenate([values[i][kept[i]] for i in kept]), return_inverse=True
     )
     classes = tuple(f"{value:g}" for value in found)
-    if len(classes) == 1:
+    if len(classes) == 1 and not known:
         raise InputError(
             f"The labels have one class: {source} is {classes[0]} in every frame. Record both "
             "successes and failures, name another column as dataset.label, or give each episode's "
             "first successful frame in a CSV file, as dataset.labels."
         )
+    classes, success, label = _in_order(classes, label, known, settings, numbers=True)
     entries = [c.entry(e, e.size or (), kept) for c, e in zip(cameras, inputs, strict=True)]
     examples = Examples(
         cache.digest([[camera.fingerprint for camera in cameras], classes, label.tolist()]),
         tuple(inputs),
         tuple(entry.folder for entry in entries),
         classes,
-        _success(classes, settings),
+        success,
         label,
         np.concatenate([np.full(len(frames), index) for index, frames in kept.items()]),
         np.concatenate(list(kept.values())),
@@ -147,7 +152,7 @@ def _is_picture(file: Path) -> bool:
 
 
 def _from_folders(
-    root: Path, found: dict[str, list[Path]], config: ClassifierConfig
+    root: Path, found: dict[str, list[Path]], config: ClassifierConfig, known: Classes | None
 ) -> tuple[Examples, list[cache.Entry]]:
     usual, settings = LabelledConfig(), config.dataset
     for key in (
@@ -162,7 +167,10 @@ def _from_folders(
         "labels",
     ):
         if getattr(settings, key) != getattr(usual, key):
-            raise InputError(f"dataset.{key} does not apply to folders of pictures. Leave it out.")
+            raise InputError(
+                f"dataset.{key} does not apply to folders of pictures. "
+                "Leave it out, or set it to its default."
+            )
     if others := [file for files in found.values() for file in files if not _is_picture(file)]:
         kinds = ", ".join(sorted({file.suffix or file.name for file in others})[:5])
         log.warning(
@@ -170,7 +178,9 @@ def _from_folders(
         )
     found = {name: list(filter(_is_picture, files)) for name, files in found.items()}
     classes = tuple(name for name in found if found[name])
-    if not 2 <= len(classes) <= MOST_CLASSES or {"train", "test"} <= set(map(str.lower, classes)):
+    if not 2 - bool(known) <= len(classes) <= MOST_CLASSES or {"train", "test"} <= set(
+        map(str.lower, classes)
+    ):
         raise InputError(
             f"{root} has pictures in {', '.join(classes[:5])}. Give a folder with one folder for "
             f"each of 2 to {MOST_CLASSES} classes, such as success/ and failure/. The split is "
@@ -178,6 +188,7 @@ def _from_folders(
         )
     files = [file for name in classes for file in found[name]]
     label = np.array([position for position, name in enumerate(classes) for _ in found[name]])
+    classes, success, label = _in_order(classes, label, known, settings, numbers=False)
     try:
         digests = [cache.file_digest(file) for file in progress_bar(files, "Checking", "picture")]
     except OSError as error:
@@ -211,7 +222,7 @@ def _from_folders(
         (camera,),
         (entry.folder,),
         classes,
-        _success(classes, settings),
+        success,
         label,
         _groups(names, digests),
         np.zeros(len(files), int),
@@ -222,18 +233,47 @@ def _from_folders(
 
 def _groups(names: Sequence[str], digests: Sequence[str]) -> np.ndarray:
     """A subfolder is an episode, in whichever classes it occurs, and copies stay together."""
-    by_folder: dict[str, int] = {}
-    by_content: dict[str, int] = {}
-    groups = []
-    for position, (name, digest) in enumerate(zip(names, digests, strict=True)):
-        folder = "/".join(name.split("/")[1:-1])
-        group = by_folder.setdefault(folder, position) if folder else position
-        groups.append(by_content.setdefault(digest, group))
-    return np.array(groups)
+    folders = [name.split("/")[1] + "/" if name.count("/") > 1 else name for name in names]
+    found, ties = np.unique([*folders, *digests], return_inverse=True)
+    links = coo_array((np.ones(len(names)), tuple(ties.reshape(2, -1))), (len(found),) * 2)
+    return connected_components(links, directed=False)[1][ties[: len(names)]].astype(int)
 
 
-def _success(classes: Sequence[str], settings: LabelledConfig) -> int:
-    if settings.success is None:
-        by_name = [position for position, name in enumerate(classes) if name.lower() in _SUCCESS]
-        return by_name[0] if by_name else len(classes) - 1
-    return classes.index(named(settings.success, classes, "dataset.success"))
+def _in_order(
+    found: tuple[str, ...],
+    label: np.ndarray,
+    known: Classes | None,
+    settings: LabelledConfig,
+    numbers: bool,
+) -> tuple[tuple[str, ...], int, np.ndarray]:
+    """The classes, the success among them, and the labels by their positions."""
+    if not known:
+        return found, _success(found, settings.success, numbers), label
+    if unknown := [name for name in found if name not in known[0]]:
+        raise InputError(
+            f"The data has the class {unknown[0]}, and the model knows {', '.join(known[0])}. "
+            "Label it with those."
+        )
+    return *known, np.array([known[0].index(name) for name in found])[label]
+
+
+def _success(classes: Sequence[str], given: str | None, numbers: bool) -> int:
+    """A wrong guess would have an agent paid for failure, so names have to be plain."""
+    if given is not None:
+        flag = {"true": "1", "false": "0"}.get(given.lower()) if numbers else None
+        return classes.index(named(flag or given, classes, "dataset.success"))
+    if numbers or all(name.isdecimal() for name in classes):
+        return len(classes) - 1
+    names = [re.sub(r"^[\d\W_]+", "", name.lower()) for name in classes]
+    plain = [
+        position
+        for position, name in enumerate(names)
+        if re.fullmatch(_SUCCESS, name)
+        or any(re.fullmatch(_NOT + re.escape(name), x) for x in names)
+    ]
+    if len(plain) != 1:
+        raise InputError(
+            f"Which of {', '.join(classes)} is the success? Say so, as in "
+            f"dataset.success={classes[0]}."
+        )
+    return plain[0]

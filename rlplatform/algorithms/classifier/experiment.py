@@ -15,7 +15,7 @@ from rlplatform.algorithms.classifier.backbone import Backbone
 from rlplatform.algorithms.classifier.config import ClassifierConfig
 from rlplatform.algorithms.classifier.latency import measure_latency
 from rlplatform.algorithms.classifier.model import Classifier, Head, Network, success_log_odds
-from rlplatform.algorithms.classifier.sampling import Sampler
+from rlplatform.algorithms.classifier.sampling import Sampler, parts_of
 from rlplatform.algorithms.classifier.setup import Material, gather_material, stored_backbone
 from rlplatform.data import cache
 from rlplatform.data.spaces import Input
@@ -146,7 +146,12 @@ class RewardClassifier(Experiment):
             "success": examples.success,
             "threshold": self.threshold,
         }
-        origin = {"fingerprint": examples.fingerprint, "seed": self.config.seed}
+        origin: dict[str, Any] = {
+            "fingerprint": examples.fingerprint,
+            "parts": parts_of(examples, self.material.split),
+            "marks": self.material.marks,
+            "selection": self.config.dataset.model_dump(include={"labels", "episodes", "exclude"}),
+        }
         origin |= {"name": model.backbone, "frozen": model.frozen, "backbone": self.backbone_file}
         checkpoint.write("model", described | origin | {"weights": self.network.state_dict()})
         checkpoint.write("trainer", self.trainer.state_dict())

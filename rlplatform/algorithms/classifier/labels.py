@@ -16,12 +16,16 @@ from rlplatform.errors import InputError, brief
 
 log = logging.getLogger(__name__)
 MOST_CLASSES = 32
+_NUMBER = "( (index|idx|id|number|no|nr))?"
 _COLUMNS = {
-    "episode": r"(episode|ep)s?( (index|idx|id|number|no|nr))?",
-    "frame": r"(first )?(success(ful)? )?frames?( (index|idx|id|number|no|nr))?|first success",
+    "episode": rf"(episode|ep)s?{_NUMBER}",
+    "frame": rf"(first )?(success(ful)? )?frame{_NUMBER}|first success|success at",
 }
-_NEVER = ("", "-", "–", "—", "-1", "none", "never", "no", "na", "n/a", "#n/a", "nan", "null")
-_NEVER += ("fail", "failed", "failure")  # type: ignore[assignment]
+_NEVER = r"[-–—]?|-1|none|never|no|#?n/?a|nan|null|fail(ed|ure)?"
+
+
+class Unlabelled(InputError):
+    """The dataset has no labels, and none were given."""
 
 
 def read_labels(survey: Survey, config: LabelledConfig) -> tuple[dict[int, np.ndarray], str]:
@@ -56,7 +60,7 @@ def _from_column(survey: Survey, config: LabelledConfig) -> tuple[dict[int, np.n
     elif (
         not (name := survey.first((*roles.REWARDS, *roles.SUCCESSES)) or "") or name not in scalars
     ):
-        raise InputError(
+        raise Unlabelled(
             "The dataset has no next.reward or success column. Name a column as dataset.label, or "
             "give each episode's first successful frame in a CSV file, as dataset.labels."
         )
@@ -89,7 +93,7 @@ def _from_sheet(survey: Survey, path: Path) -> dict[int, np.ndarray]:
         first = whole_number(cell)
         if episode is None:
             raise InputError(f"{where} has the episode {brief(name)}. Give its number.")
-        if first is None and cell.lower() not in _NEVER:
+        if first is None and not re.fullmatch(_NEVER, cell.lower()):
             raise InputError(
                 f"{where} has the frame {brief(cell)}. Give a whole number, counted from 0, or "
                 "leave it empty if the episode never succeeds."
@@ -103,6 +107,16 @@ def _from_sheet(survey: Survey, path: Path) -> dict[int, np.ndarray]:
             raise InputError(
                 f"{where} gives episode {episode} a second, different frame. Keep one."
             )
+    if 0 in lengths and firsts.keys() == {index + 1 for index in lengths}:
+        raise InputError(
+            f"dataset.labels: {path} counts episodes from 1, and the dataset from 0. "
+            "Lower each by one."
+        )
+    if at_once := [index for index, first in firsts.items() if first == 0]:
+        log.warning(
+            f"{path} has {name_episodes(at_once)} succeed in the very first frame, so all frames "
+            "count as a success. For one that never succeeds, leave the frame empty."
+        )
     if absent := sorted(firsts.keys() - lengths.keys()):
         log.warning("%s lists %s, which the dataset lacks.", path, name_episodes(absent))
     chosen = [episode.index for episode in survey.episodes]

@@ -1,5 +1,6 @@
 """`rlplatform predict` for a classifier: pictures, videos or a dataset."""
 
+import os
 from collections.abc import Iterator, Sequence
 from itertools import groupby, islice, zip_longest
 from pathlib import Path
@@ -27,6 +28,8 @@ def predict(model: Classifier, inputs: Sequence[str]) -> tuple[dict[str, Any], s
         rows = list(progress_bar(_score(model, _frames(model, inputs)), "Scoring", "frame"))
     except Unreadable as error:
         raise InputError(f"{error}. Mend it, or leave it out.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
     answer = {"classes": model.classes, "success_class": model.success_class}
     return answer | {"threshold": model.threshold, "predictions": rows}, _as_text(model, rows)
 
@@ -44,15 +47,19 @@ def _score(model: Classifier, frames: Frames) -> Iterator[dict[str, Any]]:
 
 
 def _frames(model: Classifier, inputs: Sequence[str]) -> Frames:
-    paths = [Path(word).expanduser() for word in inputs]
-    if len(inputs) == 1 and ("://" in inputs[0] or is_dataset(paths[0])):
-        return _from_dataset(model, inputs[0])
+    paths = [Path(os.path.expanduser(word)) for word in inputs]  # noqa: PTH111 (never raises)
+    if "" in inputs:
+        raise InputError("An INPUT is empty. Give a picture, a video, a folder or a dataset.")
+    if "://" in inputs[0] or is_dataset(paths[0]):
+        if not all("=" in word for word in inputs[1:]):
+            raise InputError("Give one dataset at a time, and after it only CAMERA=NAME.")
+        return _from_dataset(model, inputs[0], dict(word.split("=", 1) for word in inputs[1:]))
     sources: dict[str, list[Path]] = {}
     for word, path in zip(inputs, paths, strict=True):
         camera, sign, rest = word.partition("=")
         if sign and not path.exists():
             sources.setdefault(named(camera, model.cameras, "predict"), []).append(
-                Path(rest).expanduser()
+                Path(os.path.expanduser(rest))  # noqa: PTH111
             )
         else:
             sources.setdefault(model.cameras[0] if len(model.cameras) == 1 else "", []).append(path)
@@ -74,6 +81,8 @@ def _side_by_side(streams: dict[str, Iterator[tuple[dict[str, Any], np.ndarray]]
 def _from_files(paths: list[Path]) -> Iterator[tuple[dict[str, Any], np.ndarray]]:
     for path in paths:
         files = [path]
+        if is_dataset(path):
+            raise InputError(f"{path} is a dataset. Give it alone.")
         if path.is_dir():
             kinds = (*pictures.SUFFIXES, *_VIDEOS)
             files = [each for each in pictures.files_under(path) if each.suffix.lower() in kinds]
@@ -91,10 +100,10 @@ def _from_files(paths: list[Path]) -> Iterator[tuple[dict[str, Any], np.ndarray]
             decoder.close()
 
 
-def _from_dataset(model: Classifier, path: str) -> Frames:
+def _from_dataset(model: Classifier, path: str, given: dict[str, str]) -> Frames:
     with open_dataset(config := SourceConfig(path=path)) as dataset:
         survey = Survey(dataset, config)
-        names = survey.cameras_for(model._inputs)
+        names = survey.cameras_for(model._inputs, given, "CAMERA=NAME, after the dataset")
         for name in names.values():
             list(survey.clips(name))
         survey.refuse_faults(names.values())

@@ -1,11 +1,14 @@
 """Which examples train, which judge, and which go into a batch."""
 
+import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from rlplatform.algorithms.classifier.config import LabelledConfig
 from rlplatform.algorithms.classifier.examples import Examples
+from rlplatform.data import cache
 from rlplatform.errors import InputError
 from rlplatform.seeding import derive_seed
 
@@ -44,6 +47,26 @@ def split_by_episode(examples: Examples, config: LabelledConfig, seed: int) -> S
         f"{' and test' if config.test else ''}. Add more, or change dataset.validation and "
         "dataset.test, which may be 0."
     )
+
+
+def episode_marks(examples: Examples) -> dict[int, str]:
+    """A hash of a few of each episode's pictures, by which it is known in another dataset."""
+    frames, marks = cache.load(examples.frames[0])["frames"], {}
+    order = np.argsort(examples.episode, kind="stable")
+    for rows in np.split(order, np.flatnonzero(np.diff(examples.episode[order])) + 1):
+        some = frames[rows[:: -(-len(rows) // 8)]]
+        marks[int(examples.episode[rows[0]])] = hashlib.sha256(some.tobytes()).hexdigest()[:16]
+    return marks
+
+
+def as_split(examples: Examples, parts: Mapping[int, str]) -> Split:
+    """From the name of each episode's part."""
+    named = np.array([parts.get(episode, "") for episode in examples.episode.tolist()])
+    return Split(*(np.flatnonzero(named == name) for name in ("train", "validation", "test")))
+
+
+def parts_of(examples: Examples, split: Split) -> dict[int, str]:
+    return {e: name for name, rows in vars(split).items() for e in examples.episode[rows].tolist()}
 
 
 def boundary(examples: Examples) -> np.ndarray:

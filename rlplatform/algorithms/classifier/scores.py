@@ -41,17 +41,18 @@ def measure(
         (label == k, success_log_odds(logits, k).numpy())
         for k in ([success] if K == 2 else range(K))
     ]
-    said = confusion[:, success].sum()
+    ranked = [(truth, score) for truth, score in ranked if 0 < truth.sum() < len(truth)]
+    said, present = confusion[:, success].sum(), totals > 0
     figures = {
         "loss": float(F.cross_entropy(logits.double(), torch.from_numpy(label))),
         "accuracy": hits.sum() / len(label),
         "majority_accuracy": totals.max() / len(label),
-        "balanced_accuracy": np.mean(hits / totals),
-        "average_precision": np.mean([average_precision_score(*each) for each in ranked]),
-        "auroc": np.mean([roc_auc_score(*each) for each in ranked]),
-        "precision": hits[success] / said if said else np.nan,
-        "recall": hits[success] / totals[success],
-        "false_positive_rate": (said - hits[success]) / (len(label) - totals[success]),
+        "balanced_accuracy": np.mean(hits[present] / totals[present]),
+        "average_precision": _ratio(sum(average_precision_score(*x) for x in ranked), len(ranked)),
+        "auroc": _ratio(sum(roc_auc_score(*x) for x in ranked), len(ranked)),
+        "precision": _ratio(hits[success], said),
+        "recall": _ratio(hits[success], totals[success]),
+        "false_positive_rate": _ratio(said - hits[success], len(label) - totals[success]),
         "positives": int(totals[success]),
     }
     if not examples.files:
@@ -60,6 +61,10 @@ def measure(
     for (true, guess), count in np.ndenumerate(confusion):
         figures[f"confusion/{examples.classes[true]} as {examples.classes[guess]}"] = int(count)
     return figures
+
+
+def _ratio(part: float, whole: float) -> float:
+    return part / whole if whole else np.nan
 
 
 def _early_triggers(positive: np.ndarray, said: np.ndarray, episode: np.ndarray) -> np.ndarray:

@@ -9,7 +9,15 @@ from rlplatform.algorithms.classifier.backbone import Backbone, fetch_backbone
 from rlplatform.algorithms.classifier.config import SMALL_CNN, ClassifierConfig
 from rlplatform.algorithms.classifier.embedding import Embeddings, embedding_entries
 from rlplatform.algorithms.classifier.examples import Examples, open_examples
-from rlplatform.algorithms.classifier.sampling import Split, boundary, split_by_episode
+from rlplatform.algorithms.classifier.labels import Unlabelled
+from rlplatform.algorithms.classifier.sampling import (
+    Split,
+    as_split,
+    boundary,
+    episode_marks,
+    parts_of,
+    split_by_episode,
+)
 from rlplatform.data import cache
 from rlplatform.data.spaces import Input
 from rlplatform.errors import InputError
@@ -27,6 +35,7 @@ class Material:
 
     examples: Examples
     split: Split
+    marks: dict[int, str]
     boundary: np.ndarray
     backbone: Backbone | None  # None for the small CNN
     embeddings: Embeddings | None
@@ -42,33 +51,97 @@ def stored_backbone(checkpoint: Checkpoint) -> Backbone | None:
 def gather_material(config: ClassifierConfig, occasion: Occasion) -> Material:
     stored = occasion.weights.read("model") if occasion.weights else None
     judging = occasion.purpose == "evaluate"
-    with open_examples(config) as (examples, entries):
+    known = (stored["classes"], stored["success"]) if stored and judging else None
+    with open_examples(config, known) as (examples, entries):
         if stored:
             _refuse_other_data(config, examples, stored, occasion)
-        if stored and judging and stored["fingerprint"] != examples.fingerprint:
-            log.info("The model was not trained on these examples, so all of them are scored.")
-            split = Split(np.zeros(0, int), np.arange(len(examples.label)), np.zeros(0, int))
+        same = stored and stored["fingerprint"] == examples.fingerprint
+        if stored and (same or judging):
+            split = as_split(examples, stored["parts"])
         else:
-            seed = stored["seed"] if stored and judging else config.seed
-            split = split_by_episode(examples, config.dataset, seed)
+            split = split_by_episode(examples, config.dataset, config.seed)
         backbone = embeddings = None
         if occasion.weights:
             backbone = stored_backbone(occasion.weights)
         elif config.model.backbone != SMALL_CNN:
             backbone = fetch_backbone(config.model.backbone)
         near = boundary(examples)
-        if backbone and (
-            config.model.frozen or not stored
-        ):  # Their spread scales the head's input.
-            settings = config.model_copy(update={"shift": 0}) if judging else config
-            embeddings, more = embedding_entries(settings, examples, backbone, near)
+        # To be fine-tuned, it is still embedded once: the spread of its features scales the head.
+        if backbone and (config.model.frozen or not stored):
+            embeddings, more = embedding_entries(
+                config, examples, backbone, None if judging else near
+            )
             entries += more
         cache.require_space(entries)
-        for entry in entries if occasion.purpose != "check" else ():
-            with torch_threads(config.threads * config.workers):  # The ranks' cores are idle.
-                entry.build()
+        if occasion.purpose == "check":
+            return Material(examples, split, {}, near, backbone, embeddings, judging)
+        _build(entries, config)
+    marks = episode_marks(examples)
+    if stored and not same:
+        seen = {stored["marks"][episode]: part for episode, part in stored["parts"].items()}
+        before = {episode: seen[mark] for episode, mark in marks.items() if mark in seen}
+        if judging:
+            split = _unseen(config, examples, before, stored)
+        else:
+            split = _inherited(examples, split, before)
     _report(examples, split)
-    return Material(examples, split, near, backbone, embeddings, judging)
+    return Material(examples, split, marks, near, backbone, embeddings, judging)
+
+
+def embed(config: ClassifierConfig) -> Examples:
+    """What a run would cache. With no labels yet, that leaves out the shifted views."""
+    try:
+        return gather_material(config, Occasion("train", None)).examples
+    except Unlabelled:
+        with open_examples(config, (("0", "1"), 1), labelled=False) as (examples, entries):
+            backbone = fetch_backbone(config.model.backbone)
+            entries += embedding_entries(config, examples, backbone, None)[1]
+            cache.require_space(entries)
+            _build(entries, config)
+        return examples
+
+
+def _build(entries: list[cache.Entry], config: ClassifierConfig) -> None:
+    with torch_threads(config.threads * config.workers):  # The ranks' cores are idle.
+        for entry in entries:
+            entry.build()
+
+
+def _unseen(
+    config: ClassifierConfig, examples: Examples, before: dict[int, str], stored: dict
+) -> Split:
+    """Other data is scored whole, but for the episodes that the model was trained on."""
+    if not before:
+        for key, value in stored["selection"].items():
+            if value is not None and getattr(config.dataset, key) == value:
+                message = (
+                    f"dataset.{key} is still the training data's, and these are other episodes."
+                )
+                if key == "labels":
+                    raise InputError(f"{message} Give their own file, or dataset.labels=null.")
+                log.warning("%s dataset.%s=null clears it.", message, key)
+    episodes = np.unique(examples.episode).tolist()
+    parts = {episode: "validation" for episode in episodes if before.get(episode) != "train"}
+    if not parts:
+        raise InputError("The model was trained on all of these episodes. Score it on others.")
+    log.info(
+        "Scoring the %d of %d episodes that the model was not trained on.",
+        len(parts),
+        len(episodes),
+    )
+    return as_split(examples, parts)
+
+
+def _inherited(examples: Examples, split: Split, before: dict[int, str]) -> Split:
+    """After `init_from`, the episodes that the first run had stay in the part that they were in."""
+    split = as_split(examples, parts_of(examples, split) | before)
+    for name, rows in vars(split).items():
+        if (len(rows) or name != "test") and len(set(examples.label[rows])) < len(examples.classes):
+            raise InputError(
+                f"With the split that init_from brings, {name} lacks a class. Add that run's other "
+                "episodes, or train without init_from."
+            )
+    return split
 
 
 def _refuse_other_data(

@@ -46,7 +46,7 @@ def open_world(config: TDMPCConfig, occasion: Occasion) -> Iterator[World]:
     if evaluating and config.env.id and not config.eval_episodes:
         raise InputError("This run has eval_episodes=0. Say how many to play with --episodes N.")
 
-    judge = _judge(config, progress)
+    judge = _judge(config, occasion)
 
     with ExitStack() as stack:
         factory = traits = robot = dataset = None
@@ -62,7 +62,7 @@ def open_world(config: TDMPCConfig, occasion: Occasion) -> Iterator[World]:
             spaces = adopt(spaces, traits.spaces, factory.id, *timing) if spaces else traits.spaces
 
             if judge:
-                judge = judge.in_environment(traits.spaces, factory.id, config.classifier.cameras)
+                judge = judge.in_environment(traits.spaces, factory.id)
 
         if config.dataset.path and not (evaluating and factory):
             target = Target("the stored model", spaces, stored=True) if spaces else None
@@ -96,15 +96,21 @@ def observation_bytes(config: TDMPCConfig, spaces: Spaces) -> int:
     return sum(math.prod(shape) * (4 if key == "state" else 1) for key, shape in shapes.items())
 
 
-def _judge(config: TDMPCConfig, progress: dict[str, Any] | None) -> Judge | None:
-    settings = config.classifier
-    judge = Judge.load(settings.run, settings.reward, settings.terminate) if settings.run else None
-    if progress and (before := progress.get("classifier")) != (judge and judge.fingerprint):
-        raise InputError(
-            f"classifier.run: this run learned from {'another' if before else 'no'} classifier. "
-            f"Put "
-            "the old one back, or start a run of another name with init_from."
-        )
+def _judge(config: TDMPCConfig, occasion: Occasion) -> Judge | None:
+    each = config.classifier
+    judge = Judge.load(each.run, each.reward, each.terminate, each.cameras) if each.run else None
+    if occasion.weights and (occasion.resumed or occasion.purpose == "evaluate"):
+        before = occasion.weights.read("progress").get("classifier")
+        if before != (judge and judge.fingerprint):
+            message = (
+                f"classifier.run: this run learned from {'another' if before else 'no'} classifier."
+            )
+            if occasion.resumed:
+                raise InputError(
+                    f"{message} One that is trained further is another. Give a copy of the old "
+                    "one, or start a run of another name with init_from."
+                )
+            log.warning("%s", message)
     return judge
 
 

@@ -63,8 +63,10 @@ def test_a_sheet_of_first_successes_reads_however_it_was_saved(data, caplog):
         ("episode,frame\n#REF!,1", "has the episode '#REF!'"),
         ("episode,frame\n0,1\n0,2", "a second, different frame"),
         ("episode,frame\n77,1", "lists none of episodes 0-9"),
-        ("episode,frames,success frame\n0,11,1", "either could be frame"),
+        ("episode,frame,success frame\n0,11,1", "either could be frame"),
         ("episode,seconds\n0,1", "no header with the columns"),
+        ('episode,frame,note\n0,1,"oh\n1,2,', "never closes it"),
+        ("#,Episode,Frame\n" + "".join(f"#{e},{e + 1},2\n" for e in range(10)), "episodes from 1"),
         ("PK\3\4", "is a workbook"),
     ],
 )
@@ -180,3 +182,15 @@ def test_latency_leaves_out_the_warm_up_and_waits_for_the_device(monkeypatch):
     )
     found = latency.measure_latency(lambda: None, torch.device("cpu"))
     assert found == pytest.approx({"mean": 1, "median": 1, "std": 0, "p95": 1}, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    "classes", [("lifted", "not_lifted"), ("1_success", "2_failure"), ("1", "0"), ("yes", "no")]
+)
+def test_the_success_is_known_by_a_plain_name_or_not_guessed(classes):
+    folders(classes=classes, count=1)
+    assert read().classes[read().success] == classes[0]
+    folders("unclear", ("inserted", "missed"), 1)
+    with pytest.raises(InputError, match="Which of inserted, missed"):
+        read(path="unclear")
+    assert read(path="unclear", success="inserted").success == 0

@@ -17,7 +17,7 @@ from rlplatform.algorithms.classifier import embedding
 from rlplatform.runs import history
 from rlplatform.runs.store import Store
 from rlplatform.trained import evaluate
-from tests.algorithms.classifier.samples import backbone, dataset, folders, train
+from tests.algorithms.classifier.samples import DATA, backbone, dataset, folders, train
 from tests.data import files
 from tests.data.files import CAMERA
 from tests.helpers import ROOT, assert_same_run, rows, summary
@@ -96,10 +96,10 @@ def test_a_loaded_model_sees_what_training_saw_and_needs_no_network(kind, monkey
     shutil.rmtree("backbone")
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("It left the machine."))
     model = rlplatform.load(result)
-    dataset("more", 11)
-    everything = evaluate(result, {"dataset.path": "more", "seed": 1})
-    frames = np.stack([files.picture(n) for e in range(11) for n in files.numbers(e, 11)])
-    loss = -model({CAMERA: frames}).log()[range(121), ([0] * 8 + [1] * 3) * 11].mean()
+    dataset("more", 12)
+    everything = evaluate(result, {"dataset.path": "more", "dataset.episodes": "10-11"})
+    frames = np.stack([files.picture(n) for e in (10, 11) for n in files.numbers(e, 11)])
+    loss = -model({CAMERA: frames}).log()[range(22), ([0] * 8 + [1] * 3) * 2].mean()
     assert everything.metrics["eval/loss"] == pytest.approx(float(loss), rel=1e-3)
     with pytest.raises(InputError, match="Give them at that size"):
         model({CAMERA: frames[:, :40]})
@@ -221,3 +221,43 @@ def test_real_datasets_that_cannot_work_are_refused_by_cause(name, message, monk
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(InputError, match=message):
         rlplatform.run("classifier", dataset={"path": path})
+
+
+def test_no_episode_that_was_trained_on_is_ever_scored():
+    def parts(run):
+        return history.last(Store.open(run)).read("model")["parts"]
+
+    dataset()
+    first = train(steps=0)
+    dataset("more", 15)
+    assert evaluate(first, {"dataset.path": "more"}).metrics["eval/positives"] == 3 * (15 - 6)
+    later = {"init_from": first, "seed": 5, "steps": 0}
+    assert parts(train(name="same", **later)) == parts(first)
+    assert (
+        parts(train(name="more", **later, **{"dataset.path": "more"})).items()
+        > parts(first).items()
+    )
+
+
+def test_other_data_may_be_all_failures_and_needs_labels_of_its_own():
+    dataset()
+    Path("a.csv").write_text("episode,frame\n" + "".join(f"{e},8\n" for e in range(10)))
+    result = train(steps=0, **{"dataset.labels": "a.csv"})
+    root = dataset("other", 2, label=lambda frame: 0)
+    files.edit_rows(root / DATA, lambda x: [r.update({CAMERA: x[0][CAMERA]}) for r in x])
+    with pytest.raises(InputError, match="still the training data's"):
+        evaluate(result, {"dataset.path": "other"})
+    found = evaluate(result, {"dataset.path": "other", "dataset.labels": None}).metrics
+    assert (found["eval/positives"], found["eval/average_precision"]) == (0, None)
+    assert found["eval/false_positive_rate"] == 1 - found["eval/accuracy"]
+
+
+def test_frames_can_be_embedded_before_they_have_labels(call, monkeypatch):
+    files.edit_rows(dataset() / DATA, lambda x: [row.pop("next.reward") for row in x])
+    assert (
+        call("data", "embed", "set", f"model.backbone={backbone()}", "model.image_size=32")[0] == 0
+    )
+    monkeypatch.setattr(embedding, "_embed", None)
+    Path("a.csv").write_text("".join(f"{e},8\n" for e in range(10)))
+    settings = {"model.backbone": "backbone", "dataset.labels": "a.csv", "shift": 0}
+    assert train(steps=1, **settings).status == "finished"

@@ -79,3 +79,15 @@ def test_an_environment_without_the_camera_is_refused(judge):
     ):
         rlplatform.run(TINY, classifier={"run": judge})
     assert not Path("runs").exists()
+
+
+def test_a_camera_of_another_name_can_be_chosen_in_a_dataset(judge, call):
+    root = samples.dataset(episodes=1)
+    blank = files.encoded(files.picture(0))
+    files.edit_rows(
+        root / samples.DATA, lambda x: [r.update(a=blank, b=r.pop(files.CAMERA)) for r in x]
+    )
+    assert "first at frame 8" in call("predict", judge, "set", "top=b")[1]
+    settings = {"classifier": {"run": judge, "cameras": {"top": "b"}}, "dataset.path": "set"}
+    with open_world(resolve("fowm", settings).config, Occasion("train", None)) as world:
+        assert world.dataset.load()["reward"].tolist() == [0] * 7 + [1, 0]
