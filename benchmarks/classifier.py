@@ -20,7 +20,8 @@ from torch.nn import functional as F
 from transformers import AutoModel
 
 import rlplatform
-from rlplatform.algorithms.classifier.examples import Examples, open_examples
+from rlplatform.algorithms.classifier.classes import Examples
+from rlplatform.algorithms.classifier.examples import open_examples
 from rlplatform.algorithms.classifier.sampling import Split, split_by_episode
 from rlplatform.config.request import resolve
 from rlplatform.data.formats.detect import open_dataset

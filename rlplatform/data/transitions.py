@@ -14,11 +14,13 @@ from rlplatform.data import cache
 from rlplatform.data.config import DatasetConfig
 from rlplatform.data.dataset import Columns, RecordedEpisode, Unreadable, as_ranges
 from rlplatform.data.episode import Episode
-from rlplatform.data.fit import Fit, Target, as_input, fit, joined
+from rlplatform.data.fit import Fit, fit
 from rlplatform.data.formats.detect import open_dataset
 from rlplatform.data.frames import CameraFrames
+from rlplatform.data.outline import Outline, outline
 from rlplatform.data.relabel import Relabeller
 from rlplatform.data.replay import as_rows
+from rlplatform.data.sources import Target, as_input, joined
 from rlplatform.data.spaces import Spaces, to_unit_range
 from rlplatform.data.survey import Survey
 from rlplatform.errors import InputError
@@ -48,38 +50,6 @@ class Transitions:
             table["observation/state"] = table.pop("state")
         images = {f"observation/{key}": cache.load(at)["frames"] for key, at in self.images.items()}
         return table | images
-
-
-@dataclass(frozen=True)
-class Outline:
-    """How one episode's frames become transitions."""
-
-    steps: np.ndarray  # the frames at which decisions start, and where the last one ends
-    frames: np.ndarray  # the observation that stands for each of those
-    terminated: bool
-    rewards: np.ndarray | None = None  # for each decision, if they are a classifier's
-
-    def judged(self, successes: np.ndarray, reward: float, terminate: bool) -> "Outline":
-        """As online, a decision is judged by the frame that it leads to."""
-        successes = successes[1:] & (np.diff(self.frames) > 0)  # No frame is paid for twice.
-        if not (terminate and successes.any()):
-            return replace(self, rewards=reward * successes)
-        count = int(successes.argmax()) + 1
-        return Outline(
-            self.steps[: count + 1], self.frames[: count + 1], True, reward * successes[:count]
-        )
-
-
-def outline(frames: int, observations: int, terminated: bool, stride: int) -> Outline:
-    """Without a final observation, the last action leads nowhere that is known.
-
-    If it ended the episode for good, it needs no successor's value, and is kept. Otherwise it is
-    dropped, as is a last decision that is shorter than the others.
-    """
-    known = frames if terminated else observations - 1
-    count = -(-known // stride) if terminated else known // stride
-    steps = np.minimum(np.arange(count + 1) * stride, known)
-    return Outline(steps, np.minimum(steps, observations - 1), terminated)
 
 
 def prepare_transitions(
@@ -142,19 +112,6 @@ def prepare_transitions(
     ends = dict(
         zip(outlines, np.cumsum([len(each) for each in kept.values()]).tolist(), strict=True)
     )
-    if found.reward:
-        sums, scale = survey.columns[found.reward].sums, config.reward_scale
-        returns = [scale * sums[e.index] + config.reward_shift * e.frames for e in survey.episodes]
-    else:
-        returns = [0 if x.rewards is None else x.rewards.sum() for x in outlines.values()]
-        if build:
-            level = logging.INFO if any(returns) else logging.WARNING
-            log.log(
-                level,
-                "The classifier finds a success in %d of %d episodes.",
-                np.count_nonzero(returns),
-                len(returns),
-            )
     return Transitions(
         fingerprint,
         str(dataset.root),
@@ -162,7 +119,7 @@ def prepare_transitions(
         table.folder,
         {key: entry.folder for key, entry in entries.items()},
         [(ends[index] - len(kept[index]), ends[index]) for index in held_out],
-        float(np.ptp(returns)),
+        float(np.ptp(_returns(survey, found, config, outlines))),
     )
 
 
@@ -178,6 +135,8 @@ def _each_episode(survey: Survey, found: Fit) -> Iterator[tuple[RecordedEpisode,
             usable = following is not None and following.shape == columns[name].shape
             if following is not None and usable and np.isfinite(following[-1]).all():
                 columns[name] = np.concatenate([columns[name], following[-1:]])
+        if found.reward:  # Minari's infos also have a first row, from the reset.
+            columns[found.reward] = columns[found.reward][-episode.frames :]
         yield episode, columns
 
 
@@ -269,6 +228,17 @@ def _rows(
     return rows | {"unseen": rows["terminated"] & (outline.frames[-1] < stop)}
 
 
+def _returns(
+    survey: Survey, found: Fit, config: DatasetConfig, outlines: dict[int, Outline]
+) -> list[float]:
+    if not found.reward:
+        return [0 if each.rewards is None else each.rewards.sum() for each in outlines.values()]
+    sums, scale = survey.columns[found.reward].sums, config.reward_scale
+    return [
+        scale * sums[each.index] + config.reward_shift * each.frames for each in survey.episodes
+    ]
+
+
 def _hold_out(episodes: list[int], share: float | None, has_env: bool) -> list[int]:
     """The same episodes whatever the run's seed, so that runs can be compared on them."""
     if not (wanted := (0 if has_env else 0.1) if share is None else share):
@@ -287,6 +257,9 @@ def _report(survey: Survey, found: Fit, outlines: dict[int, Outline], held_out: 
     survey.warn(found.columns | unread)
     if found.reward and (reward := survey.columns[found.reward]).low == reward.high:
         log.warning(f"{found.reward} is {reward.low.item():g} throughout, so it shows no goal.")
+    if paid := [each.rewards.any() for each in outlines.values() if each.rewards is not None]:
+        level = logging.INFO if any(paid) else logging.WARNING
+        log.log(level, f"The classifier finds a success in {sum(paid)} of {len(paid)} episodes.")
     pairs = {key: " + ".join(map(str, sources)) for key, sources in found.inputs.items()}
     log.info(
         "Dataset: %d transitions in %d episodes, of which %d terminate. The agent sees %s.%s",

@@ -61,8 +61,13 @@ Entry({{}}, {LAYOUT}, lambda append: (append("x", numpy.ones(2)), os.kill(os.get
 """
     assert subprocess.run([sys.executable, "-c", program]).returncode == -signal.SIGKILL
     assert not cache.Entry({}, LAYOUT, counting).is_whole()
+
+    def interrupted(append):
+        append("x", np.ones(2))
+        raise KeyboardInterrupt
+
     with pytest.raises(KeyboardInterrupt):
-        cache.Entry({}, LAYOUT, lambda append: signal.raise_signal(signal.SIGINT)).build()
+        cache.Entry({}, LAYOUT, interrupted).build()
     assert entries() == []
     (entry := cache.Entry({}, LAYOUT, counting)).build()
     assert cache.load(entry.folder)["x"].tolist() == [0, 1, 2, 3]

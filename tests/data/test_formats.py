@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 from hypothesis import given
@@ -109,6 +110,13 @@ def test_minari_keeps_its_final_observation_and_drops_its_padding(format, jpeg):
     assert np.flatnonzero(rows["terminated"]).tolist() == [3]
     assert not rows["unseen"].any()
     assert rows["action"][0].tolist() == [0.5, 0.5]  # within the space's bounds of ±2
+
+
+def test_a_reward_from_minaris_infos_belongs_to_the_action_before_it():
+    root = files.minari("set", lengths=[3])
+    with h5py.File(root / "data/main_data.hdf5", "a") as file:
+        file["episode_0/infos/success"] = [False, False, False, True]
+    assert prepared(root, reward="success").load()["reward"].tolist() == [0, 0, 1, 0]
 
 
 JUMPS = np.array([1, 2, 3, 99, 5, 6, 99, 8, 9, 99], np.float32)[:, None]

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from rlplatform import InputError
 from rlplatform.algorithms.tdmpc.policy import Policy
-from rlplatform.data.fit import Target
 from rlplatform.data.matching import adopt, match
-from rlplatform.data.transitions import outline
+from rlplatform.data.outline import outline
+from rlplatform.data.sources import Target
 from rlplatform.envs.spaces import describe_spaces
 from rlplatform.nn.controller import to_environment
 from tests.data import files

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from rlplatform.algorithms.classifier.backbone import Backbone
+from rlplatform.algorithms.classifier.classes import Examples
 from rlplatform.algorithms.classifier.config import ClassifierConfig
-from rlplatform.algorithms.classifier.examples import Examples
 from rlplatform.console import progress_bar
 from rlplatform.data import cache
 from rlplatform.errors import InputError

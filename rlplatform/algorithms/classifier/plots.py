@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from sklearn.metrics import precision_recall_curve
 from torch import Tensor
 
-from rlplatform.algorithms.classifier.examples import Examples
+from rlplatform.algorithms.classifier.classes import Examples
 from rlplatform.algorithms.classifier.model import success_log_odds
 from rlplatform.algorithms.classifier.scores import predicted_classes
 from rlplatform.analysis.curves import as_png, literal

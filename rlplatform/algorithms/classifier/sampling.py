@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rlplatform.algorithms.classifier.classes import Examples
 from rlplatform.algorithms.classifier.config import LabelledConfig
-from rlplatform.algorithms.classifier.examples import Examples
 from rlplatform.data import cache
 from rlplatform.errors import InputError
 from rlplatform.seeding import derive_seed

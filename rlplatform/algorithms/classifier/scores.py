@@ -6,7 +6,7 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 from torch import Tensor
 from torch.nn import functional as F
 
-from rlplatform.algorithms.classifier.examples import Examples
+from rlplatform.algorithms.classifier.classes import Examples
 from rlplatform.algorithms.classifier.model import success_log_odds
 
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from rlplatform.algorithms.classifier.backbone import Backbone, fetch_backbone
+from rlplatform.algorithms.classifier.classes import Examples
 from rlplatform.algorithms.classifier.config import SMALL_CNN, ClassifierConfig
 from rlplatform.algorithms.classifier.embedding import Embeddings, embedding_entries
-from rlplatform.algorithms.classifier.examples import Examples, open_examples
+from rlplatform.algorithms.classifier.examples import open_examples
 from rlplatform.algorithms.classifier.labels import Unlabelled
 from rlplatform.algorithms.classifier.sampling import (
     Split,

@@ -10,8 +10,8 @@ from typing import Any
 import psutil
 
 from rlplatform.algorithms.tdmpc.config import TDMPCConfig
-from rlplatform.data.fit import Target
 from rlplatform.data.matching import adopt
+from rlplatform.data.sources import Target
 from rlplatform.data.spaces import Spaces
 from rlplatform.data.transitions import Transitions, prepare_transitions
 from rlplatform.envs.exclusive import Exclusive

@@ -12,8 +12,9 @@ from PIL import Image
 
 from rlplatform import InputError
 from rlplatform.algorithms.classifier import latency
+from rlplatform.algorithms.classifier.classes import Examples
 from rlplatform.algorithms.classifier.config import LabelledConfig
-from rlplatform.algorithms.classifier.examples import Examples, open_examples
+from rlplatform.algorithms.classifier.examples import open_examples
 from rlplatform.algorithms.classifier.plots import worst_first
 from rlplatform.algorithms.classifier.sampling import Sampler, boundary, split_by_episode
 from rlplatform.algorithms.classifier.scores import choose_threshold, measure

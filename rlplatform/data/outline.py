@@ -1,0 +1,35 @@
+"""How an episode's frames become transitions."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Outline:
+    steps: np.ndarray  # the frames at which decisions start, and where the last one ends
+    frames: np.ndarray  # the observation that stands for each of those
+    terminated: bool
+    rewards: np.ndarray | None = None  # for each decision, if they are a classifier's
+
+    def judged(self, successes: np.ndarray, reward: float, terminate: bool) -> "Outline":
+        """As online, a decision is judged by the frame that it leads to."""
+        successes = successes[1:] & (np.diff(self.frames) > 0)  # No frame is paid for twice.
+        if not (terminate and successes.any()):
+            return replace(self, rewards=reward * successes)
+        count = int(successes.argmax()) + 1
+        return Outline(
+            self.steps[: count + 1], self.frames[: count + 1], True, reward * successes[:count]
+        )
+
+
+def outline(frames: int, observations: int, terminated: bool, stride: int) -> Outline:
+    """Without a final observation, the last action leads nowhere that is known.
+
+    If it ended the episode for good, it needs no successor's value, and is kept. Otherwise it is
+    dropped, as is a last decision that is shorter than the others.
+    """
+    known = frames if terminated else observations - 1
+    count = -(-known // stride) if terminated else known // stride
+    steps = np.minimum(np.arange(count + 1) * stride, known)
+    return Outline(steps, np.minimum(steps, observations - 1), terminated)
