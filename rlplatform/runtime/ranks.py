@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import threading
+import time
 import traceback
 from contextlib import suppress
 from pathlib import Path
@@ -155,6 +156,7 @@ def run_rank(job: dict[str, Any]) -> None:
             ray.get(mailbox.conclude.remote("result", result))
     except Exception as error:
         if _lost_a_peer(error) and not ray.get(mailbox.is_concluded.remote()):
+            time.sleep(10)  # Train will soon end this rank itself, and then prints no traceback.
             raise
         link.post()
         ray.get(mailbox.conclude.remote("error", _portable(error, train.get_world_rank())))
