@@ -175,8 +175,7 @@ def _carry_out(plan: "Plan", dry_run: bool, named: bool = True) -> Answer:
         from rlplatform.training import execute
 
         result = execute(plan, stop := Stop(), log_file)
-    stopped = 128 + (stop.signal or signal.SIGINT)
-    return asdict(result), "", stopped if result.status == "stopped" else 0
+    return asdict(result), "", stop.exit_status if result.status == "stopped" else 0
 
 
 def _dry_run(plan: "Plan", named: bool) -> Answer:

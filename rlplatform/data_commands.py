@@ -1,12 +1,12 @@
 """The `rlplatform data` commands."""
 
 import argparse
-import signal
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from rlplatform.cli import Answer
 from rlplatform.config.base import Section
 from rlplatform.config.settings import read_layer, validate
 from rlplatform.console import logging_to_console, number
@@ -14,7 +14,6 @@ from rlplatform.data.config import DatasetConfig
 from rlplatform.errors import InputError
 from rlplatform.stopping import Stop
 
-Answer = tuple[dict[str, Any], str, int]
 _SHOWN = ("path", "episodes", "exclude", "reward", "crop", "max_episode_steps")
 
 
@@ -60,7 +59,7 @@ def record(arguments: argparse.Namespace, overrides: Mapping[str, Any]) -> Answe
         f"Recorded {made['episodes']} episode(s) and {made['frames']} frames in {out}. "
         f"Their mean return is {number(made['return'])}."
     )
-    return made, text, 0 if made["status"] == "finished" else 128 + (stop.signal or signal.SIGINT)
+    return made, text, 0 if made["status"] == "finished" else stop.exit_status
 
 
 def embed(arguments: argparse.Namespace, overrides: Mapping[str, Any]) -> Answer:

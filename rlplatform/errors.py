@@ -29,3 +29,8 @@ def brief(value: object) -> str:
 def printable(text: str) -> str:
     """Text from a file, with what a terminal would obey written out instead."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def first_line(error: BaseException) -> str:
+    """Of a library's error, whose text can run to a page."""
+    return (str(error).strip() or repr(error)).splitlines()[0][:200]

@@ -132,9 +132,8 @@ class Loop:
                 return None
             raise
         self.at.evaluated, self.unsaved = self.at.step, True
-        return self.context.gather(scores)[
-            0
-        ]  # Ranks that disagreed on the best would not all save.
+        # Ranks that disagreed on the best would not all save.
+        return self.context.gather(scores)[0]
 
     def beats_best(self, scores: Mapping[str, float]) -> bool:
         """A tie goes to the later checkpoint, which has trained for longer."""

@@ -203,9 +203,8 @@ def _play(
     seed: int,
 ) -> Iterator[Frame]:
     names = _column_names(spaces)
-    limited = factory.config.max_episode_steps or factory.spec.max_episode_steps
     observation, _ = env.reset(seed=seed)
-    for step in range(limited or LONGEST_EPISODE):
+    for step in range(factory.time_limit or LONGEST_EPISODE):
         frame = {names[each.name]: _stored(each, observation) for each in spaces.inputs}
         if step % factory.config.action_repeat == 0:
             command = decide(observation)

@@ -18,6 +18,11 @@ class Stop:
     def requested(self) -> bool:
         return self.signal is not None
 
+    @property
+    def exit_status(self) -> int:
+        """Of a command that stopped, as a shell would report it."""
+        return 128 + (self.signal or signal.SIGINT)
+
     @contextmanager
     def listening(self) -> Iterator[None]:
         if threading.current_thread() is not threading.main_thread():

@@ -56,12 +56,17 @@ def untyped(tree: Any) -> Any:
     return tree.tolist() if hasattr(tree, "tolist") else tree  # NumPy's numbers and arrays
 
 
-def read_file(path: Path) -> dict[str, Any]:
+def read_start(path: Path, size: int) -> bytes:
+    """At most `size` bytes, so that a huge file is refused without being read."""
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            return file.read(size)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    data = read_start(path, MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise InputError(
             f"{path} is over {MAX_BYTES // 1000} kB, the limit for a config. "

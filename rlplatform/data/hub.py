@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 from rlplatform.data.config import SourceConfig
 from rlplatform.data.dataset import Unreadable
-from rlplatform.errors import InputError, brief
+from rlplatform.errors import InputError, brief, first_line
 
 _ADDRESS = re.compile(
     r"hf://(?:datasets/(?=.+/.))?(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>[^/]+))?(?P<inner>/.*)?"
@@ -41,7 +41,7 @@ def download(config: SourceConfig) -> Path:
     except errors.RepositoryNotFoundError:
         problem = "was not found. Check its name; if it is private or gated, run `hf auth login`"
     except Exception as error:  # The network's, the Hub's or the disk's.
-        reason = (str(error.__cause__ or error).strip() or repr(error)).splitlines()[0]
+        reason = first_line(error.__cause__ or error)
         problem = f"could not be downloaded ({reason}). Try again, or give a local copy"
     raise InputError(f"The dataset {config.path} {problem}.")
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from decimal import Decimal
 from pathlib import Path
 
-from rlplatform.config.text import decode
+from rlplatform.config.text import decode, read_start
 from rlplatform.errors import InputError, brief
 
 MOST_BYTES = 64 * 2**20
@@ -69,10 +69,9 @@ def whole_number(cell: str) -> int | None:
 
 def _text_of(path: Path, key: str) -> str:
     try:
-        with path.open("rb") as file:
-            data = file.read(MOST_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"{key}: cannot read {path}: {error.strerror}. Check the path.") from None
+        data = read_start(path, MOST_BYTES + 1)
+    except InputError as error:
+        raise InputError(f"{key}: {error}") from None
     if len(data) > MOST_BYTES:
         raise InputError(f"{key}: {path} is over 64 MB, the limit. Is it the right file?")
     if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):

@@ -36,8 +36,7 @@ class Outcome:
     total_reward: float = 0.0
     max_reward: float = -math.inf
     success: bool | None = None  # at any step; None if the environment never says
-    judged: float | None = None  # the return that a classifier gave, if there is one
-    judged_success: bool = False
+    judged: float | None = None  # the return from a classifier, if any; 0 if it saw no success
     overridden: int | None = None  # steps that ran another action; None if it never says
     latencies: list[float] = field(default_factory=list)  # seconds, for each planned decision
     episode: Episode | None = None  # left out in evaluation
@@ -190,8 +189,7 @@ class _Rollout:
         self.actions.append(action if unchanged else np.array(executed, np.float32).mean(0))
         self.rewards.append(total)
         self.film()
-        limited = self.factory.config.max_episode_steps or self.factory.spec.max_episode_steps
-        if outcome.steps > LONGEST_EPISODE and not limited:
+        if outcome.steps > LONGEST_EPISODE and not self.factory.time_limit:
             raise InputError(
                 f"An episode of {self.factory.config.id} has not ended after {LONGEST_EPISODE} "
                 "steps. Set env.max_episode_steps."
@@ -201,7 +199,6 @@ class _Rollout:
         """It replaces the last decision's reward. The outcome keeps the environment's own."""
         self.rewards[-1] = judge.reward * success
         self.outcome.judged = (self.outcome.judged or 0) + self.rewards[-1]
-        self.outcome.judged_success |= success
         if success and judge.terminate:
             self.terminated = self.done = True
 

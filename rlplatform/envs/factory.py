@@ -45,6 +45,10 @@ class EnvFactory:
     def id(self) -> str:
         return str(self.config.id)
 
+    @property
+    def time_limit(self) -> int | None:
+        return self.config.max_episode_steps or self.spec.max_episode_steps
+
     @classmethod
     def resolve(cls, config: EnvConfig) -> "EnvFactory":
         assert config.id
@@ -68,7 +72,6 @@ class EnvFactory:
         kwargs = merge(
             kwargs, _with_tuples(_creator(self.spec), self.config.model_dump()["kwargs"])
         )
-        limit = self.config.max_episode_steps or self.spec.max_episode_steps
         try:  # -1 leaves the time limit out, so that it can go outside the check.
             env = gym.make(self.spec, max_episode_steps=-1, disable_env_checker=True, **kwargs)
         except (gym.error.DependencyNotInstalled, ImportError) as error:
@@ -78,8 +81,8 @@ class EnvFactory:
         env = _Checked(
             simulators.OwnContext(env) if hasattr(env.unwrapped, "mujoco_renderer") else env
         )
-        if limit:
-            env = gym.wrappers.TimeLimit(env, limit)
+        if self.time_limit:
+            env = gym.wrappers.TimeLimit(env, self.time_limit)
         for wrapper, settings in zip(self.wrappers, self.config.wrappers, strict=True):
             try:
                 env = wrapper(env, **_with_tuples(wrapper, settings.model_dump()["kwargs"]))
@@ -109,7 +112,7 @@ class EnvFactory:
                 "model.normalize_states=true and reward_scale=auto instead."
             )
         extra = simulators.extra_for(self.id)
-        if not (self.config.max_episode_steps or self.spec.max_episode_steps or extra):
+        if not (self.time_limit or extra):
             log.warning(
                 f"{self.id} declares no time limit, and learning happens between episodes. "
                 "Unless it always ends them itself, set env.max_episode_steps."

@@ -84,9 +84,9 @@ def summarise(outcomes: Sequence[Outcome], prefix: str) -> dict[str, float]:
         metrics[f"{prefix}/success"] = fmean(bool(outcome.success) for outcome in outcomes)
     if outcomes[0].judged is not None:
         metrics[f"{prefix}/classifier_return"] = fmean(each.judged or 0 for each in outcomes)
-        metrics[f"{prefix}/classifier_success"] = fmean(each.judged_success for each in outcomes)
+        metrics[f"{prefix}/classifier_success"] = fmean(bool(each.judged) for each in outcomes)
         if f"{prefix}/success" in metrics:
-            fooled = (each.judged_success and not each.success for each in outcomes)
+            fooled = (bool(each.judged) and not each.success for each in outcomes)
             metrics[f"{prefix}/classifier_fooled"] = fmean(fooled)
     if any(outcome.overridden is not None for outcome in outcomes):
         shares = ((outcome.overridden or 0) / outcome.steps for outcome in outcomes)

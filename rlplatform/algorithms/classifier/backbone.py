@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rlplatform.data import cache
-from rlplatform.errors import InputError
+from rlplatform.errors import InputError, first_line
 from rlplatform.nn.backbones import Pretrained
 
 KINDS = ("resnet", "convnext", "convnextv2", "vit", "dinov2", "dinov2_with_registers")
@@ -80,7 +80,7 @@ def fetch_backbone(name: str) -> Backbone:
         )
     except Exception as error:
         raise InputError(
-            f"model.backbone: {name} does not load ({_reason(error)}). {SUPPORTED}"
+            f"model.backbone: {name} does not load ({first_line(error)}). {SUPPORTED}"
         ) from None
     if missing := sorted(key for key in report["missing_keys"] if "num_batches" not in key):
         raise InputError(f"model.backbone: {name} lacks weights, such as {missing[0]}. {SUPPORTED}")
@@ -107,7 +107,7 @@ def _read(source: str, file: str, optional: bool = False) -> dict[str, Any] | No
             absent = isinstance(error, errors.EntryNotFoundError)
             if absent and (optional or not isinstance(error, errors.LocalEntryNotFoundError)):
                 return None
-            reason = _reason(error)
+            reason = first_line(error)
             raise InputError(
                 f"model.backbone: cannot fetch {source} ({reason}). {SUPPORTED}"
             ) from None
@@ -116,7 +116,3 @@ def _read(source: str, file: str, optional: bool = False) -> dict[str, Any] | No
     except (OSError, ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None
-
-
-def _reason(error: Exception) -> str:
-    return (str(error).strip() or repr(error)).splitlines()[0][:200]

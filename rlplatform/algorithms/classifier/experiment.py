@@ -65,7 +65,7 @@ class RewardClassifier(Experiment):
     ) -> tuple[Classifier, tuple[Any, ...]]:
         saved = checkpoint.read("model")
         head = Head(len(saved["weights"]["head.mean"]), config.model.hidden, len(saved["classes"]))
-        network = Network(_encoder(stored_backbone(checkpoint)), head)
+        network = Network(_encoder(stored_backbone(checkpoint, saved["backbone"])), head)
         network.load_state_dict(saved["weights"], strict=not saved["frozen"])
         cameras = [Input(**each) for each in saved["cameras"]]
         model = Classifier(network, cameras, saved["classes"], saved["success"], saved["threshold"])
@@ -140,20 +140,21 @@ class RewardClassifier(Experiment):
                 "backbone", self.material.backbone.state_dict()
             )
         examples, model = self.examples, self.config.model
-        described: dict[str, Any] = {"cameras": list(map(asdict, examples.cameras))}
-        described |= {
+        saved = {
+            "cameras": list(map(asdict, examples.cameras)),
             "classes": examples.classes,
             "success": examples.success,
             "threshold": self.threshold,
-        }
-        origin: dict[str, Any] = {
             "fingerprint": examples.fingerprint,
             "parts": parts_of(examples, self.material.split),
             "marks": self.material.marks,
             "selection": self.config.dataset.model_dump(include={"labels", "episodes", "exclude"}),
+            "name": model.backbone,
+            "frozen": model.frozen,
+            "backbone": self.backbone_file,
+            "weights": self.network.state_dict(),
         }
-        origin |= {"name": model.backbone, "frozen": model.frozen, "backbone": self.backbone_file}
-        checkpoint.write("model", described | origin | {"weights": self.network.state_dict()})
+        checkpoint.write("model", saved)
         checkpoint.write("trainer", self.trainer.state_dict())
 
     def load(self, checkpoint: Checkpoint) -> None:

@@ -43,9 +43,8 @@ class Material:
     judging: bool  # It is being evaluated, so its threshold stands.
 
 
-def stored_backbone(checkpoint: Checkpoint) -> Backbone | None:
+def stored_backbone(checkpoint: Checkpoint, shard: str | None) -> Backbone | None:
     assert isinstance(checkpoint, StoredCheckpoint)
-    shard = checkpoint.read("model")["backbone"]
     return Backbone(**checkpoint.read_file(shard)) if shard else None
 
 
@@ -62,8 +61,8 @@ def gather_material(config: ClassifierConfig, occasion: Occasion) -> Material:
         else:
             split = split_by_episode(examples, config.dataset, config.seed)
         backbone = embeddings = None
-        if occasion.weights:
-            backbone = stored_backbone(occasion.weights)
+        if occasion.weights and stored:
+            backbone = stored_backbone(occasion.weights, stored["backbone"])
         elif config.model.backbone != SMALL_CNN:
             backbone = fetch_backbone(config.model.backbone)
         near = boundary(examples)
