@@ -8,6 +8,7 @@ from typing import Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from rlplatform.algorithms.classifier.config import ClassifierConfig
+from rlplatform.algorithms.diffusion.config import DiffusionConfig
 from rlplatform.algorithms.tdmpc.config import TDMPCConfig
 from rlplatform.config import presets
 from rlplatform.config.base import Config, leaves, on_resume
@@ -45,7 +46,8 @@ def page() -> str:
     listing = "".join(f"| `{name}` | {presets.summary(name)} |\n" for name in presets.names())
     parts = [HEADER, "## Presets\n", f"| Name | For |\n|---|---|\n{listing}"]
     parts += ["## Every experiment\n", table(common)]
-    for title, model in (("TD-MPC", TDMPCConfig), ("Classifier", ClassifierConfig)):
+    models = {"TD-MPC": TDMPCConfig, "Classifier": ClassifierConfig, "Planner": DiffusionConfig}
+    for title, model in models.items():
         parts += [f"## {title}\n", table({k: v for k, v in leaves(model) if k not in common})]
     return "\n".join(parts)
 

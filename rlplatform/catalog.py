@@ -20,6 +20,10 @@ BUILT_IN = {
         "rlplatform.algorithms.classifier.config:ClassifierConfig",
         "rlplatform.algorithms.classifier.experiment:RewardClassifier",
     ),
+    "diffusion": (
+        "rlplatform.algorithms.diffusion.config:DiffusionConfig",
+        "rlplatform.algorithms.diffusion.experiment:ProcedurePlanning",
+    ),
 }
 
 

@@ -61,13 +61,14 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         )
     evaluate = add("eval", _eval, "Score the best checkpoint afresh.", "RUN: a run's folder")
     evaluate.add_argument("--episodes", type=int, metavar="N", help="how many episodes to average")
-    predict = add("predict", _predict, "Score pictures, a video or a dataset with a classifier.")
+    predict = add("predict", _predict, "Score pictures with a classifier, or plan with a planner.")
     predict.add_argument("run", metavar="RUN", help="a run's folder")
     predict.add_argument(
         "inputs",
         metavar="INPUT",
         nargs="+",
-        help="a path; with several cameras, CAMERA=PATH for each",
+        help="for a classifier, a path, or CAMERA=PATH for each camera; for a planner, START GOAL "
+        "[task=NAME] [samples=N] [top=N] [seed=N]",
     )
     _add_data(commands)
     ls = add("ls", _ls, "List runs.")
@@ -137,10 +138,10 @@ def _add_data(commands: Any) -> None:
     add(
         "embed",
         _data,
-        "Compute a classifier's features now, for the runs that follow.",
-        "PATH: a dataset, or a folder of pictures for each class",
+        "Compute features now, for the classifiers or planners that follow.",
+        "PATH: a dataset, a folder of pictures for each class, or a CSV of procedures",
         example="model.backbone=facebook/dinov2-small",
-    ).add_argument("--config", default="classifier", help="a preset or YAML; default: classifier")
+    ).add_argument("--config", help="a preset or YAML; default: classifier, or diffusion for a CSV")
 
 
 def _overrides(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -213,7 +214,8 @@ def _eval(arguments: argparse.Namespace) -> Answer:
     with logging_to_console():
         result = evaluate(arguments.run, overrides)
     lines = [f"{key}: {number(value)}" for key, value in result.metrics.items()]
-    return asdict(result), "\n".join([f"Best checkpoint, step {result.step}", *lines]), 0
+    lines = [f"Best checkpoint, step {result.step}", *lines, *result.caveats.values()]
+    return asdict(result), "\n".join(lines), 0
 
 
 def _predict(arguments: argparse.Namespace) -> Answer:

@@ -95,7 +95,7 @@ class Progress:
         worth_a_line = self._metric in row or time.monotonic() - self._printed_at > 5
         if worth_a_line:
             self._printed_at = time.monotonic()
-        self._bar.set_description(phase := "offline" if row["phase"] == "offline" else "")
+        self._bar.set_description(phase := row["phase"] * (row["phase"] in ("offline", "oracle")))
         log.info(
             f"step {row['step']}/{self._steps} {phase} {row['seconds']:.0f} s{figures}",
             extra=None if worth_a_line and not self._interactive else FILE_ONLY,

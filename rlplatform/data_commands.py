@@ -63,15 +63,26 @@ def record(arguments: argparse.Namespace, overrides: Mapping[str, Any]) -> Answe
 
 
 def embed(arguments: argparse.Namespace, overrides: Mapping[str, Any]) -> Answer:
+    from rlplatform.algorithms.diffusion.data.reading import holds_procedures
     from rlplatform.config.request import resolve
+    from rlplatform.data.cache import cache_root
 
-    config: Any = resolve(arguments.config, {**overrides, "dataset.path": arguments.path}).config
+    usual = "diffusion" if holds_procedures(Path(arguments.path).expanduser()) else "classifier"
+    given = {**overrides, "dataset.path": arguments.path}
+    config: Any = resolve(arguments.config or usual, given).config
+    if config.experiment == "diffusion" and config.oracle != "ends":
+        from rlplatform.algorithms.diffusion.setup import embed as embed_videos
+
+        with logging_to_console():
+            found = embed_videos(config) | {"cache": str(cache_root())}
+        text = "The features of {videos} video(s), {width} for each of {seconds} s, are in {cache}."
+        return found, text.format(**found), 0
     if config.experiment != "classifier" or not config.model.frozen:
         raise InputError(
-            "Only a classifier's frozen backbone has features to compute ahead. Use such a config."
+            "Only a planner, or a classifier with a frozen backbone, has features to compute "
+            "ahead. Use such a config."
         )
     from rlplatform.algorithms.classifier.setup import embed as embed_examples
-    from rlplatform.data.cache import cache_root
 
     with logging_to_console():
         examples = embed_examples(config)

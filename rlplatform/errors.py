@@ -2,6 +2,7 @@
 
 import difflib
 import reprlib
+import unicodedata
 from collections.abc import Iterable
 
 
@@ -10,6 +11,11 @@ class InputError(ValueError):
 
     The command line prints it with no traceback and exits with status 2.
     """
+
+
+def fold(name: str) -> str:
+    """What two typings of one name have in common."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
 def suggest(word: str, options: Iterable[str]) -> str:

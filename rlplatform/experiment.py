@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, TypeVar
 
@@ -32,6 +32,13 @@ class Metric:
 
 class Latest(Metric):
     """A figure that is shown but cannot rank checkpoints, so the latest counts as the best."""
+
+
+@dataclass(frozen=True)
+class TieBroken(Metric):
+    """Of checkpoints that are level, the best is the one ahead on the figure `then`."""
+
+    then: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,6 +117,8 @@ class Prepared:
     build: Callable[[Context], Experiment]
     metric: Metric
     data_fingerprint: str | None = None
+    # Why its figures are not what they may seem, by a word such as `oracle`. Every output has them.
+    caveats: Mapping[str, str] = field(default_factory=dict)
 
 
 class Experiment(ABC):
@@ -133,7 +142,9 @@ class Experiment(ABC):
     @classmethod
     def _predict(cls, model: Any, inputs: Sequence[str]) -> tuple[dict[str, Any], str]:
         """`rlplatform predict`, as JSON and as text."""
-        raise InputError("predict takes a classifier's run. For this one, use rlplatform.load.")
+        raise InputError(
+            "predict takes a classifier's or a planner's run. For this one, use rlplatform.load."
+        )
 
     @classmethod
     def resources(cls, config: Any) -> Resources:

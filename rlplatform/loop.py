@@ -9,7 +9,7 @@ from typing import Any
 
 from rlplatform.config.base import Config, budget
 from rlplatform.errors import InputError
-from rlplatform.experiment import Experiment, Latest, Metric
+from rlplatform.experiment import Experiment, Latest, Metric, TieBroken
 from rlplatform.runs import history
 from rlplatform.runs.attempts import require_ownership
 from rlplatform.runs.checkpoint import StoredCheckpoint
@@ -139,9 +139,11 @@ class Loop:
         """A tie goes to the later checkpoint, which has trained for longer."""
         if isinstance(metric := self.metric, Latest):
             return True
-        if not math.isfinite(score := scores[metric.name]):
+        if not math.isfinite(scores[metric.name]):
             return False
-        best = self.best["metrics"].get(metric.name, score) if self.best else score
+        names = [metric.name, metric.then] if isinstance(metric, TieBroken) else [metric.name]
+        score, before = [scores[name] for name in names], self.best["metrics"] if self.best else {}
+        best = [before.get(name, scores[name]) for name in names]
         return score >= best if metric.mode == "max" else score <= best
 
     def save(self, best_scores: Mapping[str, float] | None = None) -> None:

@@ -90,4 +90,6 @@ def evaluate(run: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Resul
             experiment, prepared.metric, derive_seed(config.seed, "fresh evaluation")
         )
     status = folder.summarise(store)["status"]
-    return Result(store.root, status, best.step, None, finite_or_none(scores))
+    return Result(
+        store.root, status, best.step, None, finite_or_none(scores), dict(prepared.caveats)
+    )

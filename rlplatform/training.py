@@ -124,6 +124,7 @@ def _describe(plan: Plan, prepared: Prepared, start: StoredCheckpoint | None) ->
         "metric": asdict(prepared.metric),
         "budget": budget(config),
         "data_fingerprint": prepared.data_fingerprint,
+        "caveats": dict(prepared.caveats),
         "changes": [
             {"step": start.step if start else 0, "key": key, "from": old, "to": new}
             for key, (old, new) in tuned.items()
@@ -200,7 +201,9 @@ def _conclude(
         newest = next(history.readable(run), None) if owner else None
         if newest:
             metric = attempt.record["metric"]["name"]
-            run.write(CURVE, learning_curve(read_rows(run), metric, run.root.rpartition("/")[2]))
+            title = run.root.rpartition("/")[2]
+            title += "".join(f" ({word})" for word in attempt.record["caveats"])
+            run.write(CURVE, learning_curve(read_rows(run), metric, title))
         outcome = outcome | {"step": newest.step if newest else 0}
     finally:
         try:
@@ -221,10 +224,13 @@ def _report(run: Store, resumed_from: int | None) -> Result:
     if metric in metrics:
         lines[0] += f" Best {metric}: {number(metrics[metric])}, at step {summary['best_step']}."
     lines += [printable(f"{k}: {number(metrics[k])}") for k in metrics if k.startswith("test/")]
+    lines += summary["caveats"].values()
     lines.append(f"Run folder:     {run.root}")
     if run.exists(CURVE):
         lines.append(f"Learning curve: {run.path(CURVE)}")
     if summary["status"] == "stopped":
         lines.append(f"To go on:       rlplatform resume {shlex.quote(run.root)}")
     log.info("%s", "\n".join(lines))
-    return Result(run.root, summary["status"], summary["step"], resumed_from, metrics)
+    return Result(
+        run.root, summary["status"], summary["step"], resumed_from, metrics, summary["caveats"]
+    )

@@ -77,7 +77,8 @@ class Config(Section):
     """The settings that every experiment has. Subclass it to add your own."""
 
     experiment: str = setting(
-        ..., "What to train: `tdmpc`, `classifier`, or your own as `package.module:Class`."
+        ...,
+        "What to train: `tdmpc`, `classifier`, `diffusion`, or your own as `package.module:Class`.",
     )
     name: str | None = setting(
         None,

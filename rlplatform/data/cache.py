@@ -58,7 +58,7 @@ class Entry:
     def __init__(
         self, key: Mapping[str, Any], layout: Layout, fill: Callable[[Append], None]
     ) -> None:
-        """`fill` appends every array's rows, in order."""
+        """`fill` appends every array's rows, in order. A first axis of 0 takes any number."""
         self.key, self.layout, self._fill = key, layout, fill
         self.folder = cache_root() / f"v{FORMAT_VERSION}" / digest([key, layout])
 
@@ -116,8 +116,7 @@ class Entry:
             files: dict[str, BinaryIO] = {}
             for name, (shape, kind) in self.layout.items():
                 files[name] = stack.enter_context((folder / f"{name}.npy").open("wb"))
-                header = {"descr": np.dtype(kind).str, "fortran_order": False, "shape": shape}
-                np.lib.format.write_array_header_1_0(files[name], header)
+                _write_header(files[name], shape, kind)
 
             def append(name: str, rows: np.ndarray) -> None:
                 assert rows.shape[1:] == self.layout[name][0][1:]
@@ -127,8 +126,11 @@ class Entry:
                     _return_freed_memory()
 
             self._fill(append)
-            assert written == {name: shape[0] for name, (shape, _) in self.layout.items()}
-            for file in files.values():
+            for name, file in files.items():
+                shape, kind = self.layout[name]
+                assert shape[0] in (0, written[name])
+                file.seek(0)  # NumPy pads a header so that the first axis can grow in place.
+                _write_header(file, (written[name], *shape[1:]), kind)
                 file.flush()
                 os.fsync(file.fileno())
         record = {"format_version": FORMAT_VERSION, "key": self.key, "files": self._files(folder)}
@@ -164,6 +166,11 @@ def require_space(entries: list[Entry]) -> None:
             f"has {free / 1e9:.2f} GB free. {_ELSEWHERE} Smaller pictures (model.image_size), "
             "dataset.stride and dataset.episodes need less."
         )
+
+
+def _write_header(file: BinaryIO, shape: tuple[int, ...], kind: str) -> None:
+    header = {"descr": np.dtype(kind).str, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(file, header)
 
 
 def _return_freed_memory() -> None:

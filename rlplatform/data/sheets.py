@@ -15,6 +15,10 @@ MOST_BYTES = 64 * 2**20
 _SEARCHED = 20  # rows in which the header may be
 
 
+class NoHeader(InputError):
+    """The file is some other table."""
+
+
 def read_sheet(path: Path, key: str, columns: Mapping[str, str]) -> list[tuple[int, list[str]]]:
     """Each row's line, and its cells in the order of `columns`.
 
@@ -47,9 +51,10 @@ def read_sheet(path: Path, key: str, columns: Mapping[str, str]) -> list[tuple[i
                 return _cells(body, places, len(row), f"{key}: {path}")
         if rows and rows[0][1][0].isdecimal() and {len(row) for _, row in rows} == {len(columns)}:
             return rows
-    raise InputError(
-        f"{key}: {path} has no header with the columns {' and '.join(columns)}. Make its first "
-        f"line `{','.join(columns)}`."
+    names = list(columns)
+    raise NoHeader(
+        f"{key}: {path} has no header with the columns {', '.join(names[:-1])} and {names[-1]}. "
+        f"Make its first line `{','.join(names)}`."
     )
 
 
@@ -65,6 +70,28 @@ def whole_number(cell: str) -> int | None:
     return (
         int(re.sub(r"\D", "", cell)) if grouped and not re.fullmatch(r"\d+[.,]000", cell) else None
     )
+
+
+def seconds(cell: str, thousands: str = "") -> float | None:
+    """Such as `83`, `83,5`, `83.5 s`, `1:23`, `0:01:23.5` or `1.234,5`.
+
+    Args:
+        thousands: The mark that groups digits in this file, if it is known. Otherwise `1,234` is
+            taken to have a decimal comma.
+    """
+    cell = unicodedata.normalize("NFKC", cell).lower().removeprefix("'")
+    cell = re.sub(r"\s*(s|secs?|seconds?)$", "", cell)
+    clock = r"(?:([0-9]{1,2}):(?=[0-5]?[0-9]:))?([0-9]{1,4}):([0-5][0-9](?:[.,][0-9]+)?)( ?am)?"
+    if match := re.fullmatch(clock, cell):
+        units = [float((each or "0").replace(",", ".")) for each in match.groups()[:3]]
+        if match[4]:  # A spreadsheet took it for a time of day, in which 0 is written 12.
+            units[0 if match[1] else 1] %= 12
+        return 3600 * units[0] + 60 * units[1] + units[2]
+    grouped = re.fullmatch(r"[1-9][0-9]{0,2}(([,.'’\s])[0-9]{3})+([.,][0-9]+)?", cell)
+    if grouped and (grouped[3] or grouped[2] == thousands or grouped[2] not in ".,"):
+        cell = cell.replace(grouped[2], "")
+    plain = re.fullmatch(r"\+?([0-9]{1,7}([.,][0-9]*)?|[.,][0-9]+)(e[-+]?0?[0-6])?", cell)
+    return float(cell.replace(",", ".")) if plain else None
 
 
 def _text_of(path: Path, key: str) -> str:

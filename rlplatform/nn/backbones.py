@@ -34,9 +34,13 @@ class Pretrained(nn.Module):
         """Never: batch norm keeps its statistics, so no example depends on its batch or rank."""
         return super().train(False)
 
+    def pooled(self, images: Tensor) -> Tensor:
+        """The usual vector: the last stage's mean, or a transformer's first token."""
+        last = self._run(images).last_hidden_state
+        return last.mean((2, 3)) if last.ndim == 4 else last[:, 0]
+
     def forward(self, images: Tensor) -> Tensor:
-        x = ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
-        output = self.network(x, output_hidden_states=True, **self._options)
+        output = self._run(images)
         if output.last_hidden_state.ndim == 4:
             maps = zip(output.hidden_states[-3:], GRIDS, strict=False)
             return torch.cat([F.adaptive_avg_pool2d(x, side).flatten(1) for x, side in maps], 1)
@@ -44,6 +48,10 @@ class Pretrained(nn.Module):
         h, w = (side // self._patch for side in images.shape[2:])
         patches = rearrange(tokens[:, -h * w :], "b (h w) c -> b c h w", h=h)
         return torch.cat([tokens[:, 0], F.adaptive_avg_pool2d(patches, 3).flatten(1)], 1)
+
+    def _run(self, images: Tensor) -> Any:
+        x = ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+        return self.network(x, output_hidden_states=True, **self._options)
 
 
 class SmallCNN(nn.Module):

@@ -1,7 +1,7 @@
 """A run's folder as a whole: opening it, and summing it up as `run.json`."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from difflib import get_close_matches
 from typing import Any
@@ -24,6 +24,7 @@ class Result:
     step: int
     resumed_from: int | None
     metrics: dict[str, float | None]
+    caveats: dict[str, str] = field(default_factory=dict)
 
     def __fspath__(self) -> str:
         return self.run
@@ -92,6 +93,7 @@ def summarise(run: Store) -> dict[str, Any]:
         "metric": record["metric"],
         "best_step": best.get("step"),
         "metrics": best.get("metrics", {}) | record.get("test", {}),
+        "caveats": record.get("caveats", {}),
         "data_fingerprint": record.get("data_fingerprint"),
         "parameters": record.get("parameters", {}),
         "changes": [change for each in records for change in each["changes"]],

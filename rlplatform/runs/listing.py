@@ -8,7 +8,17 @@ from rlplatform.errors import InputError
 from rlplatform.runs.folder import read_attempts, summarise
 from rlplatform.runs.store import Store
 
-_FIELDS = ("experiment", "status", "created", "step", "steps", "metric", "metrics", "error")
+_FIELDS = (
+    "experiment",
+    "status",
+    "created",
+    "step",
+    "steps",
+    "metric",
+    "metrics",
+    "caveats",
+    "error",
+)
 
 
 def list_runs(location: str) -> list[dict[str, Any]]:
@@ -38,7 +48,7 @@ def _row(run: dict[str, Any]) -> list[str]:
     metric = run["metric"]["name"]
     return [
         run["name"],
-        run["experiment"],
+        run["experiment"] + "".join(f" ({word})" for word in run["caveats"]),
         run["status"],
         f"{run['step']}/{run['steps']}",
         datetime.fromisoformat(run["created"]).astimezone().strftime("%Y-%m-%d %H:%M"),

@@ -96,6 +96,7 @@ class Mirror:
             if self._params.get(key, value) != value or f"current.{key}" in self._tags
         }
         tags["rlplatform.folder"] = self._run.root
+        tags |= {f"rlplatform.{word}": text for word, text in summary["caveats"].items()}
         if summary["git"]:
             tags["mlflow.source.git.commit"] = summary["git"]["commit"]
         tags = {key: value for key, value in tags.items() if self._tags.get(key) != value}
@@ -118,9 +119,8 @@ class Mirror:
                 is_number = name != "step" and isinstance(value, int | float)
                 if is_number and row["step"] > self._reached.get(key, -1):
                     points.append(Metric(key, value, milliseconds, row["step"]))
-        for name, value in summary["metrics"].items():
-            is_test = name.startswith("test/") and value is not None
-            if is_test and summary["step"] > self._reached.get(_legal(name), -1):
+        for name, value in attempts.records(self._run)[-1].get("test", {}).items():
+            if value is not None and summary["step"] > self._reached.get(_legal(name), -1):
                 points.append(Metric(_legal(name), value, int(1000 * time.time()), summary["step"]))
         if points:
             self._client.log_batch(self.mlflow_id, metrics=points)

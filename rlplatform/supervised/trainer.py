@@ -1,7 +1,7 @@
 """One update of a model, shared among ranks. N ranks compute what one would."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import Any
@@ -14,6 +14,7 @@ from rlplatform.experiment import Context
 from rlplatform.supervised.config import SupervisedConfig
 
 Batch = dict[str, Tensor]
+Rate = float | Callable[[int], float]  # a constant, or one for each update, counted from 1
 AHEAD = 2  # updates whose examples are being loaded
 
 
@@ -30,7 +31,7 @@ class Trainer:
         config: SupervisedConfig,
         context: Context,
         model: nn.Module,
-        rates: Iterable[tuple[nn.Module, float]],
+        rates: Sequence[tuple[nn.Module, Rate]],
         load: Callable[[int, slice], Batch],
         loss: Callable[[nn.Module, Batch], Tensor],
     ) -> None:
@@ -44,7 +45,8 @@ class Trainer:
         self.config, self.context, self.model = config, context, model
         self.step = 0
         self._wrapped, self._load, self._loss = context.wrap(model), load, loss
-        groups = [{"params": list(part.parameters()), "lr": rate} for part, rate in rates]
+        self._rates = [rate for _, rate in rates]
+        groups = [{"params": list(part.parameters())} for part, _ in rates]
         self._optimizer = torch.optim.AdamW(groups, weight_decay=config.weight_decay, fused=True)
         self._dtype = choose_precision(config.precision, context.device)
         self._scaler = torch.GradScaler(context.device.type, enabled=self._dtype == torch.float16)
@@ -82,6 +84,8 @@ class Trainer:
                 f"Training has diverged: update {self.step + 1} has a loss of {loss} and a "
                 f"gradient of norm {norm}. Lower `lr`, or set precision=fp32."
             )
+        for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
+            group["lr"] = rate(self.step + 1) if callable(rate) else rate
         self._scaler.step(self._optimizer)
         self._scaler.update()
         self.step += 1
@@ -98,7 +102,7 @@ class Trainer:
         return {"step": self.step, "optimizer": optimizer, "scaler": self._scaler.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The optimiser keeps its rates, which may be new ones."""
+        """The optimiser keeps its settings, which may be new ones."""
         self.step = state["step"]
         self._optimizer.load_state_dict(
             self._optimizer.state_dict() | {"state": state["optimizer"]}

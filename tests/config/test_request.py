@@ -5,9 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rlplatform import InputError
-from rlplatform.algorithms.classifier.config import ClassifierConfig
-from rlplatform.algorithms.tdmpc.config import TDMPCConfig
+from rlplatform import InputError, catalog
 from rlplatform.config import presets
 from rlplatform.config.base import leaves
 from rlplatform.config.request import resolve
@@ -105,13 +103,14 @@ def test_a_missing_setting_is_named():
 
 @pytest.mark.parametrize("name", presets.names())
 def test_every_preset_is_valid_and_described(name):
-    kind = "classifier" if "classifier" in name else "tdmpc"
+    kind = presets.layers(name)[0]["experiment"]
     needed = ["dataset.path=x", *["env.id=Pendulum-v1"] * (kind == "tdmpc")]
     assert demo(*needed, source=name).experiment == kind
     assert presets.summary(name).endswith(".")
 
 
 def test_every_setting_is_described_and_the_reference_is_current():
-    assert all(field.description for _, field in [*leaves(TDMPCConfig), *leaves(ClassifierConfig)])
+    models = map(catalog.config_class, catalog.BUILT_IN)
+    assert all(field.description for model in models for _, field in leaves(model))
     page = subprocess.check_output([sys.executable, ROOT / "docs/generate_reference.py", "-"])
     assert page == (ROOT / "docs/configuration.md").read_bytes(), "run `make docs`"

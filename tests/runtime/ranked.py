@@ -1,4 +1,4 @@
-"""A classifier that reports on its ranks, and can be broken in several ways."""
+"""Experiments that report on their ranks, and can be broken in several ways."""
 
 import os
 from pathlib import Path
@@ -6,7 +6,19 @@ from pathlib import Path
 import torch
 
 from rlplatform.algorithms.classifier.experiment import RewardClassifier
+from rlplatform.algorithms.diffusion.experiment import ProcedurePlanning
 from rlplatform.seeding import derive_seed
+
+
+def apart(context, *modules):
+    flat = torch.cat([each.detach().flatten() for part in modules for each in part.parameters()])
+    gathered = context.gather(flat)
+    return {"eval/apart": float((gathered[0] - gathered[-1]).abs().max())}
+
+
+class WatchedPlanner(ProcedurePlanning):
+    def evaluate(self, seed):
+        return super().evaluate(seed) | apart(self.context, self.networks, self.planner)
 
 
 class Watched(RewardClassifier):
@@ -25,10 +37,8 @@ class Watched(RewardClassifier):
         return step, metrics | {"train/draws_apart": abs(draws[0] - draws[-1])}
 
     def evaluate(self, seed):
-        flat = torch.cat([each.detach().flatten() for each in self.network.parameters()])
-        gathered = self.context.gather(flat)
-        apart = float((gathered[0] - gathered[-1]).abs().max())
-        scores = {**super().evaluate(seed), "eval/apart": apart, "eval/ranks": len(gathered)}
+        scores = super().evaluate(seed) | apart(self.context, self.network)
+        scores["eval/ranks"] = len(self.context.gather(None))
         # Only rank 0's scores may count.
         return (
             scores | {"eval/average_precision": -self.trainer.step} if self.context.rank else scores

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from rlplatform.algorithms.classifier.backbone import Backbone
 from rlplatform.algorithms.classifier.classes import Examples
 from rlplatform.algorithms.classifier.config import ClassifierConfig
 from rlplatform.console import progress_bar
@@ -16,6 +15,7 @@ from rlplatform.data import cache
 from rlplatform.errors import InputError
 from rlplatform.nn.augment import random_shift
 from rlplatform.nn.backbones import Pretrained
+from rlplatform.pretrained import Backbone
 from rlplatform.runtime.devices import choose_device
 from rlplatform.seeding import derive_seed
 

@@ -11,12 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from rlplatform.algorithms.classifier.backbone import Backbone
 from rlplatform.algorithms.classifier.config import ClassifierConfig
 from rlplatform.algorithms.classifier.latency import measure_latency
 from rlplatform.algorithms.classifier.model import Classifier, Head, Network, success_log_odds
 from rlplatform.algorithms.classifier.sampling import Sampler, parts_of
-from rlplatform.algorithms.classifier.setup import Material, gather_material, stored_backbone
+from rlplatform.algorithms.classifier.setup import Material, gather_material
 from rlplatform.data import cache
 from rlplatform.data.spaces import Input
 from rlplatform.errors import InputError
@@ -31,7 +30,7 @@ from rlplatform.experiment import (
 )
 from rlplatform.nn.augment import random_shift
 from rlplatform.nn.backbones import SmallCNN
-from rlplatform.runs.checkpoint import StoredCheckpoint
+from rlplatform.pretrained import Backbone, store_backbone, stored_backbone
 from rlplatform.seeding import derive_seed
 from rlplatform.supervised.trainer import Batch, Trainer, map_sharded
 
@@ -132,13 +131,7 @@ class RewardClassifier(Experiment):
         return scores
 
     def save(self, checkpoint: Checkpoint) -> None:
-        assert isinstance(checkpoint, StoredCheckpoint)
-        if self.backbone_file:
-            checkpoint.keep_shard(self.backbone_file)
-        elif self.material.backbone:  # It is written once, and later checkpoints list it.
-            self.backbone_file = checkpoint.write_shard(
-                "backbone", self.material.backbone.state_dict()
-            )
+        self.backbone_file = store_backbone(checkpoint, self.material.backbone, self.backbone_file)
         examples, model = self.examples, self.config.model
         saved = {
             "cameras": list(map(asdict, examples.cameras)),

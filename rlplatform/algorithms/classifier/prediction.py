@@ -14,13 +14,12 @@ from rlplatform.data import pictures
 from rlplatform.data.config import SourceConfig
 from rlplatform.data.dataset import Unreadable
 from rlplatform.data.formats.detect import is_dataset, open_dataset
-from rlplatform.data.formats.video import Decoder, index_video
+from rlplatform.data.formats.video import VIDEO_SUFFIXES, Decoder, index_video
 from rlplatform.data.survey import Survey, named
 from rlplatform.errors import InputError, printable
 
 # Where a frame is from, and its picture from each camera.
 Frames = Iterator[tuple[dict[str, Any], dict[str, np.ndarray]]]
-_VIDEOS = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi")
 
 
 def predict(model: Classifier, inputs: Sequence[str]) -> tuple[dict[str, Any], str]:
@@ -84,14 +83,14 @@ def _from_files(paths: list[Path]) -> Iterator[tuple[dict[str, Any], np.ndarray]
         if is_dataset(path):
             raise InputError(f"{path} is a dataset. Give it alone.")
         if path.is_dir():
-            kinds = (*pictures.SUFFIXES, *_VIDEOS)
+            kinds = (*pictures.SUFFIXES, *VIDEO_SUFFIXES)
             files = [each for each in pictures.files_under(path) if each.suffix.lower() in kinds]
         if not files:
             raise InputError(
                 f"{path} holds no pictures or videos, and is no dataset. Give one that does."
             )
         for file in files:
-            if file.suffix.lower() not in _VIDEOS:
+            if file.suffix.lower() not in VIDEO_SUFFIXES:
                 yield {"file": str(file)}, pictures.read_picture(file)
                 continue
             video, decoder = index_video(file.absolute()), Decoder()

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rlplatform.algorithms.classifier.backbone import Backbone, fetch_backbone
 from rlplatform.algorithms.classifier.classes import Examples
 from rlplatform.algorithms.classifier.config import SMALL_CNN, ClassifierConfig
 from rlplatform.algorithms.classifier.embedding import Embeddings, embedding_entries
@@ -22,8 +21,8 @@ from rlplatform.algorithms.classifier.sampling import (
 from rlplatform.data import cache
 from rlplatform.data.spaces import Input
 from rlplatform.errors import InputError
-from rlplatform.experiment import Checkpoint, Occasion
-from rlplatform.runs.checkpoint import StoredCheckpoint
+from rlplatform.experiment import Occasion
+from rlplatform.pretrained import Backbone, fetch_backbone, stored_backbone
 from rlplatform.runtime.devices import torch_threads
 
 log = logging.getLogger(__name__)
@@ -41,11 +40,6 @@ class Material:
     backbone: Backbone | None  # None for the small CNN
     embeddings: Embeddings | None
     judging: bool  # It is being evaluated, so its threshold stands.
-
-
-def stored_backbone(checkpoint: Checkpoint, shard: str | None) -> Backbone | None:
-    assert isinstance(checkpoint, StoredCheckpoint)
-    return Backbone(**checkpoint.read_file(shard)) if shard else None
 
 
 def gather_material(config: ClassifierConfig, occasion: Occasion) -> Material:

@@ -12,6 +12,7 @@ from av.video.reformatter import VideoReformatter
 from rlplatform.data.dataset import Unreadable
 from rlplatform.data.formats.files import DEPTH, MOST_PIXELS, reading
 
+VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi")
 # Some formats are playlists, which would have FFmpeg open other files, or the network.
 _CONTAINERS = {"format_whitelist": "mov,mp4,matroska,webm,avi"}
 

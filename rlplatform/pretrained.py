@@ -12,12 +12,15 @@ from torch import Tensor
 
 from rlplatform.data import cache
 from rlplatform.errors import InputError, first_line
+from rlplatform.experiment import Checkpoint
 from rlplatform.nn.backbones import Pretrained
+from rlplatform.runs.checkpoint import StoredCheckpoint
 
 KINDS = ("resnet", "convnext", "convnextv2", "vit", "dinov2", "dinov2_with_registers")
 SUPPORTED = (
     "Give a ResNet, ConvNeXt, ViT or DINOv2 for transformers, such as microsoft/resnet-18 or "
-    "facebook/dinov2-small, by name or as a folder; or `cnn`, which needs no download."
+    "facebook/dinov2-small, by name or as a folder. A classifier can also take `cnn`, which needs "
+    "no download."
 )
 _IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 
@@ -50,6 +53,23 @@ class Backbone:
 
     def state_dict(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in ("config", "mean", "std", "weights")}
+
+
+def store_backbone(
+    checkpoint: Checkpoint, backbone: Backbone | None, shard: str | None
+) -> str | None:
+    """It is written once, and later checkpoints list that `shard`."""
+    assert isinstance(checkpoint, StoredCheckpoint)
+    if shard:
+        checkpoint.keep_shard(shard)
+    elif backbone:
+        return checkpoint.write_shard("backbone", backbone.state_dict())
+    return shard
+
+
+def stored_backbone(checkpoint: Checkpoint, shard: str | None) -> Backbone | None:
+    assert isinstance(checkpoint, StoredCheckpoint)
+    return Backbone(**checkpoint.read_file(shard)) if shard else None
 
 
 def fetch_backbone(name: str) -> Backbone:

@@ -1,0 +1,1 @@
+"""Procedure planning by projected diffusion: PDPP and ActionDiffusion."""

@@ -1,0 +1,157 @@
+"""All videos' features as one mapped table with a row a second, and the steps' embeddings."""
+
+import logging
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlplatform.algorithms.diffusion.data.procedures import Procedures, Step, Video
+from rlplatform.console import progress_bar
+from rlplatform.data import cache
+from rlplatform.data.dataset import Unreadable
+from rlplatform.data.formats.files import reading
+from rlplatform.data.pickles import as_array, read_numpy
+from rlplatform.errors import InputError, brief
+
+log = logging.getLogger(__name__)
+MOST_WIDTH = 65_536
+
+
+@dataclass(frozen=True)
+class Table:
+    folder: Path  # in the cache, and named by what it holds
+    lengths: np.ndarray  # each video's rows
+    width: int
+
+    def open(self) -> np.ndarray:
+        return cache.load(self.folder)["values"].reshape(-1, self.width)
+
+
+def table_entry(key: Any, videos: Callable[[], Iterable[np.ndarray]]) -> cache.Entry:
+    """`videos` gives each one's rows, and is called only if the cache lacks `key`."""
+
+    def fill(append: cache.Append) -> None:
+        for rows in videos():
+            append("values", rows.ravel())
+            append("shapes", np.array([rows.shape]))
+
+    layout = {"values": ((0,), "float32"), "shapes": ((0, 2), "int64")}
+    return cache.Entry({"seconds of": cache.digest(key)}, layout, fill)
+
+
+def build_table(key: Any, videos: Callable[[], Iterable[np.ndarray]]) -> Table:
+    (entry := table_entry(key, videos)).build()
+    shapes = np.array(cache.load(entry.folder)["shapes"])
+    return Table(entry.folder, shapes[:, 0], int(shapes[0, 1]))
+
+
+def table_of_files(files: Sequence[Path]) -> Table:
+    def videos() -> Iterable[np.ndarray]:
+        width = None
+        for file in progress_bar(files, "Reading features", "video"):
+            rows = read_features(file)
+            if rows.ndim != 2:
+                raise Unreadable(file, f"has the shape {list(rows.shape)}, not [seconds, features]")
+            if rows.shape[1] != (width := width or rows.shape[1]):
+                cause = f"has {rows.shape[1]} features a second, and {files[0].name} has {width}"
+                raise Unreadable(file, cause)
+            yield rows
+
+    return build_table(digests(files), videos)
+
+
+def digests(files: Sequence[Path]) -> list[str]:
+    found = []
+    for file in progress_bar(files, "Checking files", "file"):
+        if not file.is_file():
+            raise Unreadable(file, "is not a file")
+        found.append(cache.file_digest(file))
+    return found
+
+
+def read_features(file: Path) -> np.ndarray:
+    """A plain array, or a pickled dict's `frames_features`."""
+    with reading(file, "features"):
+        if isinstance(content := read_numpy(file), dict):
+            if "frames_features" not in content:
+                raise Unreadable(file, f"has no frames_features, only {brief(list(content))}")
+            content = content["frames_features"]
+        return _checked(as_array(content), file)
+
+
+def read_embeddings(file: Path, count: int) -> np.ndarray:
+    """[A, D]. A dict's entries are taken in the order of their keys, as the papers' code does."""
+    with reading(file, "embeddings"):
+        if isinstance(content := read_numpy(file), dict):
+            content = content.get("steps_to_embeddings", content)
+            content = np.stack([as_array(content[key]).ravel() for key in sorted(content)])
+        table = _checked(as_array(content), file)
+    if table.ndim != 2 or len(table) != count:
+        raise Unreadable(file, f"has the shape {list(table.shape)}, and there are {count} steps")
+    return table
+
+
+def _checked(values: np.ndarray, file: Path) -> np.ndarray:
+    if not values.size:
+        raise Unreadable(file, "is empty")
+    if values.ndim == 2 and values.shape[1] > MOST_WIDTH:
+        raise Unreadable(file, f"has rows of over {MOST_WIDTH} values, the limit")
+    with np.errstate(over="ignore"):
+        values = values.astype(np.float32)
+    if not np.isfinite(values).all():
+        raise Unreadable(file, "holds NaN or infinity")
+    return values
+
+
+def with_files(procedures: Procedures) -> Procedures:
+    """Without the videos that have no features, as in the papers."""
+    videos = [video for video in procedures.videos if video.file]
+    if lacking := [video.name for video in procedures.videos if not video.file]:
+        if not videos:
+            raise InputError(
+                f"There are no features in {procedures.features}, such as {lacking[0]}.npy. Put "
+                "them there or set dataset.features. The preset diffusion-oracle needs none."
+            )
+        log.warning(
+            "%d of %d videos have no features in %s, and are left out, such as %s.",
+            *(len(lacking), len(procedures.videos), procedures.features, brief(lacking[0])),
+        )
+    return replace(procedures, videos=videos)
+
+
+def fit_to_lengths(procedures: Procedures, lengths: np.ndarray) -> Procedures:
+    """By the papers' rules, a public video whose steps outrun its features gives no window."""
+    videos, dropped = [], []
+    for video, length in zip(procedures.videos, lengths.tolist(), strict=True):
+        late = any(step.start >= length for step in video.steps)
+        long = bool(video.steps) and math.ceil(video.steps[-1].end) > length
+        if procedures.kind == "own":
+            video = _within(video, length, procedures.actions)
+        elif not video.windows and {"crosstask": late, "coin": long}.get(procedures.kind):
+            dropped.append(video.name)
+            video = replace(video, steps=[])
+        videos.append(video)
+    if dropped:
+        message = "%d video(s) have steps past the end of their features, and are left out: %s."
+        log.warning(message, len(dropped), brief(dropped))
+    return replace(procedures, videos=videos)
+
+
+def _within(video: Video, length: int, actions: list[str]) -> Video:
+    def outside(steps: list[Step]) -> list[Step]:
+        return [s for s in steps if s.start > length or not s.start <= s.end <= 1.05 * length + 2]
+
+    if not (steps := outside(video.steps)):
+        return video
+    if video.in_minutes and not outside(video.in_minutes):
+        log.info("In %s, times such as 1:23:00 are read as minutes and seconds.", brief(video.name))
+        return replace(video, steps=video.in_minutes)
+    raise InputError(
+        f"The step {brief(actions[steps[0].action])} runs from {steps[0].start:g} s to "
+        f"{steps[0].end:g} s, and {video.file} is {length} s long. Mend the times, which are "
+        "seconds and not frames. Features need one row a second."
+    )

@@ -1,0 +1,250 @@
+"""NIV, CrossTask and COIN, as the users of PDPP and ActionDiffusion have them on disk."""
+
+import csv
+import json
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from rlplatform.algorithms.diffusion.config import ProceduresConfig
+from rlplatform.algorithms.diffusion.data.procedures import (
+    MOST_NAMES,
+    Kind,
+    Procedures,
+    Step,
+    Video,
+)
+from rlplatform.config.text import decode
+from rlplatform.data.dataset import Unreadable
+from rlplatform.data.formats.files import MOST_JSON_BYTES, inside, read_bytes, reading
+from rlplatform.data.pickles import as_array, read_numpy
+from rlplatform.errors import InputError, brief, suggest
+
+log = logging.getLogger(__name__)
+_MARKS: dict[Kind, str] = {
+    "niv": "train70.json",
+    "crosstask": "crosstask_release/train_list.json",
+    "coin": "coin_train_70.json",
+}
+_FEATURES = {"niv": "processed_data", "crosstask": "processed_data", "coin": "full_npy"}
+_EMBEDDINGS = {
+    "niv": "niv_act_embeddings.pickle",
+    "crosstask": "act_lang_emb.pkl",
+    "coin": "steps_info.pickle",
+}
+Names = dict[int, str]
+Listing = tuple[Names, Names, list[Video]]  # tasks, actions, videos
+
+
+def find_public(path: Path) -> dict[Kind, Path]:
+    """The datasets that `path` is, or holds."""
+    if path.name == "crosstask_release":
+        path = path.parent
+    for folders in ([path], sorted(path.iterdir()) if path.is_dir() else []):
+        found = {k: each for each in folders for k, m in _MARKS.items() if (each / m).is_file()}
+        if found:
+            return found
+    return {}
+
+
+def read_public(
+    kind: Kind, root: Path, config: ProceduresConfig, horizon: int, labels_only: bool
+) -> Procedures:
+    features = root / Path(config.features or _FEATURES[kind]).expanduser()
+    readers: dict[str, Callable[[], Listing]] = {
+        "niv": lambda: _niv(root, features, config.windows == "released"),
+        "crosstask": lambda: _crosstask(root),
+        "coin": lambda: _coin(root),
+    }
+    tasks, actions, videos = readers[kind]()
+    if not videos:
+        raise InputError(f"The splits in {root} list no videos. Fetch them again.")
+    name, count = Counter(video.name for video in videos).most_common(1)[0]
+    if count > 1:
+        raise InputError(f"The splits in {root} list {brief(name)} {count} times. Keep one.")
+    lists = root / "crosstask_release" if kind == "crosstask" else root
+    if config.windows == "released":
+        videos = _with_released_windows(videos, lists, horizon)
+    elif labels_only:
+        videos = _that_had_features(videos, lists)
+    if not labels_only:
+        videos = [replace(v, file=_feature_file(features, v.name, kind, root)) for v in videos]
+    windows = (step for video in videos for each in video.windows or () for step in each)
+    used = {step.action for video in videos for step in video.steps} | {s.action for s in windows}
+    return Procedures(
+        kind,
+        _in_order(tasks, {video.task for video in videos}, "task", root),
+        _in_order(actions, used, "step", root),
+        videos,
+        features,
+        root / _EMBEDDINGS[kind],
+    )
+
+
+def _niv(root: Path, features: Path, released: bool) -> Listing:
+    tasks, steps = _taxonomy(root / "niv_taxonomy.json")
+    annotated = (root / "csvs").is_dir()
+    if annotated and not tasks:
+        raise Unreadable(root / "niv_taxonomy.json", "is missing, and it numbers the steps")
+    videos = []
+    for test, file in enumerate((root / "train70.json", root / "test30.json")):
+        with _json(file) as entries:
+            for entry in entries:
+                name, task = PureWindowsPath(entry["feature"]).stem, int(entry["task_id"])
+                if annotated:
+                    numbers = {text.casefold(): action for action, text in steps[task].items()}
+                    found = _annotation(root / "csvs" / f"{name}.csv", numbers)
+                else:
+                    found = [] if released else _steps_among_features(features / f"{name}.npy")
+                videos.append(Video(name, task, found, bool(test)))
+    return tasks, _merged(steps), videos
+
+
+def _crosstask(root: Path) -> Listing:
+    release = root / "crosstask_release"
+    tasks, steps = _taxonomy(root / "crosstask_taxonomy_105.json")
+    with reading(file := release / "actions_one_hot.npy", "CrossTask's step numbers"):
+        numbers: dict[str, dict[str, int]] = {}
+        for key, action in read_numpy(file).items():
+            numbers.setdefault(key.partition("_")[0], {})[key.partition("_")[2]] = int(action)
+    # Without the taxonomy, tasks are numbered as this file lists them, which is the same.
+    places = {name.partition("_")[0]: task for task, name in tasks.items()}
+    places = places or {code: task for task, code in enumerate(numbers)}
+    videos = []
+    for test, file in enumerate((release / "train_list.json", release / "test_list.json")):
+        with _json(file) as entries:
+            for entry in entries:
+                code = str(entry["task"])
+                name = f"{code}_{entry['vid']}"
+                found = _annotation(inside(release, f"annotations/{name}.csv", file), numbers[code])
+                videos.append(Video(name, places[code], found, bool(test)))
+    return {task: name.partition("_")[2] for task, name in tasks.items()}, _merged(steps), videos
+
+
+def _coin(root: Path) -> Listing:
+    tasks, steps = _taxonomy(root / "coin_taxonomy.json")
+    actions, videos = _merged(steps), []
+    for test, file in enumerate((root / "coin_train_70.json", root / "coin_test_30.json")):
+        with _json(file) as entries:
+            for vid, entry in (pair for each in entries for pair in each.items()):
+                task, found = int(entry["recipe_type"]), []
+                tasks.setdefault(task, str(entry["class"]))
+                for each in entry["annotation"]:
+                    start, end = each["segment"]
+                    found.append(_step(start, end, int(each["id"]) - 1))
+                    actions.setdefault(found[-1].action, str(each["label"]))
+                videos.append(Video(f"{entry['class']}_{task}_{vid}", task, found, bool(test)))
+    return tasks, actions, videos
+
+
+def _taxonomy(file: Path) -> tuple[Names, dict[int, Names]]:
+    """The tasks' names, and each task's steps. Both are empty if there is no such file."""
+    tasks, steps = {}, {}
+    if file.exists():
+        with _json(file) as entries:
+            for key, names in entries.items():
+                number, _, name = key.partition("_")
+                tasks[int(number)] = name
+                steps[int(number)] = {int(action): str(text) for action, text in names.items()}
+    return tasks, steps
+
+
+def _merged(steps: dict[int, Names]) -> Names:
+    return {action: name for names in steps.values() for action, name in names.items()}
+
+
+def _in_order(names: Names, used: set[int], noun: str, root: Path) -> list[str]:
+    ids = names.keys() | used | {0}
+    if odd := [each for each in ids if not 0 <= each < MOST_NAMES]:
+        raise InputError(f"{root} has a {noun} numbered {odd[0]}. Use 0 to {MOST_NAMES - 1}.")
+    return [names.get(each, f"{noun} {each}") for each in range(max(ids) + 1)]
+
+
+def _annotation(file: Path, numbers: dict[str, int]) -> list[Step]:
+    with reading(file, "rows of step, start, end"):
+        rows = [row for row in csv.reader(decode(read_bytes(file, 2**24)).splitlines()) if any(row)]
+        for name, *_ in rows:
+            if name.strip().casefold() not in numbers:
+                hint = (
+                    suggest(name, numbers).rstrip("?").replace(" Did you mean", "; the nearest is")
+                )
+                raise Unreadable(file, f"has the step {brief(name)}, which its task lacks{hint}")
+        return [_step(start, end, numbers[name.strip().casefold()]) for name, start, end in rows]
+
+
+def _steps_among_features(file: Path) -> list[Step]:
+    if not file.exists():
+        return []
+    with reading(file, "features with steps_starts, steps_ends and steps_ids"):
+        content = read_numpy(file)
+        columns = (as_array(content[f"steps_{key}"]).tolist() for key in ("starts", "ends", "ids"))
+        return [_step(*row) for row in zip(*columns, strict=True)]
+
+
+def _step(start: Any, end: Any, action: Any) -> Step:
+    step = Step(float(start), float(end), int(action))
+    if not (math.isfinite(step.start + step.end) and 0 <= min(step[:2]) <= max(step[:2]) < 1e7):
+        raise ValueError(f"a step runs from {start} to {end}")
+    return step
+
+
+def _released_windows(file: Path) -> dict[str, list[list[Step]]]:
+    windows: dict[str, list[list[Step]]] = {}
+    with _json(file) as entries:
+        for entry in entries:
+            steps = [_step(*each) for each in entry["id"]["legal_range"]]
+            windows.setdefault(PureWindowsPath(entry["id"]["feature"]).stem, []).append(steps)
+    return windows
+
+
+def _with_released_windows(videos: list[Video], folder: Path, horizon: int) -> list[Video]:
+    found = []
+    for test, part in enumerate(("train", "test")):
+        if not (file := folder / f"{part}_split_T{horizon}.json").exists():
+            raise InputError(f"There is no {file}. Set dataset.windows=annotations to build them.")
+        listed = {video.name: video for video in videos if video.test == test}
+        for name, windows in _released_windows(file).items():
+            # Files that were made for the "base" features name a video without its task.
+            video = listed.get(name) or next(
+                (v for key, v in listed.items() if key.endswith(f"_{name}")), None
+            )
+            if not video or {len(each) for each in windows} != {horizon}:
+                cause = f"are not {horizon} long" if video else f"the {part} split does not list"
+                raise Unreadable(file, f"has windows of {name}, which {cause}")
+            found.append(replace(video, windows=windows))
+    return found
+
+
+def _that_had_features(videos: list[Video], folder: Path) -> list[Video]:
+    """With no features at hand, the window files show which videos the papers could use."""
+    kept = []
+    for test, part in enumerate(("train", "test")):
+        listed = [video for video in videos if video.test == test]
+        if file := min(folder.glob(f"{part}_split_T[0-9].json"), default=None):
+            had = _released_windows(file)
+            if len(some := [v for v in listed if v.name in had]) not in (0, len(listed)):
+                log.info("Leaving out %d videos that %s lacks.", len(listed) - len(some), file.name)
+                listed = some
+        kept += listed
+    return kept
+
+
+def _feature_file(folder: Path, name: str, kind: Kind, root: Path) -> Path | None:
+    names = [name, name.partition("_")[2]] if kind == "crosstask" else [name]
+    files = (inside(folder, f"{each}.npy", root) for each in names)
+    return next((file for file in files if file.exists()), None)
+
+
+@contextmanager
+def _json(file: Path) -> Iterator[Any]:
+    """Its content. An entry of the wrong shape, met in the block, is blamed on the file."""
+    with reading(file, "this dataset's JSON"):
+        try:
+            yield json.loads(read_bytes(file, MOST_JSON_BYTES))
+        except KeyError as error:
+            raise Unreadable(file, f"needs {error}, which it or the taxonomy lacks") from None

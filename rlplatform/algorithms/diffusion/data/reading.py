@@ -1,0 +1,48 @@
+"""From `dataset.path` to annotated videos, by what the folder holds."""
+
+from pathlib import Path
+
+from rlplatform.algorithms.diffusion.config import ProceduresConfig
+from rlplatform.algorithms.diffusion.data import own, public
+from rlplatform.algorithms.diffusion.data.procedures import Kind, Procedures
+from rlplatform.data.formats.detect import is_dataset
+from rlplatform.errors import InputError
+
+
+def holds_procedures(path: Path) -> bool:
+    if not path.is_dir():
+        return path.suffix.lower() in own.SHEET_SUFFIXES
+    if is_dataset(path):
+        return False
+    return bool(public.find_public(path)) or any(map(own.has_the_columns, own.sheets_in(path)))
+
+
+def read_procedures(config: ProceduresConfig, horizon: int, labels_only: bool) -> Procedures:
+    assert config.path
+    if not (path := Path(config.path)).exists():
+        raise InputError(f"dataset.path: there is nothing at {path}. Check the path.")
+    sheets = own.sheets_in(path) if path.is_dir() else [path]
+    if found := public.find_public(path):
+        if (config.name or len(found) > 1) and config.name not in found:
+            remedy = f"not {config.name}. Use its preset" if config.name else "so name one"
+            raise InputError(
+                f"dataset.path: {path} holds {' and '.join(found)}, {remedy}, or set "
+                f"dataset.name={next(iter(found))}."
+            )
+        kind: Kind = config.name or min(found)
+        return public.read_public(kind, found[kind], config, horizon, labels_only)
+    if config.name or not sheets:
+        raise InputError(
+            f"dataset.path: {path} is not {config.name or 'a dataset of procedures'}. Give the "
+            "folder with NIV's train70.json, CrossTask's crosstask_release or COIN's "
+            "coin_train_70.json. For a CSV of your own, with the columns video, task, step, start "
+            "and end, give it or its folder, with dataset.name=null."
+        )
+    if config.windows == "released":
+        raise InputError("Only public datasets have window files. Set dataset.windows=annotations.")
+    if len(sheets) > 1 and len(sheets := list(filter(own.has_the_columns, sheets))) != 1:
+        raise InputError(
+            f"dataset.path: {len(sheets)} of the CSV files in {path} have the columns video, task, "
+            "step, start and end. Give the path of the one to use."
+        )
+    return own.read_own(sheets[0], config.features, labels_only)

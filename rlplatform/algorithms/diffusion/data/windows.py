@@ -1,0 +1,88 @@
+"""Windows of consecutive steps, and which videos train, which validate and which test."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rlplatform.algorithms.diffusion.config import ProceduresConfig
+from rlplatform.algorithms.diffusion.data.procedures import Procedures, Step, Video
+from rlplatform.algorithms.diffusion.planner import SECONDS
+from rlplatform.errors import InputError, fold
+from rlplatform.seeding import derive_seed
+
+PARTS = ("train", "validation", "test")
+
+
+@dataclass(frozen=True)
+class Windows:
+    video: np.ndarray  # [N], a place in the list of videos
+    task: np.ndarray  # [N]
+    actions: np.ndarray  # [N, T]
+    spans: np.ndarray  # [N, T, 2], each step's first and last second
+
+    def rows(self, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where each start and goal [N, 3] lies, in a table of all videos' seconds."""
+        length = lengths[self.video, None]
+        offset = (np.cumsum(lengths) - lengths)[self.video, None]
+        start = np.minimum(self.spans[:, :1, 0], length - SECONDS).clip(0)
+        goal = (self.spans[:, -1:, 1] + 1 - SECONDS).clip(0)
+        first, last = (np.minimum(x + np.arange(SECONDS), length - 1) for x in (start, goal))
+        return offset + first, offset + last
+
+
+def slide(steps: list[Step], horizon: int) -> list[list[Step]]:
+    """A video with too few steps gets copies of its first in front."""
+    padded = steps[:1] * (horizon - len(steps)) + steps
+    return [padded[first : first + horizon] for first in range(len(padded) - horizon + 1)]
+
+
+def build_windows(videos: Sequence[Video], horizon: int, lengths: np.ndarray | None) -> Windows:
+    """`lengths` is each video's rows of features, if there are any."""
+    place, task, steps = [], [], []
+    for index, video in enumerate(videos):
+        last = math.inf if lengths is None else lengths[index] - 1
+        for window in video.windows or slide(video.steps, horizon):
+            place.append(index)
+            task.append(video.task)
+            steps.append([(a, math.floor(s), min(math.ceil(e), last)) for s, e, a in window])
+    table = np.array(steps, np.int64).reshape(-1, horizon, 3)
+    actions = np.ascontiguousarray(table[..., 0])
+    return Windows(np.array(place, np.int64), np.array(task, np.int64), actions, table[..., 1:])
+
+
+def assign_parts(
+    procedures: Procedures, config: ProceduresConfig, before: Mapping[str, str]
+) -> dict[str, str]:
+    """Each video's part. One that a model has met `before` stays in the part that it was in."""
+    videos, own = procedures.videos, procedures.kind in ("own", "synthetic")
+    test = _hold_out(videos, config.test, config) if own else {v.name for v in videos if v.test}
+    rest = [video for video in videos if video.name not in test]
+    validation = _hold_out(rest, config.validation, config)
+    parts = {
+        v.name: before.get(v.name, PARTS[(v.name in validation) + 2 * (v.name in test)])
+        for v in videos
+    }
+    if "train" not in parts.values():
+        raise InputError(
+            f"Of {len(videos)} video(s), none is left to train on. Add more, or set "
+            "dataset.validation=0 and dataset.test=0."
+        )
+    return parts
+
+
+def _hold_out(videos: Sequence[Video], share: float, config: ProceduresConfig) -> set[str]:
+    """About the same share of every task, and never a task's last video while others have two."""
+    by_task = defaultdict(list)
+    for video in videos:
+        by_task[video.task].append(
+            (derive_seed(config.split_seed, "split", fold(video.name)), video.name)
+        )
+    turns = sorted(
+        ((place + 1) / len(members), draw, name)
+        for members in by_task.values()
+        for place, (draw, name) in enumerate(sorted(members))
+    )
+    return {name for *_, name in turns[: max(1, round(share * len(videos))) if share else 0]}

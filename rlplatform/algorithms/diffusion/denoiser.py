@@ -1,0 +1,94 @@
+"""What a denoiser is, and the small one for laptops."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from rlplatform.algorithms.diffusion.draws import Draws
+
+Condition = Sequence[Tensor]  # each with the batch first
+
+
+class Sizes(NamedTuple):
+    horizon: int  # T
+    actions: int  # A
+    tasks: int  # C
+    observation: int  # O
+
+
+class Denoiser(nn.Module):
+    """x̂₀ from xₙ, in two stages, so that sampling does the first only once."""
+
+    def condition(
+        self, task: Tensor, start: Tensor, goal: Tensor, draws: Draws | None = None
+    ) -> Condition:
+        """From a one-hot task [B, C] and observations [B, O]. Dropout comes from `draws`."""
+        return task, start, goal
+
+    def forward(
+        self, x: Tensor, level: Tensor, condition: Condition, draws: Draws | None = None
+    ) -> Tensor:
+        """[B, T, A] from [B, T, A]. `level` is [B], or [1] if the batch shares it."""
+        raise NotImplementedError
+
+
+class Own(Denoiser):
+    """A user's module, which has the one stage."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(
+        self, x: Tensor, level: Tensor, condition: Condition, draws: Draws | None = None
+    ) -> Tensor:
+        return self.network(x, level.expand(x.shape[0]), *condition)
+
+
+class ResidualMLP(Denoiser):
+    """Not in the papers. Rows share the layers that touch all A steps, which keeps it small.
+
+    The exact denoiser of a one-hot row is softmax(log prior + xₙ·√ᾱₙ/(1−ᾱₙ)). That form is built
+    in, so the network only has to learn the prior, given the condition and the other rows.
+    """
+
+    evidence: Tensor
+
+    def __init__(self, sizes: Sizes, width: int, blocks: int, alpha_bar: Sequence[float]) -> None:
+        super().__init__()
+        row = width // 2
+        self.task = nn.Linear(sizes.tasks, width)
+        self.start = nn.Linear(sizes.observation, width, bias=False)
+        self.goal = nn.Linear(sizes.observation, width, bias=False)
+        self.level = nn.Embedding(len(alpha_bar), width)
+        self.read = nn.Linear(sizes.actions, row, bias=False)
+        self.gather = nn.Linear(sizes.horizon * row, width, bias=False)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(
+                nn.LayerNorm(width), nn.Linear(width, width), nn.SiLU(), nn.Linear(width, width)
+            )
+            for _ in range(blocks)
+        )
+        self.spread = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, sizes.horizon * row))
+        self.write = nn.Linear(row, sizes.actions)
+        nn.init.zeros_(self.level.weight)
+        evidence = torch.tensor([a**0.5 / (1 - a) for a in alpha_bar])
+        self.register_buffer("evidence", evidence, persistent=False)
+
+    def condition(
+        self, task: Tensor, start: Tensor, goal: Tensor, draws: Draws | None = None
+    ) -> Condition:
+        return (self.task(task) + self.start(start) + self.goal(goal),)
+
+    def forward(
+        self, x: Tensor, level: Tensor, condition: Condition, draws: Draws | None = None
+    ) -> Tensor:
+        likelihood = self.evidence[level, None, None] * x
+        h = condition[0] + self.level(level)
+        h = h + self.gather(self.read(likelihood.softmax(2)).flatten(1))
+        for block in self.blocks:
+            h = h + block(h)
+        prior = self.write(self.spread(h).unflatten(1, (x.shape[1], -1)))
+        return (prior + likelihood).softmax(2)

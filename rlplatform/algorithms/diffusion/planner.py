@@ -1,0 +1,257 @@
+"""The trained planner: observations in, plans out. Nothing here takes a label."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from rlplatform.algorithms.diffusion.denoiser import Denoiser, Sizes
+from rlplatform.algorithms.diffusion.draws import Draws
+from rlplatform.algorithms.diffusion.process import cosine_schedule, ddim, ddpm
+from rlplatform.errors import InputError, brief, fold, suggest
+from rlplatform.nn.backbones import Pretrained
+from rlplatform.nn.prepare import as_tensor
+
+if TYPE_CHECKING:
+    from rlplatform.algorithms.diffusion.config import DiffusionConfig
+
+SECONDS = 3  # in an observation
+SAMPLES_AT_ONCE = 512
+MOST_SAMPLES = 100_000
+
+
+class TaskClassifier(nn.Module):
+    def __init__(self, observation: int, width: int, tasks: int) -> None:
+        super().__init__()
+        self.shared = nn.Sequential(
+            nn.Linear(observation, width),
+            nn.Linear(width, 12 * width),
+            nn.ReLU(),
+            nn.Linear(12 * width, width),
+            nn.ReLU(),
+        )
+        self.out = nn.Linear(width, tasks)
+        for layer in self.modules():
+            if isinstance(layer, nn.Linear):
+                nn.init.kaiming_normal_(layer.weight)
+                nn.init.zeros_(layer.bias)
+
+    def forward(self, start: Tensor, goal: Tensor) -> Tensor:
+        return self.out(self.shared(torch.stack([start, goal])).mean(0))
+
+
+class Networks(nn.Module):
+    """All that is trained, behind one call for DDP. An oracle has no classifier."""
+
+    def __init__(self, denoiser: Denoiser, classifier: TaskClassifier | None) -> None:
+        super().__init__()
+        self.denoiser, self.classifier = denoiser, classifier
+
+    def forward(
+        self,
+        x: Tensor,
+        level: Tensor,
+        task: Tensor,
+        start: Tensor,
+        goal: Tensor,
+        draws: Draws | None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """x̂₀, and the task's logits."""
+        condition = self.denoiser.condition(task, start, goal, draws)
+        logits = self.classifier(start, goal) if self.classifier else None
+        return self.denoiser(x, level, condition, draws), logits
+
+
+class PictureEncoder(nn.Module):
+    """RGB pictures [h, w, 3] of any size to features [B, F], for training and planning alike."""
+
+    def __init__(self, backbone: Pretrained, size: int) -> None:
+        super().__init__()
+        self.backbone, self.size = backbone, size
+
+    @torch.no_grad()
+    def forward(self, pictures: Sequence[Any]) -> Tensor:
+        whole = (as_tensor(x).to(self.backbone.mean.device).permute(2, 0, 1) for x in pictures)
+        square = (self.size, self.size)
+        small = [
+            F.interpolate(x[None].float(), square, mode="bilinear", antialias=True) for x in whole
+        ]
+        try:
+            return self.backbone.pooled(torch.cat(small))
+        except (RuntimeError, ValueError) as error:
+            raise InputError(
+                f"The backbone cannot take pictures of {self.size} pixels ({error}). Change "
+                "model.image_size."
+            ) from None
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: list[str]
+    share: float  # of the samples, from 0 to 1
+    task: str
+
+
+class Planner(nn.Module):
+    """Call it on batches of features for step numbers, or ask `plans` about one start and goal."""
+
+    _mean: Tensor
+    _std: Tensor
+    _noise_mean: Tensor
+    _noise_std: Tensor
+
+    def __init__(
+        self,
+        config: "DiffusionConfig",
+        networks: Networks,
+        sizes: Sizes,
+        tasks: list[str],
+        steps: list[str],
+        caveats: dict[str, str],
+    ) -> None:
+        super().__init__()
+        self.horizon, self.tasks, self.steps, self.caveats = sizes.horizon, tasks, steps, caveats
+        self._networks, self._sizes = networks, sizes
+        self._sampler, self._given_ends = config.sampler, config.oracle == "ends"
+        self._alpha_bar = cosine_schedule(config.noise.levels)
+        self._encoder: PictureEncoder | None = None
+        self.register_buffer("_mean", torch.zeros(sizes.observation))
+        self.register_buffer("_std", torch.ones(sizes.observation))
+        self.register_buffer("_noise_mean", torch.zeros(sizes.horizon, sizes.actions))
+        self.register_buffer("_noise_std", torch.ones(sizes.horizon, sizes.actions))
+
+    @torch.no_grad()
+    def forward(self, start: Any, goal: Any, task: Any = None) -> Tensor:
+        """One plan [B, T] for each start and goal [B, O], as an evaluation would predict it."""
+        start, goal = (self._batch(x, name) for x, name in ((start, "start"), (goal, "goal")))
+        if len(start) != len(goal):
+            raise InputError(f"There are {len(start)} starts and {len(goal)} goals. Pair them.")
+        task = self._classify(start, goal) if task is None else torch.as_tensor(task)
+        shape = (start.shape[0], *self._noise_mean.shape)
+        return self._predict(
+            task.to(start.device), start, goal, lambda: torch.randn(shape, device=start.device)
+        ).argmax(2)
+
+    @torch.no_grad()
+    def plans(
+        self, start: Any, goal: Any, *, task: str | None = None, samples: int = 1000, seed: int = 0
+    ) -> list[Plan]:
+        """The distinct plans among `samples`, the likeliest first.
+
+        Args:
+            start: Features of one second [F] or of three, [3, F] or flat; a picture [h, w, 3] of
+                uint8, if the run was trained on videos; or for `oracle=ends`, a step's name.
+            goal: The same.
+            task: Its name. By default, the classifier's answer.
+        """
+        if not (isinstance(samples, int) and 1 <= samples <= MOST_SAMPLES):
+            raise InputError(f"samples is {brief(samples)}. Give 1 to {MOST_SAMPLES}.")
+        start, goal = self._observation(start, "start"), self._observation(goal, "goal")
+        if task is None:
+            chosen = self._classify(start, goal)
+        else:
+            chosen = torch.tensor([_number(task, self.tasks, "task")], device=start.device)
+        counts = Counter(map(tuple, self._draw(chosen, start, goal, samples, seed).tolist()))
+        return [
+            Plan([self.steps[each] for each in plan], count / samples, self.tasks[int(chosen)])
+            for plan, count in counts.most_common()
+        ]
+
+    def _standard(self, observations: Tensor) -> Tensor:
+        return (observations - self._mean) / self._std
+
+    def _classify(self, start: Tensor, goal: Tensor) -> Tensor:
+        if not self._networks.classifier:
+            raise InputError(
+                f"This run is an oracle, so it has to be given the task, such as "
+                f"task={brief(self.tasks[0])}."
+            )
+        return self._networks.classifier(self._standard(start), self._standard(goal)).argmax(1)
+
+    def _sample(
+        self, task: Tensor, start: Tensor, goal: Tensor, normal: Callable[[], Tensor]
+    ) -> Tensor:
+        """x̂₀ [B, T, A], where `normal` draws that shape. The rest have a batch of B or of 1."""
+        denoiser, sampler = self._networks.denoiser, self._sampler
+        x = self._noise_mean + self._noise_std * normal()
+        task = F.one_hot(task, self._sizes.tasks).float()
+        condition = denoiser.condition(task, self._standard(start), self._standard(goal))
+        condition = [each.expand(x.shape[0], *each.shape[1:]) for each in condition]
+
+        def denoise(x: Tensor, level: int) -> Tensor:
+            x0 = denoiser(x, torch.full((1,), level, device=x.device), condition)
+            return x0.clamp(-1.0, 1.0) if sampler.clamp else x0
+
+        if sampler.method == "ddpm":
+            return ddpm(denoise, x, self._alpha_bar, normal)
+        return ddim(denoise, x, self._alpha_bar, sampler.steps)
+
+    def _predict(
+        self, task: Tensor, start: Tensor, goal: Tensor, normal: Callable[[], Tensor]
+    ) -> Tensor:
+        if not self._sampler.deterministic:
+            return self._sample(task, start, goal, normal)
+        zeros = start.new_zeros(start.shape[0], *self._noise_mean.shape)
+        return self._sample(task, start, goal, lambda: zeros)
+
+    def _draw(self, task: Tensor, start: Tensor, goal: Tensor, samples: int, seed: int) -> Tensor:
+        """Random plans [samples, T] for one window."""
+        generator, found = torch.Generator(start.device).manual_seed(seed), []
+        for done in range(0, samples, SAMPLES_AT_ONCE):
+            shape = (min(SAMPLES_AT_ONCE, samples - done), *self._noise_mean.shape)
+            normal = partial(torch.randn, shape, generator=generator, device=start.device)
+            found.append(self._sample(task, start, goal, normal).argmax(2))
+        return torch.cat(found)
+
+    def _batch(self, value: Any, name: str) -> Tensor:
+        x = as_tensor(value).to(self._mean)
+        if x.ndim < 2 or math.prod(x.shape[1:]) != self._sizes.observation:
+            raise InputError(
+                f"The {name} has the shape {list(x.shape)}. Give [B, {self._sizes.observation}], "
+                "or use `plans` for one start and goal."
+            )
+        return x.flatten(1)
+
+    def _observation(self, value: Any, name: str) -> Tensor:
+        """[1, O], from any of the forms that `plans` takes."""
+        if self._given_ends:
+            step = torch.tensor([_number(value, self.steps, "step")])
+            return F.one_hot(step, len(self.steps)).to(self._mean)
+        width = self._sizes.observation // SECONDS
+        forms = f"features of the shape [{width}], [{SECONDS}, {width}] or [{SECONDS * width}]"
+        forms += ", or an RGB picture [h, w, 3] of uint8" * bool(self._encoder)
+        try:
+            x = as_tensor(value)
+        except (TypeError, ValueError):
+            raise InputError(f"The {name} is {brief(value)}. Give {forms}.") from None
+        if x.ndim == 3 and x.shape[2] == 3 and x.dtype == torch.uint8:
+            if not self._encoder:
+                raise InputError(
+                    f"The {name} is a picture, and this run was trained on features from an "
+                    f"extractor that it does not have. Give {forms}."
+                )
+            x = self._encoder([x])
+        if x.numel() not in (width, SECONDS * width) or x.shape[-1:] not in (
+            (width,),
+            (x.numel(),),
+        ):
+            raise InputError(f"The {name} has the shape {list(x.shape)}. Give {forms}.")
+        if not x.isfinite().all():
+            raise InputError(f"The {name} holds NaN or infinity. Give finite features.")
+        return x.reshape(-1, width).expand(SECONDS, -1).reshape(1, -1).to(self._mean)
+
+
+def _number(name: Any, names: list[str], noun: str) -> int:
+    if isinstance(name, str) and name in names:
+        return names.index(name)
+    folded = list(map(fold, names))
+    if isinstance(name, str) and fold(name) in folded:
+        return folded.index(fold(name))
+    hint = suggest(str(name), names) or f" Give a name such as {brief(names[0])}."
+    raise InputError(f"This run knows no {noun} {brief(name)}.{hint}")

@@ -1,0 +1,238 @@
+"""All that comes before Ray starts: annotations, features, windows and the split."""
+
+import hashlib
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlplatform.algorithms.diffusion.building import try_own_denoiser
+from rlplatform.algorithms.diffusion.config import DiffusionConfig
+from rlplatform.algorithms.diffusion.data import features
+from rlplatform.algorithms.diffusion.data.features import Table
+from rlplatform.algorithms.diffusion.data.procedures import Procedures
+from rlplatform.algorithms.diffusion.data.reading import read_procedures
+from rlplatform.algorithms.diffusion.data.synthetic import synthesise
+from rlplatform.algorithms.diffusion.data.videos import table_of_videos
+from rlplatform.algorithms.diffusion.data.windows import PARTS, Windows, assign_parts, build_windows
+from rlplatform.algorithms.diffusion.denoiser import Sizes
+from rlplatform.algorithms.diffusion.planner import SECONDS
+from rlplatform.data import cache
+from rlplatform.data.dataset import Unreadable
+from rlplatform.errors import InputError, brief, fold
+from rlplatform.experiment import Occasion
+from rlplatform.pretrained import Backbone, fetch_backbone, stored_backbone
+from rlplatform.runtime.devices import choose_device, torch_threads
+
+log = logging.getLogger(__name__)
+_ORACLES = {
+    "task": "the true task",
+    "ends": "the true task and the true first and last steps, and no features",
+}
+# What weights only make sense under, so that `init_from` has to agree on it.
+_SHAPING = ("denoiser", "width", "blocks", "multipliers", "attention", "classifier_width", "kwargs")
+
+
+@dataclass(frozen=True)
+class Material:
+    """What every rank is given."""
+
+    tasks: list[str]
+    steps: list[str]
+    sizes: Sizes
+    parts: dict[str, str]  # of the videos, by name and in order
+    windows: Windows
+    table: Table | None  # None for an oracle that is given the ends
+    embeddings: np.ndarray | None
+    backbone: Backbone | None
+    fingerprint: str
+    caveats: dict[str, str]
+    shaping: dict[str, Any]
+    judging: bool  # It is `rlplatform eval`, which reports everything.
+
+    def chosen(self, part: str) -> np.ndarray:
+        return np.flatnonzero((np.array(list(self.parts.values())) == part)[self.windows.video])
+
+
+def gather_material(config: DiffusionConfig, occasion: Occasion) -> Material:
+    stored = occasion.weights.read("about") if occasion.weights else None
+    with _naming_files():
+        procedures, table, backbone = _open(config, occasion, stored)
+        procedures = _renumbered(procedures, stored) if stored else procedures
+        embeddings = _embeddings(config, procedures)
+    windows = build_windows(procedures.videos, config.horizon, table.lengths if table else None)
+    observation = SECONDS * table.width if table else len(procedures.actions)
+    sizes = Sizes(config.horizon, len(procedures.actions), len(procedures.tasks), observation)
+    parts = assign_parts(procedures, config.dataset, stored["parts"] if stored else {})
+    judging = occasion.purpose == "evaluate"
+    if judging and stored:  # A video that the model has never met is a test.
+        parts = {name: stored["parts"].get(name, "test") for name in parts}
+    shaping = {f"model.{key}": getattr(config.model, key) for key in _SHAPING}
+    shaping |= {"horizon": config.horizon, "oracle": config.oracle}
+    shaping |= {"noise.levels": config.noise.levels, "the features of a start": observation}
+    shaping |= {"model.image_size": config.model.image_size} if backbone else {}
+
+    content = hashlib.sha256()
+    for array in (*vars(windows).values(), embeddings):
+        content.update(b"" if array is None else array.tobytes())
+    fingerprint = cache.digest([content.hexdigest(), list(parts), table and table.folder.name])
+    material = Material(
+        procedures.tasks,
+        procedures.actions,
+        sizes,
+        parts,
+        windows,
+        table,
+        embeddings,
+        backbone,
+        fingerprint,
+        _caveats(config, procedures),
+        shaping,
+        judging,
+    )
+    if stored:
+        _refuse_other_model(material, stored, occasion, config)
+    if not (judging or len(material.chosen("train"))):
+        raise InputError("No training video has a step. Check the annotations and the features.")
+    try_own_denoiser(config, sizes)
+    _report(material, config)
+    return material
+
+
+def embed(config: DiffusionConfig) -> dict[str, int]:
+    """Cache the features that a run would."""
+    with _naming_files():
+        table = _open(config, Occasion("train", None), None)[1]
+    assert table
+    return {"videos": len(table.lengths), "seconds": int(table.lengths.sum()), "width": table.width}
+
+
+def _open(
+    config: DiffusionConfig, occasion: Occasion, stored: dict[str, Any] | None
+) -> tuple[Procedures, Table | None, Backbone | None]:
+    labels_only = config.oracle == "ends"
+    if not config.dataset.path:
+        procedures, rows, _ = synthesise()
+        content = hashlib.sha256(np.concatenate(rows).round(3).data).hexdigest()
+        return procedures, None if labels_only else features.build_table(content, rows.copy), None
+    procedures = read_procedures(config.dataset, config.horizon, labels_only)
+    if labels_only:
+        return procedures, None, None
+    procedures = features.with_files(procedures)
+    files, backbone = [video.file for video in procedures.videos if video.file], None
+    if occasion.weights and stored:
+        backbone = stored_backbone(occasion.weights, stored["backbone"])
+    if files[0].suffix.lower() == ".npy":
+        table = features.table_of_files(files)
+    else:
+        if stored and not backbone:
+            raise InputError(
+                "The stored model was trained on feature files, and these are videos. Give "
+                "features from the same extractor."
+            )
+        backbone = backbone or fetch_backbone(config.model.backbone)
+        size, device = config.model.image_size, choose_device(config.device)
+        with torch_threads(config.threads * config.workers):
+            table = table_of_videos(files, backbone, size, device, occasion.purpose == "check")
+    return features.fit_to_lengths(procedures, table.lengths), table, backbone
+
+
+def _embeddings(config: DiffusionConfig, procedures: Procedures) -> np.ndarray | None:
+    if config.noise.mask == "none":
+        return None
+    if file := config.noise.embeddings or procedures.embeddings:
+        return features.read_embeddings(Path(file), len(procedures.actions))
+    if procedures.kind == "synthetic":
+        return synthesise()[2].astype(np.float32)
+    raise InputError(
+        f"noise.mask={config.noise.mask} needs an embedding of each step. Set noise.embeddings to "
+        f"a .npy file with {len(procedures.actions)} rows, in the alphabetical order of the steps."
+    )
+
+
+def _renumbered(procedures: Procedures, stored: dict[str, Any]) -> Procedures:
+    """With a stored model's numbers for the tasks and the steps."""
+    if (procedures.tasks, procedures.actions) == (stored["tasks"], stored["steps"]):
+        return procedures
+    numbers = []
+    for key, names in (("tasks", procedures.tasks), ("steps", procedures.actions)):
+        known = {fold(name): number for number, name in enumerate(stored[key])}
+        if new := [name for name in names if fold(name) not in known]:
+            raise InputError(
+                f"The data has {len(new)} {key} that the stored model lacks, such as "
+                f"{brief(new[0])}. Give the data that it had, or train a new run from scratch."
+            )
+        numbers.append([known[fold(name)] for name in names])
+    tasks, actions = numbers
+    videos = [
+        replace(
+            video,
+            task=tasks[video.task],
+            steps=[step._replace(action=actions[step.action]) for step in video.steps],
+            windows=video.windows
+            and [[s._replace(action=actions[s.action]) for s in each] for each in video.windows],
+        )
+        for video in procedures.videos
+    ]
+    return replace(procedures, tasks=stored["tasks"], actions=stored["steps"], videos=videos)
+
+
+def _refuse_other_model(
+    material: Material, stored: dict[str, Any], occasion: Occasion, config: DiffusionConfig
+) -> None:
+    if occasion.resumed and stored["fingerprint"] != material.fingerprint:
+        raise InputError(
+            f"The annotations or features in {config.dataset.path or 'the synthetic set'} are not "
+            "those that this run was trained on. Point dataset.path at those, or start a run under "
+            "another name, with init_from if you like."
+        )
+    for key, theirs in stored["shaping"].items():
+        if (ours := material.shaping.get(key, theirs)) != theirs:
+            raise InputError(
+                f"The stored model has {theirs} for {key}, and this run has {ours}. Make them "
+                "agree."
+            )
+
+
+def _caveats(config: DiffusionConfig, procedures: Procedures) -> dict[str, str]:
+    caveats = {}
+    if config.oracle != "none":
+        caveats["oracle"] = (
+            f"Oracle: the planner is given {_ORACLES[config.oracle]}. Its figures cannot be "
+            "compared with published ones."
+        )
+    if procedures.kind == "synthetic":
+        caveats["synthetic"] = "Synthetic data: set dataset.path for figures that mean something."
+    if config.noise.mask != "none" and config.noise.form == "additive":
+        caveats["deviation"] = "Deviation: the additive noise mask is not ActionDiffusion's own."
+    return caveats
+
+
+def _report(material: Material, config: DiffusionConfig) -> None:
+    counts = []
+    for part in PARTS:
+        videos = material.windows.video[material.chosen(part)]
+        counts.append(f"{part} {len(videos)} from {len(set(videos))}")
+    sizes = material.sizes
+    log.info(
+        "%d task(s) and %d steps. Windows of %d steps, from videos: %s.",
+        *(sizes.tasks, sizes.actions, sizes.horizon, ", ".join(counts)),
+    )
+    if not (len(material.chosen("validation")) or material.judging):
+        log.info("No video is held out for validation, so the last checkpoint is scored.")
+    for text in material.caveats.values():
+        log.warning("%s", text)
+
+
+@contextmanager
+def _naming_files() -> Iterator[None]:
+    try:
+        yield
+    except Unreadable as error:
+        raise InputError(f"{error}. Mend it, or fetch it again.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None

@@ -1,0 +1,176 @@
+"""The temporal U-Nets of PDPP and ActionDiffusion. Inside, tensors are [B, channels, T].
+
+They compute what the papers' do, with less work. The head has only the A outputs that the
+projection keeps. The first block's convolutions are linear, so each is split into a part for the
+condition, which sampling computes once, and a part for the plan.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from einops import rearrange
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from rlplatform.algorithms.diffusion.denoiser import Condition, Denoiser, Sizes
+from rlplatform.algorithms.diffusion.draws import Draws
+
+
+class Convolution(nn.Conv1d):
+    def forward(self, x: Tensor) -> Tensor:
+        if x.shape[2] == 1 and self.kernel_size == (3,):  # The outer taps would meet only padding.
+            return F.linear(x[..., 0], self.weight[..., 1], self.bias)[..., None]
+        return super().forward(x)
+
+
+def unit(inputs: int, outputs: int, kernel: int = 3, zero: bool = False) -> nn.Sequential:
+    """Only the convolution may start at zero. With the norm's gain at zero too, neither learns."""
+    convolution = Convolution(inputs, outputs, kernel, padding=1)
+    if zero:
+        for parameter in convolution.parameters():
+            nn.init.zeros_(parameter)
+    return nn.Sequential(convolution, nn.GroupNorm(32, outputs), nn.Mish())
+
+
+def dropout(x: Tensor, rate: float, draws: Draws | None) -> Tensor:
+    return x * (draws.uniform(*x.shape[1:]) >= rate) / (1 - rate) if draws and rate else x
+
+
+class LevelEmbedding(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.pairs = width // 2
+        self.layers = nn.Sequential(
+            nn.Linear(width, 4 * width), nn.Mish(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, level: Tensor) -> Tensor:
+        j = torch.arange(self.pairs, device=level.device)
+        angles = level[:, None] * torch.exp(-math.log(10_000) * j / (self.pairs - 1))
+        return self.layers(torch.cat([angles.sin(), angles.cos()], 1))
+
+
+class Block(nn.Module):
+    def __init__(self, inputs: int, outputs: int, embedding: int, rate: float) -> None:
+        super().__init__()
+        self.first, self.second = unit(inputs, outputs), unit(outputs, outputs, zero=True)
+        self.level = nn.Linear(embedding, outputs)
+        self.shortcut = nn.Conv1d(inputs, outputs, 1) if inputs != outputs else nn.Identity()
+        self.rate = rate
+
+    def forward(self, x: Tensor, level: Tensor, draws: Draws | None) -> Tensor:
+        h = self.first(x) + self.level(F.mish(level))[..., None]
+        return self.second(h) + self.shortcut(dropout(x, self.rate, draws))
+
+
+class FirstBlock(nn.Module):
+    """A `Block` over [condition, plan], with each input layer in two parts."""
+
+    def __init__(self, sizes: Sizes, width: int, rate: float) -> None:
+        super().__init__()
+        known = sizes.tasks + sizes.observation
+        self.first, self.second = unit(sizes.actions, width), unit(width, width, zero=True)
+        self.level = nn.Linear(width, width)
+        self.shortcut = nn.Conv1d(sizes.actions, width, 1)
+        self.first_known = nn.Conv1d(known, width, 3, padding=1, bias=False)
+        self.shortcut_known = nn.Conv1d(known, width, 1, bias=False)
+        self.rate = rate
+        for kernel, parts in (
+            (3, (self.first[0], self.first_known)),
+            (1, (self.shortcut, self.shortcut_known)),
+        ):
+            bound = (kernel * (known + sizes.actions)) ** -0.5  # as the whole layer would start
+            for parameter in nn.ModuleList(parts).parameters():
+                nn.init.uniform_(parameter, -bound, bound)
+
+    def condition(self, known: Tensor, draws: Draws | None) -> Condition:
+        return self.first_known(known), self.shortcut_known(dropout(known, self.rate, draws))
+
+    def forward(
+        self, x: Tensor, level: Tensor, condition: Condition, draws: Draws | None
+    ) -> Tensor:
+        convolution, norm, activation = self.first
+        h = activation(norm(convolution(x) + condition[0])) + self.level(F.mish(level))[..., None]
+        return self.second(h) + self.shortcut(dropout(x, self.rate, draws)) + condition[1]
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads, self.norm = heads, nn.GroupNorm(32, width)
+        self.qkv = unit(width, 3 * width, kernel=2)  # T → T + 1
+        self.out = unit(width, width, kernel=4, zero=True)  # T + 1 → T
+
+    def forward(self, x: Tensor) -> Tensor:
+        qkv = rearrange(self.qkv(self.norm(x)), "b (h n c) t -> n b h t c", h=self.heads, n=3)
+        attended = F.scaled_dot_product_attention(*qkv.contiguous())
+        return x + self.out(rearrange(attended, "b h t c -> b (h c) t"))
+
+
+class Stage(nn.Module):
+    """Two blocks, with attention between them if `heads` is not 0."""
+
+    def __init__(self, first: nn.Module, width: int, embedding: int, rate: float, heads: int):
+        super().__init__()
+        self.first, self.second = first, Block(width, width, embedding, rate)
+        self.attention = Attention(width, heads) if heads else nn.Identity()
+
+    def forward(self, x: Tensor, level: Tensor, draws: Draws | None, *more: Condition) -> Tensor:
+        return self.second(self.attention(self.first(x, level, *more, draws)), level, draws)
+
+
+class UNet(Denoiser):
+    def __init__(
+        self,
+        sizes: Sizes,
+        width: int,
+        multipliers: Sequence[int],
+        *,
+        resampling: int,
+        rate: float,
+        attention: bool,
+    ) -> None:
+        """
+        Args:
+            resampling: Its kernel. PDPP's 2 shortens T by one a level; ActionDiffusion has 1.
+            rate: Of dropout on the shortcuts: 0 in PDPP, and 0.5 in ActionDiffusion.
+        """
+        super().__init__()
+        self.horizon, heads = sizes.horizon, 4 * attention
+        widths = [width * each for each in multipliers]
+
+        def stage(inputs: int, outputs: int, heads: int = heads) -> Stage:
+            return Stage(Block(inputs, outputs, width, rate), outputs, width, rate, heads)
+
+        self.level = LevelEmbedding(width)
+        self.first = Stage(FirstBlock(sizes, width, rate), width, width, rate, heads)
+        self.shorten = nn.ModuleList(nn.Conv1d(w, w, resampling) for w in widths[:-1])
+        self.down = nn.ModuleList(stage(upper, lower) for upper, lower in pairwise(widths))
+        self.middle = stage(widths[-1], widths[-1], 4 * heads)
+        self.up = nn.ModuleList(stage(2 * lower, upper) for lower, upper in pairwise(widths[::-1]))
+        self.lengthen = nn.ModuleList(nn.ConvTranspose1d(w, w, resampling) for w in widths[-2::-1])
+        self.head = nn.Sequential(unit(width, width, zero=True), nn.Conv1d(width, sizes.actions, 1))
+
+    def condition(
+        self, task: Tensor, start: Tensor, goal: Tensor, draws: Draws | None = None
+    ) -> Condition:
+        """The task in every row, the start in the first, the goal in the last, zeros between."""
+        between = [torch.zeros_like(start)] * (self.horizon - 2)
+        observations = torch.stack([start, *between, goal], 2)
+        known = torch.cat([task[..., None].expand(-1, -1, self.horizon), observations], 1)
+        assert isinstance(self.first.first, FirstBlock)
+        return self.first.first.condition(known, draws)
+
+    def forward(
+        self, x: Tensor, level: Tensor, condition: Condition, draws: Draws | None = None
+    ) -> Tensor:
+        level, skips = self.level(level), []
+        h = self.first(x.transpose(1, 2), level, draws, condition)
+        for shorten, down in zip(self.shorten, self.down, strict=True):
+            skips.append(h := down(shorten(h), level, draws))
+        h = self.middle(h, level, draws)
+        for up, lengthen in zip(self.up, self.lengthen, strict=True):
+            h = lengthen(up(torch.cat([h, skips.pop()], 1), level, draws))
+        return self.head(h).transpose(1, 2)

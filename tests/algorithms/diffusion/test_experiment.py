@@ -1,0 +1,290 @@
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+
+import rlplatform
+from rlplatform import InputError
+from rlplatform.algorithms.diffusion.config import EMAConfig
+from rlplatform.algorithms.diffusion.experiment import ProcedurePlanning, follow, learning_rate
+from rlplatform.algorithms.diffusion.noise import Gaussian
+from rlplatform.config import presets
+from rlplatform.config.request import resolve
+from rlplatform.runs import history
+from rlplatform.runs.store import Store
+from rlplatform.trained import evaluate
+from tests.algorithms.diffusion.samples import (
+    QUICK,
+    STATES,
+    config,
+    needs_real,
+    own,
+    predictions,
+    public,
+    train,
+    with_generated_features,
+)
+from tests.helpers import assert_identical, assert_same_run, checkpoints, rows, summary
+
+LONGER = {"steps": 150, "eval_every": 50, "checkpoint_every": 150, "lr": 0.01}
+LONGER |= {"classifier_lr": 0.01}
+MASKED = {"model.denoiser": "actiondiffusion", "model.attention": True, "noise.mask": "multi"}
+MASKED |= {"model.multipliers": [1, 2], "model.width": 64}
+
+
+def state(run, name):
+    return history.last(Store.open(run)).read(name)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("niv", {}),
+        ("niv", {"noise.mask": "single", "noise.normalise": "zscore", "sampler.method": "ddpm"}),
+        ("crosstask", {"model.denoiser": "pdpp", "model.multipliers": [1, 1], "model.width": 64}),
+        ("coin", MASKED | {"lr": 0.003, "sampler.deterministic": False}),
+        ("coin", {"model.denoiser": "examples.denoiser:Attending", "model.kwargs.width": 32}),
+    ],
+)
+def test_the_whole_path_learns_on_generated_features(kind, settings):
+    metrics = train(**LONGER | {"dataset.path": public(kind)} | settings).metrics
+    assert metrics["test/task_accuracy"] == 100 and metrics["test/success_rate"] >= 75
+    assert (
+        metrics["test/baseline/commonest_plan"] < 40 and rows("runs/plan")[0]["eval/accuracy"] < 40
+    )
+
+
+@needs_real
+def test_real_labels_are_learned_from_generated_features_and_by_the_oracle():
+    larger = LONGER | {"model.width": 128, "batch_size": 64, "steps": 500, "eval_every": 250}
+    larger |= {"lr": 3e-3, "model.classifier_width": 32, "classifier_lr": 3e-3}
+    metrics = train(**larger, **{"dataset.path": with_generated_features("NIV", "NIV", 64)}).metrics
+    assert metrics["test/task_accuracy"] > 95 and metrics["test/success_rate"] > 50
+    metrics = train("diffusion-oracle", **larger, name="o", **{"dataset.path": "NIV"}).metrics
+    assert metrics["test/success_rate"] > 72
+
+
+@pytest.mark.parametrize("form", ["additive", "released"])
+def test_shuffling_the_test_labels_changes_no_prediction(form):
+    root = public("coin")
+    settings = {"dataset.path": root, "noise.mask": "multi", "noise.form": form}
+    settings |= {"sampler.deterministic": False}
+    before = predictions(train(**settings))
+    videos = json.loads((root / "coin_test_30.json").read_text())
+    marks = [mark for video in videos for each in video.values() for mark in each["annotation"]]
+    for mark, other in zip(
+        marks, random.Random(0).sample([m["id"] for m in marks], 32), strict=True
+    ):
+        mark["id"] = other
+    for video in videos:  # A task is part of its file's name.
+        ((vid, about),) = video.items()
+        task, stem = about["recipe_type"], f"full_npy/{about['class']}"
+        (root / f"{stem}_{task}_{vid}.npy").rename(root / f"{stem}_{1 - task}_{vid}.npy")
+        about["recipe_type"] = 1 - task
+    (root / "coin_test_30.json").write_text(json.dumps(videos))
+    after = predictions(train(**settings, name="shuffled"))
+    assert after["true"] != before["true"] and after["task"] != before["task"]
+    for column in ("predicted", "predicted_task"):
+        assert after[column] == before[column]
+    assert rows("runs/plan") == rows("runs/shuffled")
+
+
+@pytest.mark.parametrize("settings", [{}, MASKED | {"noise.form": "released"}])
+def test_resumed_equals_uninterrupted_with_the_average_the_schedule_and_the_best(settings):
+    settings = settings | {"halve_every": 5, "ema.start": 12, "dataset.path": public("coin")}
+    whole = train(**settings, name="whole", steps=30)
+    train(**settings, steps=10)
+    result = train(**settings, steps=30)
+    assert (result.resumed_from, result.metrics) == (10, whole.metrics)
+    assert_same_run(result, whole, STATES)
+    assert predictions(result) == predictions(whole)
+
+
+def test_accumulating_changes_no_draw():
+    settings = MASKED | {"lr": 1e-5, "steps": 10, "dataset.path": public("coin")}
+    whole, parted = train(**settings), train(**settings, name="parted", accumulate=3)
+    assert rows(parted)[-1]["train/loss"] == pytest.approx(rows(whole)[-1]["train/loss"], rel=1e-3)
+
+
+def test_noise_is_fresh_for_every_update_and_sample(monkeypatch):
+    seen, draw = [], Gaussian.__call__
+    monkeypatch.setattr(Gaussian, "__call__", lambda *a: seen.append(draw(*a)) or seen[-1])
+    train(steps=6, accumulate=2, **{"dataset.validation": 0})
+    assert len(torch.cat(seen).unique(dim=0)) == 6 * 16
+
+
+def test_the_rate_warms_up_and_halves():
+    settings = resolve("pdpp-crosstask", {"dataset.path": "x"}).config
+    found = [learning_rate(settings, update) for update in (0, 1000, 4000, 9999, 10_000, 16_000)]
+    assert found == pytest.approx([0, 1.25e-4, 5e-4, 5e-4, 2.5e-4, 1.25e-4])
+    assert learning_rate(config(lr=0.5), 10**6) == 0.5
+
+
+def test_the_average_copies_and_then_follows_on_its_period():
+    average, trained, found = nn.Linear(1, 1), nn.Linear(1, 1), {}
+    for update in range(380, 411):
+        trained.bias.data.fill_(update)
+        follow(average, trained, EMAConfig(), update)
+        found[update] = average.bias.item()
+    assert [found[update] for update in (389, 390, 399)] == [380, 390, 390]
+    assert found[400] == found[409] == pytest.approx(390.05)
+    assert found[410] == pytest.approx(0.995 * 390.05 + 0.005 * 410)
+
+
+def test_the_best_is_by_validation_with_ties_to_accuracy_and_the_test_is_scored_once(monkeypatch):
+    script, scored = iter([(0, 0), (50, 70), (50, 80), (50, 75), (40, 99)]), []
+    names, final = ("eval/success_rate", "eval/accuracy"), ProcedurePlanning._final_figures
+
+    def watched(self, seed):
+        scored.append(self.planner.state_dict())
+        return final(self, seed)
+
+    monkeypatch.setattr(
+        ProcedurePlanning, "evaluate", lambda *_: dict(zip(names, next(script), strict=True))
+    )
+    monkeypatch.setattr(ProcedurePlanning, "_final_figures", watched)
+    result = train(steps=40, keep_checkpoints=2)
+    assert (summary(result)["best_step"], len(scored)) == (20, 1)
+    assert_identical(scored[0], rlplatform.load(result).state_dict())
+    assert not any(key.startswith("test/") for row in rows(result) for key in row)
+    assert len(checkpoints(result)) == 3
+
+
+def test_with_no_validation_the_last_checkpoint_is_scored():
+    result = train(**{"dataset.validation": 0, "lr": 1e-9})
+    assert summary(result)["best_step"] == 20 and "test/success_rate" in result.metrics
+    assert not any(key.startswith("eval/") for key in result.metrics)
+
+
+def test_every_part_has_every_figure_and_the_file_agrees_with_them():
+    metrics, table = train().metrics, predictions("runs/plan")
+    names = "success_rate accuracy top5_accuracy first_accuracy last_accuracy miou miou_pooled "
+    names += "task_accuracy mode_precision mode_recall nll kl"
+    assert {f"{part}/{x}" for part in ("train", "eval", "test") for x in names.split()} < set(
+        metrics
+    )
+    assert metrics["test/success_rate"] == pytest.approx(100 * np.mean(table["correct"]))
+    assert metrics["test/accuracy_low"] < metrics["test/accuracy"] < metrics["test/accuracy_high"]
+    assert len(table["video"]) == 149 and len(set(table["video"])) == 32
+
+
+def test_evaluation_has_no_dropout_and_scores_the_average():
+    small = {"dataset.path": public("coin"), "dataset.validation": 0, "lr": 0.003}
+    result = train(**MASKED | small)
+    again = evaluate(result, {"seed": 1}).metrics
+    for key in ("train/accuracy", "test/accuracy", "test/top5_accuracy"):
+        assert again[key] == result.metrics[key]
+    assert evaluate(result, {"seed": 1, "sampler.steps": 2}).metrics != again
+    frozen = train(**{"name": "frozen", "ema.every": 1000})
+    assert rows(frozen)[0]["eval/loss"] == rows(frozen)[-1]["eval/loss"]
+
+
+def test_an_oracle_and_synthetic_data_say_so_everywhere(call):
+    words = [f"{key}={value}" for key, value in QUICK.items() if key != "tracking.uri"]
+    status, out, error = call("run", "diffusion-oracle", *words, "--json")
+    assert status == 0 and list(json.loads(out)["caveats"]) == ["oracle", "synthetic"]
+    ask = ("predict", "plan", "Heat Pan", "crack egg", "task=fry an egg")
+    outputs = [error.partition("Finished")[2], *(call(*each)[1] for each in [ask, ["ls"]])]
+    outputs += [call(*each, "--json")[1] for each in (ask, ["ls"], ["eval", "plan"])]
+    outputs += [call("eval", "plan")[1], predictions("runs/plan")["caveats"][0]]
+    outputs += [Path("runs/plan", name).read_text() for name in ("run.json", "log.txt")]
+    outputs += [str(rlplatform.load("plan").caveats)]
+    for text in outputs:
+        assert "oracle" in text.lower().replace("oracle_", "") and "synthetic" in text.lower()
+    assert {row["phase"] for row in rows("runs/plan")} == {"oracle"}
+    assert "has to be given the task" in call(*ask[:-1])[2]
+
+    from mlflow import MlflowClient
+
+    client = MlflowClient(f"sqlite:///{Path('runs/mlflow.db').absolute()}")
+    copy = client.get_run(summary("runs/plan")["mlflow_id"]).data
+    assert "rlplatform.oracle" in copy.tags and {"test/nll", "train/nll"} < set(copy.metrics)
+
+
+def test_init_from_starts_from_the_average_and_keeps_the_split():
+    root = own()
+    first = train(**LONGER, **{"dataset.path": root})
+    lines = (root / "steps.csv").read_text().splitlines()
+    (root / "toast.csv").write_text("\n".join(x for x in lines if ",Tea," not in x))
+    settings = {"dataset.path": root / "toast.csv", "init_from": first.run, "dataset.split_seed": 9}
+    second = train(**settings, name="second", steps=0)
+    assert second.metrics["test/success_rate"] == 100
+    assert_identical(state(second, "planner"), rlplatform.load(first).state_dict())
+    assert state(second, "about")["parts"].items() < state(first, "about")["parts"].items()
+    for change, message in (({"horizon": 4}, "3 for horizon"), ({"dataset.path": None}, "lacks")):
+        with pytest.raises(InputError, match=message):
+            train(**settings | change, name="third")
+    with pytest.raises(InputError, match="not those that this run was trained on"):
+        train(**LONGER | {"dataset.path": root / "toast.csv", "steps": 200})
+
+
+def test_predict_takes_features_in_each_shape_and_names_what_is_wrong(call):
+    result = train(**LONGER, **{"dataset.path": own()})
+    planner, seconds = rlplatform.load(result), np.load("own/features/clip2.npy")
+    for start, goal in [(seconds[:3], seconds[9:12]), (seconds[:3].ravel(), seconds[10])]:
+        np.save("a.npy", start), np.save("b.npy", goal)
+        answer = json.loads(call("predict", "plan", "a.npy", "b.npy", "top=1", "--json")[1])
+        assert [plan["steps"] for plan in answer["plans"]] == [["boil", "pour", "steep"]]
+    found = planner(seconds[None, :3], torch.from_numpy(seconds[None, 9:12]).flatten(1))
+    assert [planner.steps[each] for each in found[0]] == ["boil", "pour", "steep"]
+    Image.new("RGB", (8, 8)).save("a.png")
+    for words, message in [
+        (["a.npy"], "takes START and GOAL"),
+        (["a.npy", "own/features/clip2.npy"], "The goal has the shape [16, 16]"),
+        (["a.png", "b.npy"], "trained on features"),
+        (["a.npy", "c.npy"], "c.npy is missing"),
+        (["a.npy", "b.npy", "task=Tae"], "Did you mean Tea?"),
+        (["a.npy", "b.npy", "samples=0"], "samples is '0'"),
+        (["a.npy", "b.npy", "samples=9999999"], "Give 1 to 100000"),
+    ]:
+        status, _, error = call("predict", "plan", *words)
+        assert status == 2 and message in error
+
+
+class Idle(nn.Module):
+    def __init__(self, horizon, actions, tasks, observation, outputs=None):
+        super().__init__()
+        self.used, self.spare = nn.Linear(actions, outputs or actions), nn.Linear(1, 1)
+
+    def forward(self, x, level, task, start, goal):
+        return self.used(x)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"model.denoiser": "unet"}, "use mlp, pdpp, actiondiffusion"),
+        ({"model.attention": True}, "mlp has no attention"),
+        ({"model.attention": "WithAttention"}, "valid boolean"),
+        ({"model.denoiser": "pdpp", "horizon": 2}, "need a horizon of 3"),
+        ({"model.denoiser": "pdpp", "model.width": 48}, "multiple of 32"),
+        ({"noise.mask": "multi_add"}, "'none', 'single' or 'multi'"),
+        ({"noise.levels": 5}, "sampler.steps is 10"),
+        ({"dataset.name": "NIV"}, "dataset.path is not set"),
+        ({"dataset.path": "own", "noise.mask": "single"}, "Set noise.embeddings"),
+        ({"model.denoiser": "json:loads"}, "must subclass torch.nn.Module"),
+        ({"model.denoiser": f"{__name__}:Idle"}, "never uses spare.weight"),
+        ({"model.denoiser": f"{__name__}:Idle", "model.kwargs.outputs": 2}, "returned .2, 3, 2."),
+        ({"model.denoiser": f"{__name__}:Idle", "model.kwargs.depth": 2}, "argument 'depth'"),
+    ],
+)
+def test_bad_settings_are_refused_before_anything_is_written(settings, message):
+    own(count=6)
+    with pytest.raises(InputError, match=message):
+        train(**settings)
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("name", [x for x in presets.names() if x.startswith(("pdpp", "action"))])
+def test_the_papers_presets_train_when_made_narrow(name):
+    root = public(name.split("-")[1])
+    if name.endswith("base"):
+        (root / "processed_data").rename(root / "crosstask_features")
+    result = train(name, **{"dataset.path": root, "steps": 2, "model.classifier_width": None})
+    assert result.status == "finished" and not result.caveats
+    assert np.isfinite(rows(result)[-1]["train/loss"])
