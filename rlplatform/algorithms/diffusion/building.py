@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from rlplatform.algorithms.diffusion.config import DENOISERS, DiffusionConfig
-from rlplatform.algorithms.diffusion.denoiser import Denoiser, Own, ResidualMLP, Sizes
+from rlplatform.algorithms.diffusion.denoiser import Denoiser, KnownEnds, Own, ResidualMLP, Sizes
 from rlplatform.algorithms.diffusion.planner import SECONDS, Networks, TaskClassifier
 from rlplatform.algorithms.diffusion.process import cosine_schedule
 from rlplatform.algorithms.diffusion.unet import UNet
@@ -21,7 +21,7 @@ def build_networks(config: DiffusionConfig, sizes: Sizes) -> Networks:
     if config.oracle == "none":
         width = config.model.classifier_width or sizes.observation // SECONDS
         classifier = TaskClassifier(sizes.observation, width, sizes.tasks)
-    return Networks(denoiser, classifier)
+    return Networks(KnownEnds(denoiser) if config.oracle == "ends" else denoiser, classifier)
 
 
 def _denoiser(config: DiffusionConfig, sizes: Sizes) -> Denoiser:

@@ -92,3 +92,26 @@ class ResidualMLP(Denoiser):
             h = h + block(h)
         prior = self.write(self.spread(h).unflatten(1, (x.shape[1], -1)))
         return (prior + likelihood).softmax(2)
+
+
+class KnownEnds(Denoiser):
+    """For an oracle, whose observations are the true first and last steps, one-hot.
+
+    Like all that is known, they are projected back into the plan, before and after the network.
+    """
+
+    def __init__(self, inner: Denoiser) -> None:
+        super().__init__()
+        self.inner = inner
+
+    def condition(
+        self, task: Tensor, start: Tensor, goal: Tensor, draws: Draws | None = None
+    ) -> Condition:
+        return start[:, None], goal[:, None], *self.inner.condition(task, start, goal, draws)
+
+    def forward(
+        self, x: Tensor, level: Tensor, condition: Condition, draws: Draws | None = None
+    ) -> Tensor:
+        first, last, *rest = condition
+        x0 = self.inner(torch.cat([first, x[:, 1:-1], last], 1), level, rest, draws)
+        return torch.cat([first, x0[:, 1:-1], last], 1)
