@@ -7,11 +7,13 @@ from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from rlplatform.algorithms.baselines.config import BaselineConfig, PPOConfig, SACConfig
 from rlplatform.algorithms.classifier.config import ClassifierConfig
 from rlplatform.algorithms.diffusion.config import DiffusionConfig
 from rlplatform.algorithms.tdmpc.config import TDMPCConfig
 from rlplatform.config import presets
 from rlplatform.config.base import Config, leaves, on_resume
+from rlplatform.sweeps.config import SweepConfig
 
 HEADER = """\
 <!-- Generated from the config models by `make docs`. Edit their descriptions, not this page. -->
@@ -49,7 +51,14 @@ def page() -> str:
     models = {"TD-MPC": TDMPCConfig, "Classifier": ClassifierConfig, "Planner": DiffusionConfig}
     for title, model in models.items():
         parts += [f"## {title}\n", table({k: v for k, v in leaves(model) if k not in common})]
-    return "\n".join(parts)
+    shared = {k: v for k, v in leaves(BaselineConfig) if k not in common}
+    parts += ["## SAC and PPO\n", "`env.*` is as for TD-MPC.\n"]
+    parts += [table({k: v for k, v in shared.items() if not k.startswith("env.")})]
+    for title, model in (("SAC", SACConfig), ("PPO", PPOConfig)):
+        own = {k: v for k, v in leaves(model) if k not in common | shared}
+        parts += [f"### {title}\n", table(own)]
+    parts += ["## Sweeps\n", "[Sweeps](sweeps.md) explains `base`, `set`, `space` and `tasks`.\n"]
+    return "\n".join([*parts, table(dict(leaves(SweepConfig)))])
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ __all__ = [
     "load",
     "run",
     "setting",
+    "tune",
 ]
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from rlplatform.errors import InputError
     from rlplatform.experiment import Checkpoint, Context, Experiment, Metric, Resources
     from rlplatform.launch import run
+    from rlplatform.sweeps.driver import tune
     from rlplatform.trained import load
 
 # Imported on first use, so that `--help` and a model's own file load next to nothing.
@@ -39,6 +41,7 @@ _HOMES = {
     "load": "trained",
     "run": "launch",
     "setting": "config.base",
+    "tune": "sweeps.driver",
 }
 
 

@@ -24,6 +24,14 @@ BUILT_IN = {
         "rlplatform.algorithms.diffusion.config:DiffusionConfig",
         "rlplatform.algorithms.diffusion.experiment:ProcedurePlanning",
     ),
+    "sac": (
+        "rlplatform.algorithms.baselines.config:SACConfig",
+        "rlplatform.algorithms.baselines.experiment:SAC",
+    ),
+    "ppo": (
+        "rlplatform.algorithms.baselines.config:PPOConfig",
+        "rlplatform.algorithms.baselines.experiment:PPO",
+    ),
 }
 
 

@@ -59,6 +59,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         command.add_argument(
             "--dry-run", action="store_true", help="check and print the config, and train nothing"
         )
+    tune = add("tune", _tune, "Run a sweep, or continue it.", "SWEEP: a YAML file")
+    tune.add_argument("--dry-run", action="store_true", help="check it, and list its trials")
     evaluate = add("eval", _eval, "Score the best checkpoint afresh.", "RUN: a run's folder")
     evaluate.add_argument("--episodes", type=int, metavar="N", help="how many episodes to average")
     predict = add("predict", _predict, "Score pictures with a classifier, or plan with a planner.")
@@ -70,8 +72,9 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         help="for a classifier, a path, or CAMERA=PATH for each camera; for a planner, START GOAL "
         "[task=NAME] [samples=N] [top=N] [seed=N]",
     )
+    _add_compare(commands)
     _add_data(commands)
-    ls = add("ls", _ls, "List runs.")
+    ls = add("ls", _ls, "List runs and sweeps, or the trials of a sweep.")
     add("presets", _presets, "List the named configs.")
     ui = add("ui", _ui, "Serve MLflow's pages for the runs, on this machine only.")
     for command in (ls, ui):
@@ -82,6 +85,9 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
     # Argparse loses the positional arguments that follow a flag.
     arguments, rest = parser.parse_known_args(argv)
+    if "runs" in arguments:
+        arguments.runs += [word for word in rest if not word.startswith("-")]
+        rest = [word for word in rest if word.startswith("-")]
     if unknown := [word for word in rest if word.startswith("-") or "overrides" not in arguments]:
         raise InputError(
             f"Unknown argument {unknown[0]}. Settings are written KEY=VALUE, as in steps=1000; "
@@ -107,6 +113,22 @@ def _add(
     if name != "ui":
         command.add_argument("--json", action="store_true", help="print one JSON object")
     return command
+
+
+def _add_compare(commands: Any) -> None:
+    add = _add(commands, "compare", _compare, "Compare runs and sweeps, over seeds.").add_argument
+    add("runs", metavar="RUN_OR_SWEEP", nargs="+", help="a folder, or one that holds several")
+    add("--out", metavar="DIR", default="comparison", help="for the report; default: comparison")
+    add("--metric", metavar="NAME", help="default: the runs' own")
+    add("--mode", choices=["max", "min"], help="which way it is better")
+    add("--last", type=int, metavar="N", help="score a run by its last N evaluations")
+    add(
+        "--task",
+        action="append",
+        default=[],
+        metavar="KEY",
+        help="a setting that tells tasks apart; default: env.id, or dataset.path",
+    )
 
 
 def _add_data(commands: Any) -> None:
@@ -204,6 +226,21 @@ def _dry_run(plan: "Plan", named: bool) -> Answer:
     return {"config": config, "resources": resources}, text, 0
 
 
+def _tune(arguments: argparse.Namespace) -> Answer:
+    from rlplatform.console import logging_to_console
+    from rlplatform.stopping import Stop
+    from rlplatform.sweeps import driver, report
+
+    with logging_to_console() as log_file:
+        plan = driver.plan_sweep(arguments.sweep, _overrides(arguments))
+        if arguments.dry_run:
+            result, text = driver.dry_run(plan)
+            return asdict(result), text, 0
+        result = driver.carry_out(plan, stop := Stop(), log_file)
+    status = {"stopped": stop.exit_status, "failed": 1}.get(result.status, 0)
+    return asdict(result), report.as_text(result), status
+
+
 def _eval(arguments: argparse.Namespace) -> Answer:
     from rlplatform.console import logging_to_console, number
     from rlplatform.trained import evaluate
@@ -224,6 +261,13 @@ def _predict(arguments: argparse.Namespace) -> Answer:
 
     with logging_to_console():
         return *predict(arguments.run, arguments.inputs), 0
+
+
+def _compare(arguments: argparse.Namespace) -> Answer:
+    from rlplatform.analysis.compare import compare
+
+    options = (getattr(arguments, key) for key in ("out", "metric", "mode", "last", "task"))
+    return *compare(arguments.runs, *options), 0
 
 
 def _data(arguments: argparse.Namespace) -> Answer:

@@ -42,8 +42,8 @@ class LogFile(logging.Handler):
 
 
 @contextmanager
-def logging_to_console() -> Iterator[LogFile]:
-    handlers = (_Screen(), file := LogFile())
+def logging_to_console(screen: bool = True) -> Iterator[LogFile]:
+    handlers = (_Screen(logging.NOTSET if screen else logging.CRITICAL), file := LogFile())
     level, propagate = log.level, log.propagate
     log.setLevel(level or logging.INFO)
     log.propagate = False

@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import signal
 import time
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -56,10 +55,7 @@ def run(config: Source, /, **overrides: Any) -> Result:
 
     with logging_to_console() as log_file:
         result = execute(plan, stop, log_file)
-    if stop.signal == signal.SIGINT:
-        raise KeyboardInterrupt
-    if stop.signal is not None:
-        raise SystemExit(128 + stop.signal)
+    stop.pass_on()
     return result
 
 

@@ -66,12 +66,17 @@ class Loop:
         self.saved_at = time.monotonic()
         self.began = self.saved_at - self.at.seconds
 
-    def train(self) -> bool:
-        """Run to the end of the budget and return True, or save and return False if stopped."""
+    def train(self, pause: int | None = None) -> bool:
+        """Run to the end of the budget and return True, or save and return False if stopped.
+
+        An evaluation at the step `pause`, or after it, stops it too.
+        """
         while not self.context.stopping:
             self.do_what_is_due()
             if self.at.evaluated == self.at.step >= budget(self.config):
                 return True
+            if pause is not None and self.at.evaluated >= pause:
+                break
             if not self.context.stopping:
                 self.advance()
                 self.tell("reach", self.at.step)

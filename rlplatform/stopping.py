@@ -23,6 +23,13 @@ class Stop:
         """Of a command that stopped, as a shell would report it."""
         return 128 + (self.signal or signal.SIGINT)
 
+    def pass_on(self) -> None:
+        """To a caller in Python, once all is saved: what the signal would have raised."""
+        if self.signal == signal.SIGINT:
+            raise KeyboardInterrupt
+        if self.signal is not None:
+            raise SystemExit(self.exit_status)
+
     @contextmanager
     def listening(self) -> Iterator[None]:
         if threading.current_thread() is not threading.main_thread():

@@ -36,7 +36,10 @@ log = logging.getLogger(__name__)
 CURVE = "media/learning_curve.png"
 
 
-def execute(plan: Plan, stop: Stop, log_file: LogFile) -> Result:
+def execute(
+    plan: Plan, stop: Stop, log_file: LogFile, *, pause: int | None = None, tracked: bool = True
+) -> Result:
+    """A sweep has its trials `pause` at a step, and tracks them itself."""
     run, config = plan.run, plan.config
     records = folder.read_attempts(run)
     if records:
@@ -47,7 +50,8 @@ def execute(plan: Plan, stop: Stop, log_file: LogFile) -> Result:
         log.info("This run is already finished. Raise `steps` to train it further.")
         if unused := changes.differences(folder.stored_config(run), config, "tunable"):
             log.warning("Not applied: %s. To compare, use another name.", changes.describe(unused))
-        _catch_mlflow_up(run, config, records[-1])
+        if tracked:
+            _catch_mlflow_up(run, config, records[-1])
         return _report(run, resumed_from)
 
     with prepare(plan, "train", start) as prepared, stop.listening():
@@ -57,10 +61,10 @@ def execute(plan: Plan, stop: Stop, log_file: LogFile) -> Result:
         try:
             run.write("config.yaml", dump(attempt.record["config"]).encode())
             folder.refresh_summary(run)
-            tracker = Tracker(run, attempt.id, config)
+            tracker = Tracker(run, attempt.id, config.tracking.uri if tracked else "off")
             verb = f"Continuing from step {start.step}" if start else "Starting"
             log.info("%s: %s", verb, run.root)
-            status, outcome = _train(plan, prepared, attempt, start, stop, tracker)
+            status, outcome = _train(plan, prepared, attempt, start, stop, tracker, pause)
         except BaseException as error:
             interrupted = stop.requested or isinstance(error, KeyboardInterrupt)
             failed = isinstance(error, Superseded) or not interrupted
@@ -82,7 +86,7 @@ def _catch_mlflow_up(run: Store, config: Config, record: attempts.Record) -> Non
     """For a finished run whose tracker was down, or that is now given another."""
     if record.get("mirrored") and config.tracking.uri == record["config"]["tracking"]["uri"]:
         return
-    tracker = Tracker(run, record["id"], config)
+    tracker = Tracker(run, record["id"], config.tracking.uri)
     if tracker.close() and not record.get("mirrored"):
         attempts.save(run, record | {"mirrored": True, "mlflow_id": tracker.mlflow_id})
         folder.refresh_summary(run)
@@ -139,6 +143,7 @@ def _train(
     start: StoredCheckpoint | None,
     stop: Stop,
     tracker: Tracker,
+    pause: int | None,
 ) -> tuple[str, dict[str, Any]]:
     run, config = plan.run, plan.config
     needed = catalog.experiment_class(config.experiment).resources(config)
@@ -147,10 +152,10 @@ def _train(
         closing(Reporter(run, attempt, tracker)) as tell,
     ):
         if not (needed.ranks and config.runtime == "ray"):
-            return _work(config, prepared, attempt.id, start, context, run, tell)
+            return _work(config, prepared, attempt.id, pause, start, context, run, tell)
         from rlplatform.runtime.train import train_on_ranks
 
-        work = partial(_work_as_a_rank, config, prepared, attempt.id)
+        work = partial(_work_as_a_rank, config, prepared, attempt.id, pause)
         return train_on_ranks(work, needed.ranks, config, context.device, run, stop, tell)
 
 
@@ -158,18 +163,20 @@ def _work_as_a_rank(
     config: Config,
     prepared: Prepared,
     attempt: str,
+    pause: int | None,
     context: LocalContext,
     run: Store,
     tell: Callable[..., None],
 ) -> tuple[str, dict[str, Any]]:
     """It looks for the last checkpoint itself, as it may be taking the place of one that died."""
-    return _work(config, prepared, attempt, history.last(run), context, run, tell)
+    return _work(config, prepared, attempt, pause, history.last(run), context, run, tell)
 
 
 def _work(
     config: Config,
     prepared: Prepared,
     attempt: str,
+    pause: int | None,
     start: StoredCheckpoint | None,
     context: LocalContext,
     run: Store,
@@ -184,7 +191,7 @@ def _work(
             experiment.load_weights(history.best(folder.open_run(config.init_from)))
         loop = Loop(experiment, prepared.metric, config, context, run, attempt, start, tell)
         tell("started", loop.at.step, dict(experiment.parameter_counts()), str(context.device))
-        if not loop.train():
+        if not loop.train(pause):
             return "stopped", {}
         context.step = loop.at.step
         context.gather(None)  # The others wait here until rank 0 has written the last checkpoint.

@@ -78,7 +78,8 @@ class Config(Section):
 
     experiment: str = setting(
         ...,
-        "What to train: `tdmpc`, `classifier`, `diffusion`, or your own as `package.module:Class`.",
+        "What to train: `tdmpc`, `classifier`, `diffusion`, `sac`, `ppo`, or your own as "
+        "`package.module:Class`.",
     )
     name: str | None = setting(
         None,

@@ -1,7 +1,7 @@
 """What a command asks for: a preset, a file and overrides, laid over each other in that order."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
@@ -26,24 +26,38 @@ class Request:
 
 def resolve(source: Source, overrides: Mapping[str, Any]) -> Request:
     """Check a config: a preset's name, a YAML file, or a mapping shaped like such a file."""
+    model, preset, settings, given = gather(source, [(overrides, Path.cwd())])
+    return Request(validate(model, settings), preset, given)
+
+
+def gather(
+    source: Source, layers: Sequence[tuple[Mapping[str, Any], Path]]
+) -> tuple[type[Config], str | None, Settings, list[str]]:
+    """The config's class, its preset, its settings before validation, and the keys that were given.
+
+    Args:
+        layers: Overrides, each with the folder that its relative paths start from.
+    """
     tree, file = _open(source)
-    overrides = dict(overrides)
-    preset = untyped(overrides.pop("preset", tree.pop("preset", None)))
+    trees, preset = [tree, *(dict(overrides) for overrides, _ in layers)], None
+    for each in trees:
+        preset = untyped(each.pop("preset", preset))
     inherited = presets.layers(str(preset)) if preset is not None else []
-    model = _model([*inherited, tree, overrides], file)
+    model = _model([*inherited, *trees], file)
 
     here = Path.cwd()
     try:
         own = read_layer(model, tree, file.absolute().parent if file else here)
     except InputError as error:
         raise InputError(f"{file}: {error}" if file else str(error)) from None
-    own = merge(own, read_layer(model, overrides, here))
+    for overrides, (_, beside) in zip(trees[1:], layers, strict=True):
+        own = merge(own, read_layer(model, overrides, beside))
     paths = {key: field.default for key, field in leaves(model) if is_path(field)}
     defaults = read_layer(
         model, {k: v for k, v in paths.items() if isinstance(v, str | Path)}, here
     )
     below: Settings = reduce(merge, [read_layer(model, t, here) for t in inherited], defaults)
-    return Request(validate(model, merge(below, own)), preset, sorted(own))
+    return model, preset, merge(below, own), sorted(own)
 
 
 def _open(source: Source) -> tuple[dict[str, Any], Path | None]:
@@ -76,6 +90,8 @@ def _model(trees: list[dict[str, Any]], file: Path | None) -> type[Config]:
         if named is not None:
             return catalog.config_class(str(tree["experiment"]))
     keys = [str(key) for tree in trees for key in tree]
+    if {"base", "space"} <= set(keys):
+        raise InputError(f"{file or 'This'} is a sweep. Start it with `rlplatform tune`.")
     near = [key for key in keys if suggest(key, ["preset", "experiment"])]
     found = f" It has {brief(near[0])}: check the spelling." if near else ""
     raise InputError(

@@ -20,7 +20,12 @@ Settings = dict[str, Any]
 S = TypeVar("S", bound=Section)
 
 
-def read_layer(model: type[Section], tree: Mapping[str, Any], beside: Path) -> Settings:
+def read_layer(
+    model: type[Section],
+    tree: Mapping[str, Any],
+    beside: Path,
+    listing: str = "`rlplatform run CONFIG --dry-run` lists the settings there are.",
+) -> Settings:
     """Check the keys of one file or one set of overrides, and give its values their types.
 
     Keys may be nested, dotted, or both. Relative paths are taken from the folder `beside`.
@@ -28,7 +33,7 @@ def read_layer(model: type[Section], tree: Mapping[str, Any], beside: Path) -> S
     fields = dict(leaves(model))
     layer: Settings = {}
     for key, value in _walk(tree, fields, prefix=""):
-        owner = key if key in fields else _mapping_that_holds(key, fields)
+        owner = key if key in fields else _mapping_that_holds(key, fields, listing)
         inner = key.removeprefix(owner).split(".")[1:]
         value = untyped(value) if inner else _typed(key, value, fields[key], beside)
         for part in reversed(inner):
@@ -104,7 +109,7 @@ def _walk(
             )
 
 
-def _mapping_that_holds(key: str, fields: dict[str, FieldInfo]) -> str:
+def _mapping_that_holds(key: str, fields: dict[str, FieldInfo], listing: str) -> str:
     for known, field in fields.items():
         if key.startswith(f"{known}.") and dict in accepted_types(field.annotation):
             if key.count(".") > MAX_DEPTH:
@@ -114,10 +119,7 @@ def _mapping_that_holds(key: str, fields: dict[str, FieldInfo]) -> str:
     elsewhere = [known for known in fields if known.rpartition(".")[2] == last]
     groups = {known.rpartition(".")[0] for known in fields} - {""}
     hint = f" Did you mean {elsewhere[0]}?" if elsewhere else suggest(key, [*fields, *groups])
-    raise InputError(
-        f"Unknown setting {brief(key)}.{hint} "
-        "`rlplatform run CONFIG --dry-run` lists the settings there are."
-    )
+    raise InputError(f"Unknown setting {brief(key)}.{hint} {listing}")
 
 
 def _typed(key: str, value: Any, field: FieldInfo, beside: Path) -> Any:

@@ -69,6 +69,12 @@ class Spaces:
     def action_size(self) -> int:
         return len(self.action_low)
 
+    @property
+    def choices(self) -> int:
+        """How many discrete actions there are, or 0 if they are continuous."""
+        whole = np.dtype(self.action_dtype).kind in "iu"
+        return int(self.action_high[0] - self.action_low[0]) + 1 if whole else 0
+
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)
 

@@ -171,7 +171,8 @@ class _Rollout:
         """Hold one action, given in [-1, 1] for the record and as the environment takes it."""
         outcome, total, executed = self.outcome, 0.0, []
         for _ in range(self.factory.config.action_repeat):
-            self.observation, reward, terminated, truncated, info = self.env.step(command.copy())
+            sent = command[()] if self.spaces.choices else command.copy()
+            self.observation, reward, terminated, truncated, info = self.env.step(sent)
             reward = float(np.asarray(reward).item())
             outcome.steps += 1
             if not math.isfinite(reward):

@@ -102,9 +102,9 @@ class EnvFactory:
             env.close()
             raise
 
-    def describe(self, env: gym.Env[Any, Any]) -> Traits:
+    def describe(self, env: gym.Env[Any, Any], discrete: bool = False) -> Traits:
         """Refuse spaces that no agent can use, and warn of a doubtful setup. Nothing moves."""
-        spaces = describe_spaces(env.observation_space, env.action_space, self.id)
+        spaces = describe_spaces(env.observation_space, env.action_space, self.id, discrete)
         if running := _running_statistics(env):
             log.warning(
                 f"{running} keeps running statistics, which are not saved with the model and "
@@ -129,10 +129,10 @@ class EnvFactory:
         renders = offered or env.render_mode == "rgb_array"
         return Traits(spaces, renders, (self.config.fps,) if self.config.fps else tuple(declared))
 
-    def check(self) -> Traits:
+    def check(self, discrete: bool = False) -> Traits:
         """Describe an instance, and reset it twice to see what it gives. It is never stepped."""
         with seeded(0), closing(self.make()) as env:
-            traits = self.describe(env)
+            traits = self.describe(env, discrete)
             first, again = (self._first_observation(env, traits.spaces) for _ in range(2))
         if not (_running_statistics(env) or all(map(np.array_equal, first, again))):
             log.warning(

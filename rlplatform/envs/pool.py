@@ -8,6 +8,7 @@ import torch
 
 from rlplatform.envs.collector import Mode, Outcome
 from rlplatform.experiment import Context, Worker
+from rlplatform.seeding import derive_seed
 
 log = logging.getLogger(__name__)
 EVALUATION_BATCH = 10  # episodes that one collector plays side by side
@@ -45,7 +46,9 @@ class Pool:
         self._warn_if_late(outcomes)
         return outcomes
 
-    def evaluate(self, policy: torch.nn.Module, seeds: Sequence[int]) -> dict[str, float]:
+    def evaluate(self, policy: torch.nn.Module, seed: int, episodes: int) -> dict[str, float]:
+        """Every agent meets the same episodes for a given `seed`."""
+        seeds = [derive_seed(seed, episode) for episode in range(episodes)]
         share = -(-len(seeds) // len(self._collectors))
         outcomes = self.collect(policy, seeds, "evaluate", min(share, self._side_by_side))
         if outcomes[0].video:

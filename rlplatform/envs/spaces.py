@@ -12,24 +12,35 @@ from rlplatform.errors import InputError
 _MOST_CATEGORIES = 10_000
 
 
-def describe_spaces(observation: Space[Any], action: Space[Any], env_id: str) -> Spaces:
+def describe_spaces(
+    observation: Space[Any], action: Space[Any], env_id: str, discrete: bool = False
+) -> Spaces:
+    """`discrete` says whether the agent takes a `Discrete` action too."""
+    if discrete and isinstance(action, spaces.Discrete):
+        first, last = int(action.start), int(action.start) + int(action.n) - 1
+        return Spaces(_all_inputs(observation, env_id), (), "int64", (first,), (last,))
     if not isinstance(action, spaces.Box) or action.dtype is None or action.dtype.kind != "f":
-        discrete = not isinstance(action, spaces.Dict | spaces.Tuple)
+        kind = "grouped" if isinstance(action, spaces.Dict | spaces.Tuple) else "discrete"
+        other = "Use the preset ppo" if isinstance(action, spaces.Discrete) else "Choose another"
         raise InputError(
-            f"env.id: {env_id} has {'discrete' if discrete else 'grouped'} actions, {action}, and "
-            "this agent needs one continuous Box. Choose another environment, or convert the "
-            "actions with one of env.wrappers."
+            f"env.id: {env_id} has {kind} actions, {action}, and this agent needs one continuous "
+            f"Box{' or one Discrete' * discrete}. {other}, or convert the actions with one of "
+            "env.wrappers."
         )
     if not action.is_bounded() or np.abs([action.low, action.high]).max() > 1e30:
         raise InputError(
             f"env.id: {env_id} has unbounded actions, {action}. Give its action_space finite "
             "bounds, in the environment or with one of env.wrappers."
         )
-    inputs = tuple(_inputs(observation, (), env_id))
-    if not inputs:
-        raise InputError(f"env.id: {env_id} has an empty observation. Give it something to see.")
+    inputs = _all_inputs(observation, env_id)
     low, high = (tuple(bound.ravel().tolist()) for bound in (action.low, action.high))
     return Spaces(inputs, tuple(map(int, action.shape)), action.dtype.name, low, high)
+
+
+def _all_inputs(observation: Space[Any], env_id: str) -> tuple[Input, ...]:
+    if not (inputs := tuple(_inputs(observation, (), env_id))):
+        raise InputError(f"env.id: {env_id} has an empty observation. Give it something to see.")
+    return inputs
 
 
 def _inputs(space: Space[Any], path: tuple[str | int, ...], env_id: str) -> Iterator[Input]:

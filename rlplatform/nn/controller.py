@@ -56,7 +56,7 @@ class Controller(nn.Module, ABC):
         if not self._held:
             action, self._state = self(self.batch_of_one(observation), self._state)
             self._held = [action[0].cpu().numpy()] * self.action_repeat
-        return self._held.pop().copy()
+        return self._held.pop().copy()[() if self.spaces.choices else ...]
 
     def batch_of_one(self, observation: Any) -> dict[str, Tensor]:
         return {each.name: as_tensor(each.pick(observation))[None] for each in self.spaces.inputs}
@@ -93,7 +93,9 @@ class Controller(nn.Module, ABC):
 
 
 def to_environment(action: Tensor, spaces: Spaces) -> Tensor:
-    """From [B, A] in [-1, 1] to the action space's own bounds, shape and type."""
+    """From [B, A] in [-1, 1], or choices' numbers, to the action space's own values and shape."""
+    if spaces.choices:
+        return action[:, 0] + int(spaces.action_low[0])
     dtype = torch.float32 if action.is_mps else getattr(torch, spaces.action_dtype)
     low, high = torch.tensor(
         [spaces.action_low, spaces.action_high], dtype=dtype, device=action.device

@@ -76,7 +76,7 @@ def is_live(run: Store, record: Record) -> bool:
         return False
 
 
-def refuse_if_live(run: Store, record: Record) -> None:
+def refuse_if_live(run: Store, record: Record, shown: Store | None = None) -> None:
     """Return once the attempt is known to be dead, and refuse if it is seen to be alive."""
     process = record["process"]
     if process["machine"] == _machine():
@@ -92,8 +92,8 @@ def refuse_if_live(run: Store, record: Record) -> None:
             time.sleep(0.1)
         elif beating or process["machine"] == _machine():
             raise InputError(
-                f"{run.root} is being trained by process {process['pid']} on {process['host']}. "
-                "Wait for it or stop it, or use another name."
+                f"{(shown or run).root} is being trained by process {process['pid']} on "
+                f"{process['host']}. Wait for it or stop it, or use another name."
             )
         else:
             return  # Its clock is ahead of ours, but its heart has not beaten all this while.

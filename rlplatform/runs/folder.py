@@ -10,7 +10,7 @@ from rlplatform import catalog
 from rlplatform.config.base import Config, flatten
 from rlplatform.config.settings import validate
 from rlplatform.errors import InputError
-from rlplatform.runs import attempts, history
+from rlplatform.runs import attempts, history, sweep
 from rlplatform.runs.checkpoint import FORMAT_VERSION, check_version
 from rlplatform.runs.store import Store
 
@@ -37,6 +37,13 @@ def open_run(location: str | os.PathLike[str]) -> Store:
         return run
     if "/" not in (name := os.fspath(location)) and read_attempts(default / name):
         return default / name
+    for each in (run, default / name) if "/" not in name else (run,):
+        if record := sweep.read(each):
+            best = f", such as its best, {record['best']['run']}" if record["best"] else ""
+            raise InputError(
+                f"{each.root} is a sweep. Give one of its trials{best}. To continue the sweep, "
+                "repeat its `rlplatform tune` command."
+            )
     parent, _, name = run.root.rpartition("/")
     near = [
         store / each for store in (default, Store.open(parent or "/")) for each in store.names()

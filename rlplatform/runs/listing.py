@@ -1,10 +1,12 @@
-"""The runs in a storage folder, for `rlplatform ls`."""
+"""The runs and sweeps in a storage folder, for `rlplatform ls`."""
 
+from collections import Counter
 from datetime import datetime
 from typing import Any
 
 from rlplatform.console import number, table
 from rlplatform.errors import InputError
+from rlplatform.runs import sweep
 from rlplatform.runs.folder import read_attempts, summarise
 from rlplatform.runs.store import Store
 
@@ -33,9 +35,23 @@ def list_runs(location: str) -> list[dict[str, Any]]:
             if read_attempts(storage / name):
                 summary = summarise(storage / name)
                 runs.append(entry | {key: summary[key] for key in _FIELDS})
+            elif record := sweep.read(storage / name):
+                runs.append(entry | _of_a_sweep(record))
         except (InputError, OSError) as error:
             runs.append(entry | {"error": str(error)})
     return sorted(runs, key=lambda run: run["created"] or "")
+
+
+def _of_a_sweep(record: dict[str, Any]) -> dict[str, Any]:
+    definition, best = record["definition"], record["best"]
+    metric = {key: definition["config"]["metric"][key] for key in ("name", "mode")}
+    score = best and (best["score"] if best["unbiased_score"] is None else best["unbiased_score"])
+    return {key: record[key] for key in ("status", "created", "caveats")} | {
+        "experiment": definition["base"]["experiment"],
+        "trials": dict(Counter(trial["status"] for trial in record["trials"])),
+        "metric": metric,
+        "metrics": {metric["name"]: score} if best else {},
+    }
 
 
 def as_table(runs: list[dict[str, Any]]) -> str:
@@ -45,12 +61,15 @@ def as_table(runs: list[dict[str, Any]]) -> str:
 def _row(run: dict[str, Any]) -> list[str]:
     if run["status"] is None:
         return [run["name"], "", "unreadable", "", "", run["error"]]
-    metric = run["metric"]["name"]
+    metric, trials = run["metric"]["name"], run.get("trials")
+    progress = f"{run['step']}/{run['steps']}"
+    if trials is not None:
+        progress = f"sweep, {trials.get('finished', 0)}/{sum(trials.values())} trials"
     return [
         run["name"],
         run["experiment"] + "".join(f" ({word})" for word in run["caveats"]),
         run["status"],
-        f"{run['step']}/{run['steps']}",
+        progress,
         datetime.fromisoformat(run["created"]).astimezone().strftime("%Y-%m-%d %H:%M"),
         f"{metric} {number(run['metrics'][metric])}" if metric in run["metrics"] else "",
     ]

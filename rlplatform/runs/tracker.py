@@ -11,7 +11,7 @@ import subprocess
 import threading
 
 from rlplatform import helper_process
-from rlplatform.config.base import Config
+from rlplatform.runs import sweep
 from rlplatform.runs.store import Store
 
 log = logging.getLogger(__name__)
@@ -24,15 +24,19 @@ def sqlite_uri(path: str) -> str:
 
 
 class Tracker:
-    def __init__(self, run: Store, attempt: str, config: Config) -> None:
+    def __init__(self, run: Store, attempt: str, uri: str | None) -> None:
+        """`run` may be a sweep. With no `uri`, MLflow's file is the one in the storage folder."""
         self.mlflow_id: str | None = None
         self._process: subprocess.Popen[str] | None = None
-        if config.tracking.uri == "off":
+        if uri == "off":
             return
-        uri = config.tracking.uri or f"sqlite:///{config.storage}/mlflow.db"
+        storage = Store.open(run.root.rpartition("/")[0] or "/")
+        if sweep.is_sweep(storage):  # A trial that is resumed by hand stays where its sweep is.
+            storage = Store.open(storage.root.rpartition("/")[0] or "/")
+        uri = uri or f"sqlite:///{storage.path('mlflow.db')}"
         patience = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "10"}
         self._process = helper_process.start(
-            "rlplatform.runs.mirror",
+            "rlplatform.runs.mirroring",
             [run.root, attempt, uri],
             patience | os.environ | MLFLOW_ENVIRONMENT,
             stderr=subprocess.DEVNULL,
@@ -40,13 +44,13 @@ class Tracker:
         self._listener = threading.Thread(target=self._listen, name="mirror", daemon=True)
         self._listener.start()
 
-    def close(self) -> bool:
+    def close(self, trials: int = 0) -> bool:
         """Let the mirror send what is left, and say whether MLflow is now up to date."""
         if self._process is None:
             return False
         helper_process.dismiss(self._process)
         try:
-            self._process.wait(FINAL_SYNC_SECONDS)
+            self._process.wait(FINAL_SYNC_SECONDS + trials)
         except subprocess.TimeoutExpired:
             pass
         finally:
@@ -55,7 +59,7 @@ class Tracker:
             self._listener.join()
         if self._process.returncode:
             log.warning(
-                "MLflow's copy of this run is incomplete. The run's folder has everything: "
+                "MLflow's copy is incomplete. The folder has everything: "
                 "repeat the command once MLflow answers, and the copy catches up."
             )
         return self._process.returncode == 0

@@ -96,13 +96,18 @@ class _Pending:
                 raise
 
 
+def enter(path: list[str], directory: str) -> None:
+    """Make users' modules and relative paths work here as they do in the driver."""
+    if Path(directory).is_dir():
+        os.chdir(directory)
+    sys.path[:0] = [entry for entry in path if entry not in sys.path]
+
+
 class Worker:
-    """Builds its object only once users' modules and relative paths work as in the driver."""
+    """Opens its recipe only once users' modules can be imported."""
 
     def build(self, recipe: bytes, path: list[str], directory: str) -> None:
-        if Path(directory).is_dir():
-            os.chdir(directory)
-        sys.path[:0] = [entry for entry in path if entry not in sys.path]
+        enter(path, directory)
         factory, args = cloudpickle.loads(recipe)
         self.target = factory(*args)
 

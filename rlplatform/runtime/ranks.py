@@ -2,7 +2,6 @@
 
 import logging
 import os
-import sys
 import threading
 import time
 import traceback
@@ -18,6 +17,7 @@ from torch import distributed
 
 from rlplatform.errors import InputError
 from rlplatform.runs.store import ReadOnlyStore, Store
+from rlplatform.runtime.actors import enter
 from rlplatform.runtime.session import RayContext
 from rlplatform.stopping import Stop
 
@@ -134,9 +134,7 @@ def run_rank(job: dict[str, Any]) -> None:
     log.setLevel(logging.INFO)
     log.propagate = False
     try:
-        if Path(job["directory"]).is_dir():
-            os.chdir(job["directory"])
-        sys.path[:0] = [entry for entry in job["path"] if entry not in sys.path]
+        enter(job["path"], job["directory"])
         torch.set_num_threads(job["threads"])
         device = get_device() if job["device"].type == "cuda" else job["device"]
         if not distributed.is_initialized():

@@ -46,7 +46,7 @@ def open_context(
     with ExitStack() as stack:
         stack.enter_context(torch_threads(config.threads))
         if config.runtime == "ray":
-            stack.enter_context(_connected(needed, config.threads, device))
+            stack.enter_context(connected(needed, config.threads, device))
         context = (RayContext if config.runtime == "ray" else LocalContext)(device, run, stop)
         stack.callback(context.close)
         yield context
@@ -59,7 +59,7 @@ def refuse_ranks(config: Config, ranks: int) -> None:
             f"runtime=local is one process, and {ranks} ranks were asked for. Set workers=1, or "
             f"runtime=ray."
         )
-    if ranks < 2 or _is_connected() or _given_address():
+    if ranks < 2 or not starts_its_own():
         return
     device = choose_device(config.device)
     if device.type != "cpu":
@@ -84,7 +84,7 @@ def refuse_job_scratch(storage: str) -> None:
 
 
 @contextmanager
-def _connected(needed: Resources, threads: int, device: torch.device) -> Iterator[None]:
+def connected(needed: Resources, threads: int, device: torch.device) -> Iterator[None]:
     with ExitStack() as stack:
         if _is_connected():
             log.info("Using the Ray that this program is connected to.")
@@ -96,6 +96,11 @@ def _connected(needed: Resources, threads: int, device: torch.device) -> Iterato
 
         check_capacity(needed)
         yield
+
+
+def starts_its_own() -> bool:
+    """Whether there is no Ray to join."""
+    return not (_is_connected() or _given_address())
 
 
 def _is_connected() -> bool:

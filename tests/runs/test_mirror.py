@@ -86,7 +86,7 @@ def test_a_server_that_is_down_stops_nothing_and_catches_up_later(tmp_path, caps
 def test_runs_that_start_together_share_a_new_database(tmp_path):
     uri = f"sqlite:///{tmp_path}/shared.db"
     runs = [rlplatform.run(SINE, name=name) for name in "abc"]
-    mirror = [sys.executable, "-m", "rlplatform.runs.mirror"]
+    mirror = [sys.executable, "-m", "rlplatform.runs.mirroring"]
     processes = [
         subprocess.Popen([*mirror, run.run, summary(run)["attempt"], uri], stdin=subprocess.DEVNULL)
         for run in runs

@@ -51,7 +51,8 @@ class ResidualMLP(Denoiser):
     """Not in the papers. Rows share the layers that touch all A steps, which keeps it small.
 
     The exact denoiser of a one-hot row is softmax(log prior + xₙ·√ᾱₙ/(1−ᾱₙ)). That form is built
-    in, so the network only has to learn the prior, given the condition and the other rows.
+    in, twice. A first prior, from the condition alone, says what each noisy row probably is. From
+    those beliefs, the blocks make a second, in which the rows agree with each other.
     """
 
     evidence: Tensor
@@ -72,26 +73,31 @@ class ResidualMLP(Denoiser):
             for _ in range(blocks)
         )
         self.spread = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, sizes.horizon * row))
+        self.guess = nn.Sequential(nn.SiLU(), nn.Linear(width, sizes.horizon * row))
         self.write = nn.Linear(row, sizes.actions)
         nn.init.zeros_(self.level.weight)
+        nn.init.normal_(self.read.weight)  # It is an embedding: a belief is nearly one-hot.
         evidence = torch.tensor([a**0.5 / (1 - a) for a in alpha_bar])
         self.register_buffer("evidence", evidence, persistent=False)
 
     def condition(
         self, task: Tensor, start: Tensor, goal: Tensor, draws: Draws | None = None
     ) -> Condition:
-        return (self.task(task) + self.start(start) + self.goal(goal),)
+        h = self.task(task) + self.start(start) + self.goal(goal)
+        return h, self._prior(self.guess(h))
 
     def forward(
         self, x: Tensor, level: Tensor, condition: Condition, draws: Draws | None = None
     ) -> Tensor:
-        likelihood = self.evidence[level, None, None] * x
-        h = condition[0] + self.level(level)
-        h = h + self.gather(self.read(likelihood.softmax(2)).flatten(1))
+        (h, prior), likelihood = condition, self.evidence[level, None, None] * x
+        beliefs = (prior + likelihood).softmax(2)
+        h = h + self.level(level) + self.gather(self.read(beliefs).flatten(1))
         for block in self.blocks:
             h = h + block(h)
-        prior = self.write(self.spread(h).unflatten(1, (x.shape[1], -1)))
-        return (prior + likelihood).softmax(2)
+        return (prior + self._prior(self.spread(h)) + likelihood).softmax(2)
+
+    def _prior(self, rows: Tensor) -> Tensor:
+        return self.write(rows.unflatten(1, (-1, self.write.in_features)))
 
 
 class KnownEnds(Denoiser):

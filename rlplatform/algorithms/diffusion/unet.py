@@ -20,7 +20,8 @@ from rlplatform.algorithms.diffusion.draws import Draws
 
 class Convolution(nn.Conv1d):
     def forward(self, x: Tensor) -> Tensor:
-        if x.shape[2] == 1 and self.kernel_size == (3,):  # The outer taps would meet only padding.
+        # The outer taps would meet only padding. Picking out the middle one pays from 8 plans on.
+        if x.shape[2] == 1 and self.kernel_size == (3,) and x.shape[0] >= 8:
             return F.linear(x[..., 0], self.weight[..., 1], self.bias)[..., None]
         return super().forward(x)
 

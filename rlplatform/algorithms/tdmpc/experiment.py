@@ -124,8 +124,7 @@ class TDMPC(Experiment):
         if self.world.dataset and self.world.dataset.held_out:
             scores |= self.learner.held_out_losses(self.step, seed)
         if self.pool and self.config.eval_episodes:
-            seeds = [derive_seed(seed, episode) for episode in range(self.config.eval_episodes)]
-            scores |= self.pool.evaluate(self.policy, seeds)
+            scores |= self.pool.evaluate(self.policy, seed, self.config.eval_episodes)
         return scores
 
     def save(self, checkpoint: Checkpoint) -> None:

@@ -42,7 +42,7 @@ def pair(request):
         parameter.data += 0.05 * torch.randn_like(parameter)
     networks.denoiser.head[1].weight.data *= 10
     other.load_state_dict(plain.in_plain_layout(networks.denoiser.state_dict(), SMALL, torch.randn))
-    condition = F.one_hot(torch.tensor([0, 1, 1, 0])).double(), *torch.randn(2, 4, 9)
+    condition = F.one_hot(torch.arange(8) % 2).double(), *torch.randn(2, 8, 9)
     yield settings, networks, other, condition
     torch.set_default_dtype(torch.float32)
 
@@ -64,10 +64,10 @@ def test_the_full_u_nets_have_the_papers_parameters_less_the_dead_ones(preset, a
 @pytest.mark.parametrize("pair", U_NETS, indirect=True)
 def test_the_savings_give_the_plain_loss_and_gradients(pair):
     settings, networks, other, condition = pair
-    level, x0 = torch.tensor([0, 7, 30, 49]), torch.zeros(4, 3, 18)
-    x0[:, :, ACTIONS] = F.one_hot(torch.randint(7, (4, 3)), 7).double()
-    x0, epsilon = plain.project(x0, *condition), torch.randn(4, 3, 18)
-    draws = Draws(0, 4, CPU)
+    level, x0 = 7 * torch.arange(8), torch.zeros(8, 3, 18)
+    x0[:, :, ACTIONS] = F.one_hot(torch.randint(7, (8, 3)), 7).double()
+    x0, epsilon = plain.project(x0, *condition), torch.randn(8, 3, 18)
+    draws = Draws(0, 8, CPU)
 
     def drop(x):
         if settings.model.denoiser == "pdpp":
@@ -80,7 +80,7 @@ def test_the_savings_give_the_plain_loss_and_gradients(pair):
     theirs = plain.loss(other, x0, level, epsilon, condition, 50, drop)
     alpha_bar = torch.tensor(process.cosine_schedule(50))[level]
     x = process.add_noise(x0[:, :, ACTIONS], alpha_bar, epsilon[:, :, ACTIONS])
-    predicted = networks(x, level, *condition, Draws(0, 4, CPU))[0]
+    predicted = networks(x, level, *condition, Draws(0, 8, CPU))[0]
     ours = process.weighted_loss(predicted, x0[:, :, ACTIONS], 10).sum()
     (ours + theirs).backward()
     torch.testing.assert_close(ours, theirs)
@@ -93,7 +93,7 @@ def test_the_savings_give_the_plain_loss_and_gradients(pair):
 @pytest.mark.parametrize("method", ["ddim", "ddpm"])
 def test_the_savings_give_the_plain_samples_and_clamping_is_a_choice(pair, method):
     settings, networks, other, (task, start, goal) = pair
-    found, draws = {}, torch.randn(25, 4, 3, 18)
+    found, draws = {}, torch.randn(25, 8, 3, 18)
     for clamp in (False, True):
         settings = config(**{"sampler.method": method, "sampler.clamp": clamp, "noise.levels": 25})
         planner = Planner(settings, networks, SMALL, [], [], {})

@@ -1,0 +1,1 @@
+"""RLlib's SAC and PPO, to compare with."""

@@ -1,0 +1,51 @@
+"""An environment as RLlib is given it: flat observations, unit actions, and held decisions."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from rlplatform.data.spaces import Spaces
+from rlplatform.envs.factory import EnvFactory
+from rlplatform.nn.controller import to_environment
+from rlplatform.nn.prepare import as_tensor, prepare_state, prepared_shapes
+
+
+class Flattened(gym.Env[np.ndarray, Any]):
+    def __init__(self, factory: EnvFactory, spaces: Spaces) -> None:
+        self._factory, self._spaces, self._env = factory, spaces, factory.make()
+        shape = prepared_shapes(spaces, None)["state"]
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, shape)
+        self.action_space = (
+            gym.spaces.Discrete(spaces.choices)
+            if spaces.choices
+            else gym.spaces.Box(-1, 1, (spaces.action_size,))
+        )
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        return self._flat(self._env.reset(seed=seed)[0]), {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
+        command = to_environment(torch.tensor(action).reshape(1, -1), self._spaces)[0].numpy()
+        total = 0.0
+        for _ in range(self._factory.config.action_repeat):
+            sent = command[()] if self._spaces.choices else command.copy()
+            observation, reward, terminated, truncated, _ = self._env.step(sent)
+            total += float(np.asarray(reward).item())
+            if terminated or truncated:
+                break
+        flat = self._flat(observation)
+        if not (np.isfinite(flat).all() and np.isfinite(total)):
+            raise RuntimeError(f"{self._factory.id} gave NaN or infinity.")
+        return flat, total, bool(terminated), bool(truncated), {}
+
+    def close(self) -> None:
+        self._env.close()
+
+    def _flat(self, observation: Any) -> np.ndarray:
+        parts = (
+            prepare_state(as_tensor(e.pick(observation))[None], e) for e in self._spaces.inputs
+        )
+        return torch.cat(list(parts), 1)[0].numpy()

@@ -1,0 +1,151 @@
+"""RLlib's algorithms as experiments. RLlib trains, and evaluation is the same as TD-MPC's."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from rlplatform.algorithms.baselines.config import BaselineConfig, PPOConfig, SACConfig
+from rlplatform.algorithms.baselines.environment import Flattened
+from rlplatform.algorithms.baselines.policy import Actor
+from rlplatform.data.spaces import Spaces
+from rlplatform.envs.collector import Collector
+from rlplatform.envs.factory import EnvFactory, Traits
+from rlplatform.envs.pool import Pool
+from rlplatform.errors import InputError
+from rlplatform.experiment import (
+    Checkpoint,
+    Context,
+    Experiment,
+    Metric,
+    Occasion,
+    Prepared,
+    Resources,
+)
+from rlplatform.runs.checkpoint import StoredCheckpoint
+from rlplatform.runtime.local import LocalWorker
+from rlplatform.seeding import derive_seed
+
+if TYPE_CHECKING:
+    from rlplatform.runtime.rllib import Learning
+
+
+class Baseline(Experiment):
+    metric = Metric("eval/return", "max")
+    phase = "online"
+
+    @classmethod
+    @contextmanager
+    def _prepare(cls, config: BaselineConfig, occasion: Occasion) -> Iterator[Prepared]:
+        if config.runtime != "ray" and occasion.purpose != "evaluate":
+            raise InputError(f"{config.experiment} is RLlib's, which needs Ray. Set runtime=ray.")
+        factory = EnvFactory.resolve(config.env)
+        traits = factory.check(discrete=isinstance(config, PPOConfig))
+        if images := [each.name for each in traits.spaces.inputs if each.kind == "image"]:
+            raise InputError(
+                f"env.id: {factory.id} has the image {images[0]}, and {config.experiment} takes "
+                "states only. Leave it out with env.wrappers, or use TD-MPC."
+            )
+        if occasion.weights:
+            saved = occasion.weights.read("policy")
+            theirs = Spaces.from_state_dict(saved["spaces"])
+            if (theirs, saved["hidden"]) != (traits.spaces, config.hidden):
+                raise InputError(
+                    f"The stored model has {theirs}, and hidden={saved['hidden']}. This run has "
+                    f"{traits.spaces}, and hidden={config.hidden}. Make them agree."
+                )
+        yield Prepared(partial(cls, config, factory=factory, traits=traits), cls.metric)
+
+    @classmethod
+    def resources(cls, config: BaselineConfig) -> Resources:
+        """One worker is the learner's own process."""
+        return Resources(cpus=config.workers * (config.workers > 1))
+
+    @classmethod
+    def predictor(
+        cls, config: BaselineConfig, checkpoint: Checkpoint
+    ) -> tuple[Actor, tuple[Any, ...]]:
+        saved = checkpoint.read("policy")
+        policy = _actor(config, Spaces.from_state_dict(saved["spaces"]))
+        policy.load_state_dict(saved["weights"])
+        return policy, policy.example_inputs()
+
+    def __init__(
+        self, config: BaselineConfig, context: Context, factory: EnvFactory, traits: Traits
+    ) -> None:
+        self.config, self.context, self.factory = config, context, factory
+        self.policy, self.step = _actor(config, traits.spaces), 0
+        self.collector = Collector(
+            factory, partial(_actor, config, traits.spaces), "cpu", config.threads
+        )
+        film = traits.renders and config.eval_video
+        self.pool = Pool([LocalWorker(self.collector)], context, film, False, None)
+        self.learning: Learning | None = None  # RLlib starts only when there is something to train.
+        self.stored: dict[str, Any] = {}  # what it will then be given
+        self.shards: list[tuple[int, str]] = []  # each one's transitions, and its file
+        self.source: StoredCheckpoint | None = None
+
+    def advance(self, target: int) -> tuple[int, Mapping[str, float]]:
+        self.learning = self.learning or self._start()
+        decisions, metrics = self.learning.iterate()
+        self.step += decisions * self.config.env.action_repeat
+        self.policy.copy_layers(self.learning.actor_layers())
+        if not all(each.isfinite().all() for each in self.policy.parameters()):
+            raise FloatingPointError(f"Training has diverged at step {self.step}. Lower `lr`.")
+        return self.step, metrics
+
+    def evaluate(self, seed: int) -> Mapping[str, float]:
+        return self.pool.evaluate(self.policy, seed, self.config.eval_episodes)
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        assert isinstance(checkpoint, StoredCheckpoint)
+        saved = {"spaces": self.policy.spaces.state_dict(), "hidden": self.config.hidden}
+        checkpoint.write("policy", saved | {"weights": self.policy.state_dict()})
+        checkpoint.write("learner", self.learning.state_dict() if self.learning else self.stored)
+        while sum(count for count, _ in self.shards[1:]) >= getattr(self.config, "capacity", 1):
+            del self.shards[0]
+        for _, path in self.shards:
+            checkpoint.keep_shard(path)
+        if rows := self.learning and self.learning.take_new_transitions():
+            self.shards.append((len(rows["rewards"]), checkpoint.write_shard("replay", rows)))
+        checkpoint.write("replay", self.shards)
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        assert isinstance(checkpoint, StoredCheckpoint)
+        self.policy.load_state_dict(checkpoint.read("policy")["weights"])
+        self.stored, self.shards = checkpoint.read("learner"), checkpoint.read("replay")
+        self.step, self.source = checkpoint.step, checkpoint
+
+    def load_weights(self, checkpoint: Checkpoint) -> None:
+        self.policy.load_state_dict(checkpoint.read("policy")["weights"])
+        self.stored = {k: x for k, x in checkpoint.read("learner").items() if k != "optimizers"}
+
+    def close(self) -> None:
+        self.collector.close()
+        if self.learning:
+            self.learning.close()
+
+    def _start(self) -> "Learning":
+        from rlplatform.runtime.rllib import Learning
+
+        make_env = partial(Flattened, self.factory, self.policy.spaces)
+        seed = derive_seed(self.config.seed, "rllib", self.step) // 2  # RLlib adds to it.
+        learning = Learning(self.config, make_env, self.context.device, seed, self.step)
+        if self.stored:
+            learning.load_state_dict(self.stored)
+        for _, path in self.shards:
+            assert self.source
+            learning.restore_transitions(self.source.read_file(path))
+        return learning
+
+
+class SAC(Baseline):
+    Config = SACConfig
+
+
+class PPO(Baseline):
+    Config = PPOConfig
+
+
+def _actor(config: BaselineConfig, spaces: Spaces) -> Actor:
+    return Actor(spaces, config.hidden, config.env.action_repeat, isinstance(config, SACConfig))

@@ -1,0 +1,186 @@
+"""An RLlib algorithm, with its state as tensors. RLlib's own checkpoints are pickles."""
+
+import logging
+import math
+import sys
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+from ray import cloudpickle
+from torch import nn
+
+from rlplatform.runtime.actors import enter
+from rlplatform.runtime.session import set_for_now
+
+MODULE = "default_policy"
+FRAGMENT = 8  # SAC's decisions in a worker, between its turns at learning
+_SHOWN = {"total_loss": "loss", "policy_loss": "policy_loss", "entropy": "entropy"}
+_SHOWN |= {"qf_loss": "value_loss", "vf_loss": "value_loss", "alpha_value": "temperature"}
+
+
+class Learning:
+    def __init__(
+        self, config: Any, make_env: Callable[[], Any], device: torch.device, seed: int, step: int
+    ) -> None:
+        """`config` is SAC's or PPO's, and `step` is where the run stands."""
+        self._sac, self._stack = hasattr(config, "tau"), ExitStack()
+        for name in ("ray.rllib", "ray.tune", "ray._common.deprecation"):
+            self._stack.callback(logging.getLogger(name).setLevel, logging.getLogger(name).level)
+            logging.getLogger(name).setLevel(logging.ERROR)
+        with warnings.catch_warnings(action="ignore"), ExitStack() as building:
+            from ray import tune
+            from ray.tune.trainable import trainable
+
+            name = f"rlplatform-{seed}-{id(self)}"
+            recipe = cloudpickle.dumps(make_env), sys.path, str(Path.cwd())
+            tune.register_env(name, partial(_make_env, *recipe))
+            settings = _sac(config, step) if self._sac else _ppo(config)
+            runners = config.workers * (config.workers > 1)
+            settings.environment(name, normalize_actions=False, disable_env_checking=True)
+            settings.env_runners(num_env_runners=runners, sample_timeout_s=None)
+            settings.fault_tolerance(restart_failed_env_runners=False)
+            settings.debugging(seed=seed, log_level="ERROR", log_sys_usage=False)
+            settings.reporting(min_time_s_per_iteration=0, metrics_num_episodes_for_smoothing=10)
+            if device.type == "cuda":
+                settings.learners(num_gpus_per_learner=1, local_gpu_idx=device.index or 0)
+            # It would leave an empty folder in ~/ray_results.
+            logs = self._stack.enter_context(TemporaryDirectory())
+            set_for_now(building, vars(trainable), "DEFAULT_STORAGE_PATH", logs)
+            self._algorithm = settings.build_algo()
+        self._stack.callback(self._algorithm.stop)
+        torch.set_num_threads(config.threads)
+        self._learner = self._algorithm.learner_group._learner
+        self._module = self._learner.module[MODULE]
+        self._new: list[tuple[np.ndarray, np.ndarray, np.ndarray, bool]] = []
+        if self._sac:
+            buffer = self._algorithm.local_replay_buffer
+            self._add, buffer.add = buffer.add, self._note_and_add
+
+    def iterate(self) -> tuple[int, dict[str, float]]:
+        """The decisions that it gathered, and its metrics."""
+        with warnings.catch_warnings(action="ignore"):
+            result = self._algorithm.train()
+        sampling, learning = result["env_runners"], result.get("learners", {}).get(MODULE, {})
+        found = {ours: learning[theirs] for theirs, ours in _SHOWN.items() if theirs in learning}
+        found["return"] = sampling.get("episode_return_mean", math.nan)
+        numbers = {f"train/{key}": float(np.mean(value)) for key, value in found.items()}
+        metrics = {key: value for key, value in numbers.items() if math.isfinite(value)}
+        return int(sampling["num_env_steps_sampled"]), metrics
+
+    def actor_layers(self) -> list[nn.Linear]:
+        module = self._module
+        parts = module.pi_encoder if self._sac else module.encoder.actor_encoder, module.pi
+        return [each for part in parts for each in part.modules() if isinstance(each, nn.Linear)]
+
+    def state_dict(self) -> dict[str, Any]:
+        optimizers = self._learner._named_optimizers
+        return {
+            "networks": self._module.state_dict(),
+            "log_alpha": self._learner.curr_log_alpha[MODULE] if self._sac else None,
+            "optimizers": {name: each.state_dict()["state"] for name, each in optimizers.items()},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The optimisers keep their rates, which may be new ones."""
+        self._module.load_state_dict(state["networks"])
+        if self._sac:
+            self._learner.curr_log_alpha[MODULE].data.copy_(state["log_alpha"])
+        for name, moments in state.get("optimizers", {}).items():
+            optimizer = self._learner._named_optimizers[name]
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
+        self._algorithm.env_runner_group.sync_weights(
+            from_worker_or_learner_group=self._algorithm.learner_group, inference_only=True
+        )
+
+    def take_new_transitions(self) -> dict[str, np.ndarray]:
+        """Those that replay has gained since the last call, as pieces of episodes end to end."""
+        if not self._new:
+            return {}
+        (*columns, terminated), self._new = zip(*self._new, strict=True), []
+        names = ("observations", "actions", "rewards")
+        rows = {name: np.concatenate(each) for name, each in zip(names, columns, strict=True)}
+        lengths = np.array([len(rewards) for rewards in columns[2]])
+        return rows | {"lengths": lengths, "terminated": np.array(terminated)}
+
+    def restore_transitions(self, rows: Mapping[str, np.ndarray]) -> None:
+        from ray.rllib.env.single_agent_episode import SingleAgentEpisode
+
+        ends = np.cumsum(rows["lengths"])
+        for index, (start, end) in enumerate(zip(ends - rows["lengths"], ends, strict=True)):
+            piece = SingleAgentEpisode(
+                observations=list(rows["observations"][start + index : end + index + 1]),
+                actions=list(rows["actions"][start:end]),
+                rewards=list(rows["rewards"][start:end]),
+                terminated=bool(rows["terminated"][index]),
+                len_lookback_buffer=0,
+            )
+            self._add(piece.to_numpy())
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def _note_and_add(self, episodes: list[Any]) -> None:
+        for each in filter(len, episodes):
+            columns = each.get_observations(), each.get_actions(), each.get_rewards()
+            observations, actions, rewards = map(np.array, columns)
+            self._new.append((observations, actions, rewards, bool(each.is_terminated)))
+        self._add(episodes)
+
+
+def _make_env(recipe: bytes, path: list[str], directory: str, _: Any) -> Any:
+    enter(path, directory)
+    return cloudpickle.loads(recipe)()
+
+
+def _sac(config: Any, step: int) -> Any:
+    from ray.rllib.algorithms.sac import SACConfig
+    from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
+
+    warmup = math.ceil(max(0, config.warmup_steps - step) / config.env.action_repeat)
+    updates = round(config.utd * FRAGMENT * config.workers)
+    counted = FRAGMENT * (config.workers + (config.workers > 1))  # RLlib counts one worker more.
+    settings: Any = SACConfig()
+    settings.env_runners(rollout_fragment_length=FRAGMENT)
+    settings.reporting(min_sample_timesteps_per_iteration=5 * FRAGMENT)
+    settings.rl_module(
+        model_config=DefaultModelConfig(fcnet_hiddens=config.hidden, fcnet_activation="relu")
+    )
+    return settings.training(
+        gamma=config.discount,
+        actor_lr=config.lr,
+        critic_lr=config.lr,
+        alpha_lr=config.lr,
+        tau=config.tau,
+        train_batch_size_per_learner=config.batch_size,
+        training_intensity=updates * config.batch_size / counted,
+        num_steps_sampled_before_learning_starts=warmup,
+        replay_buffer_config={"type": "EpisodeReplayBuffer", "capacity": config.capacity},
+    )
+
+
+def _ppo(config: Any) -> Any:
+    from ray.rllib.algorithms.ppo import PPOConfig
+    from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
+
+    settings: Any = PPOConfig()
+    networks = {"fcnet_activation": "tanh", "vf_share_layers": False, "free_log_std": False}
+    settings.rl_module(model_config=DefaultModelConfig(fcnet_hiddens=config.hidden, **networks))  # type: ignore[arg-type]
+    return settings.training(
+        gamma=config.discount,
+        lr=config.lr,
+        train_batch_size_per_learner=config.rollout,
+        minibatch_size=config.batch_size,
+        num_epochs=config.epochs,
+        clip_param=config.clip,
+        lambda_=config.gae_lambda,
+        entropy_coeff=config.entropy,
+        use_kl_loss=False,
+        vf_clip_param=math.inf,  # RLlib's default gives no gradient to an error above about 3.
+    )

@@ -1,0 +1,126 @@
+"""The searcher, trainable and callback that join a sweep's driver to Tune."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import ray
+from ray import cloudpickle, tune
+from ray.tune.search import Searcher
+from ray.util.placement_group import PlacementGroup
+
+from rlplatform.runtime.actors import enter
+
+if TYPE_CHECKING:
+    from rlplatform.runtime.slots import Slots
+    from rlplatform.runtime.tune import Driver
+
+_A_TOKEN = {"memory": 2**20}  # Ray refuses a bundle that asks for nothing.
+
+
+class Leg(tune.Trainable):
+    def step(self) -> dict[str, Any]:
+        """The leg is opened only once users' modules can be imported."""
+        packed, path, directory = cloudpickle.loads(bytes.fromhex(self.config["leg"]))
+        enter(path, directory)
+        work, argument = cloudpickle.loads(packed)
+        return {"done": True, "outcome": cloudpickle.dumps(work(argument)).hex()}
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        return True
+
+
+class _Asking(Searcher):
+    def __init__(self, driver: "Driver", pack: Callable[[Any], bytes], most: int) -> None:
+        super().__init__()
+        self._driver, self._pack, self._most = driver, pack, most
+        self._names: dict[str, str] = {}  # of the legs under way, by Tune's id
+        self._idle = False  # The driver had no next, and no leg has ended since.
+
+    def suggest(self, trial_id: str) -> Any:
+        if len(self._names) >= self._most or self._idle:
+            return None
+        if not (found := self._driver.next()):
+            self._idle = True
+            return None if self._names else Searcher.FINISHED
+        self._names[trial_id] = found[0]
+        return {"leg": self._pack(found[1]).hex()}
+
+    def on_trial_complete(
+        self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
+    ) -> None:
+        if name := self._names.pop(trial_id, None):
+            self._idle, packed = False, None if error else (result or {}).get("outcome")
+            self._driver.record(name, cloudpickle.loads(bytes.fromhex(packed)) if packed else None)
+
+    def save(self, checkpoint_path: str) -> None:
+        pass
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Tune pickles its settings, for a restore that is never made."""
+        return vars(Searcher())
+
+
+class _Watching(tune.Callback):
+    def __init__(self, driver: "Driver") -> None:
+        self._driver, self._deaths = driver, 0
+
+    def on_step_begin(self, iteration: int, trials: list[Any], **info: Any) -> None:
+        self._driver.tick()
+        if self._deaths and iteration % 10 == 0:
+            _free_orphaned_groups()
+
+    def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        self._deaths += 1
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
+
+def _free_orphaned_groups() -> None:
+    """Ray Train's controller dies with its trial, and its workers' places would stay reserved."""
+    from ray._private.state import state
+    from ray.core.generated import gcs_pb2
+
+    Group = vars(gcs_pb2)["PlacementGroupTableData"]
+    job = ray.get_runtime_context().get_job_id()
+    for group in map(
+        Group.FromString, state._connect_and_get_accessor().get_placement_group_table()
+    ):
+        by_an_actor = not ray.ActorID(group.creator_actor_id).is_nil()
+        orphaned = by_an_actor and group.creator_actor_dead and group.state != Group.REMOVED
+        if orphaned and group.creator_job_id.hex() == job and not group.is_detached:
+            ray.util.remove_placement_group(
+                PlacementGroup(ray.PlacementGroupID(group.placement_group_id))
+            )
+
+
+def fit(
+    driver: "Driver",
+    work: Callable[[Any], Any],
+    slots: "Slots",
+    scratch: str,
+    path: list[str],
+    directory: str,
+) -> None:
+    def pack(argument: Any) -> bytes:
+        return cloudpickle.dumps((cloudpickle.dumps((work, argument)), path, directory))
+
+    own, actors = ({"CPU": cpus, "GPU": gpus} for cpus, gpus in (slots.own, slots.actors))
+    bundles = [own | _A_TOKEN, *[actors] * any(slots.actors)]
+    tuner = tune.Tuner(
+        tune.with_resources(Leg, tune.PlacementGroupFactory(bundles)),
+        tune_config=tune.TuneConfig(
+            search_alg=_Asking(driver, pack, slots.concurrency or 1),
+            num_samples=-1,
+            reuse_actors=True,
+            trial_dirname_creator=lambda trial: trial.trial_id,
+        ),
+        run_config=tune.RunConfig(
+            name="legs",
+            storage_path=scratch,
+            verbose=0,
+            callbacks=[_Watching(driver)],
+            checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+        ),
+    )
+    tuner.fit()

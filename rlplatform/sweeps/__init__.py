@@ -1,0 +1,1 @@
+"""Sweeps: which runs to try, how far to take each, and which was best."""

@@ -1,0 +1,247 @@
+"""All that can be seen to be wrong with a sweep before Ray starts."""
+
+import logging
+import math
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rlplatform import catalog
+from rlplatform.config import changes
+from rlplatform.config.base import Config, accepted_types, budget, flatten, leaves, on_resume
+from rlplatform.config.settings import Settings
+from rlplatform.errors import InputError, brief, suggest
+from rlplatform.experiment import Latest, Metric
+from rlplatform.launch import Plan, prepare
+from rlplatform.runs.score import default_last
+from rlplatform.runs.store import Store
+from rlplatform.sweeps import search
+from rlplatform.sweeps.config import MOST_TRIALS, Goal, SweepConfig
+from rlplatform.sweeps.definition import Definition
+
+log = logging.getLogger(__name__)
+MOST_GENERATIONS = 1000
+# A run may change these as it goes on, but trials that differ in them have no common score.
+_SCORING = ("steps", "eval_every", "eval_episodes")
+
+
+@dataclass(frozen=True)
+class Checked:
+    definition: Definition  # with its metric filled in
+    examples: list[Config]  # valid configs that reach every task and the ends of every range
+    milestones: list[int]
+    caveats: dict[str, str]
+
+
+def check(definition: Definition, folder: Store) -> Checked:
+    _check_the_budget(definition)
+    anchor = _first_valid(definition)
+    examples = [definition.run_config(anchor, task) for task in range(len(definition.tasks))]
+    extremes = _check_values(definition, anchor)
+    milestones = _milestones(definition, examples)
+    caveats: dict[str, str] = {}
+    for task, config in zip(definition.tasks, examples, strict=True):
+        plan = Plan(config.model_copy(update={"storage": folder.root}), folder, [], None, {})
+        try:
+            with prepare(plan, "check", None) as prepared:
+                caveats |= prepared.caveats
+            goal = _goal(definition.config, prepared.metric, plan)
+        except InputError as error:
+            raise InputError(f"tasks: {task.name}: {error}" if task.name else str(error)) from None
+        config_with_goal = definition.config.model_copy(update={"metric": goal})
+        definition = replace(definition, config=config_with_goal)
+    return Checked(definition, examples + extremes, milestones, caveats)
+
+
+def continued(asked: Definition, stored: Definition) -> Definition:
+    """The definition of a repeated command. What neither command set keeps its stored value."""
+    base = asked.base
+    if asked.preset == stored.preset:
+        keys = {*asked.given, *stored.given}
+        base = {k: x for k, x in stored.base.items() if k not in keys}
+        base |= {k: x for k, x in asked.base.items() if k in keys}
+    goal = stored.config.metric.model_copy(update=asked.config.metric.model_dump(exclude_none=True))
+    asked = replace(asked, base=base, config=asked.config.model_copy(update={"metric": goal}))
+
+    def described(definition: Definition) -> dict[str, Any]:
+        own = flatten(SweepConfig, definition.config.model_dump()) | {"search": definition.search}
+        found = {k: own[k] for k, field in leaves(SweepConfig) if on_resume(field) == "fixed"}
+        found |= {f"space.{key}": {e.kind: e.values} for key, e in definition.space.items()}
+        found["tasks"] = [vars(task) for task in definition.tasks if task.name]
+        return found | {"experiment": definition.base["experiment"]}
+
+    old, new = described(stored), described(asked)
+    changed = {k: (old.get(k), new.get(k)) for k in old | new if old.get(k) != new.get(k)}
+    if not changed:
+        asked = replace(asked, space=stored.space)  # Its order numbers a grid's configurations.
+        anchor, fields = _first_valid(asked), dict(leaves(asked.model))
+        for task in range(len(asked.tasks)):
+            before, after = (
+                changes.settings_of(d.run_config(anchor, task)) for d in (stored, asked)
+            )
+            changed |= {
+                key: (before[key], after[key])
+                for key in before
+                if before[key] != after[key]
+                and (on_resume(fields[key]) != "operational" or key in _SCORING)
+            }
+    if changed:
+        raise InputError(
+            f"Sweep {asked.config.name} would become another: {changes.describe(changed)}. Its "
+            "scores could not be compared with those so far. Put that back, or use another name."
+        )
+    return asked
+
+
+def _check_the_budget(definition: Definition) -> None:
+    config, cells, space = definition.config, definition.cells, definition.space
+    ranged = [key for key, each in space.items() if not each.listed]
+    if definition.search == "grid" and ranged:
+        raise InputError(
+            f"search is grid, and {ranged[0]} is a range. List its values, or use random."
+        )
+    if config.budget.trials and config.budget.trials < cells:
+        raise InputError(
+            f"budget.trials is {config.budget.trials}, and one configuration takes {cells}: a run "
+            "for each seed and task. Raise it."
+        )
+    whole = search.size(space) * cells
+    if cells > MOST_TRIALS:
+        raise InputError(f"seeds × tasks is {cells}, and the limit is {MOST_TRIALS}. Use fewer.")
+    timed = config.budget.time and config.scheduler != "pbt"
+    if whole > MOST_TRIALS and not (config.budget.trials or timed):
+        extent = "no end" if whole == math.inf else f"over {MOST_TRIALS} trials, the limit"
+        raise InputError(f"The space has {extent}. Add budget.trials, such as {20 * cells}.")
+    trials = min(config.budget.trials or whole, whole)
+    if definition.search == "grid" and trials < whole:
+        log.warning("budget.trials reaches only the first %d of the grid's %d.", trials, whole)
+    if config.scheduler and len(definition.tasks) > 1 and not definition.tasks[0].range:
+        raise InputError(
+            f"{config.scheduler} compares scores as they come, so it needs a fixed scale for each "
+            "task. Give each `range: [LOW, HIGH]`, such as a random and an expert policy's score."
+        )
+    if config.scheduler and (lengths := {"steps", "offline_steps", "eval_every"} & set(space)):
+        raise InputError(
+            f"{config.scheduler} compares trials at the same steps. Take {min(lengths)} out of "
+            "the space."
+        )
+    if config.scheduler == "pbt":
+        if trials < 2 * cells:
+            raise InputError(
+                f"PBT needs two configurations or more: {2 * cells} trials. Raise that."
+            )
+        tunable = [key for key, field in leaves(definition.model) if on_resume(field) == "tunable"]
+        if fixed := [k for k in space if not any(f"{k}.".startswith(f"{t}.") for t in tunable)]:
+            raise InputError(
+                f"PBT changes settings in mid-run, and {fixed[0]} is not tunable. Move it under "
+                f"`set`. The tunable ones are: {', '.join(tunable) or 'none'}."
+            )
+
+
+def _first_valid(definition: Definition) -> Settings:
+    """Values that are valid together. Others that are not become failed trials."""
+    tried: list[Settings] = []
+    errors = []
+    sampling = replace(definition, config=definition.config.model_copy(update={"search": "random"}))
+    while len(tried) < min(200, search.size(definition.space)):
+        tried.append(search.propose(sampling, tried, []))
+        try:
+            for task in range(len(definition.tasks)):
+                definition.run_config(tried[-1], task)
+        except InputError as error:
+            errors.append(error)
+        else:
+            return tried[-1]
+    _check_values(definition, tried[0])
+    raise errors[0]
+
+
+def _check_values(definition: Definition, anchor: Settings) -> list[Config]:
+    fields, configs = dict(leaves(definition.model)), []
+    for key, dimension in definition.space.items():
+        types = accepted_types(fields[key].annotation) if key in fields else {float}
+        if dimension.kind in ("uniform", "log_uniform") and int in types and float not in types:
+            raise InputError(f"space: {key} takes whole numbers. Use integer, choice or grid.")
+        for value in dimension.values:
+            try:
+                configs.append(definition.run_config(anchor | {key: value}, 0))
+            except InputError as error:
+                for line in str(error).splitlines():
+                    if f"{key}.".startswith(line.partition(" is ")[0] + "."):
+                        raise InputError(f"space: {line}") from None
+                log.warning("Some trials may fail, such as one with %s=%s: %s", key, value, error)
+    return configs
+
+
+def _milestones(definition: Definition, examples: list[Config]) -> list[int]:
+    config, end = definition.config, max(map(budget, examples))
+    if not config.scheduler:
+        return []
+    period, factor = max(each.eval_every for each in examples), config.asha.factor
+    key, first = "asha.grace", config.asha.grace
+    if config.scheduler == "pbt":
+        key, first = "pbt.every", config.pbt.every
+    if first and first < period:
+        raise InputError(f"{key} is {first}, before any evaluation. Set it or eval_every to match.")
+    parts = 5 if config.scheduler == "pbt" else factor**2
+    first = first or period * max(1, round(end / parts / period))
+    if first >= end:
+        raise InputError(
+            f"{config.scheduler} would first act at step {first}, and a run ends at {end}. Lower "
+            f"{key} and eval_every, or raise steps."
+        )
+    if config.scheduler == "asha":
+        return [step for rung in range(64) if (step := first * factor**rung) < end]
+    if end > first * MOST_GENERATIONS:
+        raise InputError(
+            f"pbt.every makes over {MOST_GENERATIONS} generations, the limit. Raise it."
+        )
+    return list(range(first, end, first))
+
+
+def _goal(config: SweepConfig, own: Metric, plan: Plan) -> Goal:
+    name, mode = config.metric.name or own.name, config.metric.mode
+    if name.startswith("test/"):
+        raise InputError(
+            f"metric is {name}, and a sweep that is steered by the test set spoils it. Use "
+            f"{own.name}, and read test figures with `rlplatform compare --metric {name}`."
+        )
+    if isinstance(own, Latest) and not config.metric.name:
+        raise InputError(
+            "These runs have no evaluation that could rank them. Give them validation data or "
+            "evaluation episodes, or name a figure in metric.name."
+        )
+    if name != own.name and name not in (known := _evaluated_names(plan) or [name]):
+        raise InputError(
+            f"metric is {brief(name)}, which an evaluation does not give.{suggest(name, known)} "
+            f"It gives {', '.join(known)}."
+        )
+    if name != own.name and not mode:
+        raise InputError(f"Say which way {name} is better: set metric.mode to max or min.")
+    if name == own.name and mode not in (None, own.mode):
+        log.warning("metric.mode is %s, and runs pick their best by %s %s.", mode, own.mode, name)
+    last = config.metric.last or default_last(type(plan.config).model_fields)
+    last = last or (1 if config.scheduler == "pbt" else None)  # It is the weights now that count.
+    return Goal(name=name, mode=mode or own.mode, last=last)
+
+
+def _evaluated_names(plan: Plan) -> list[str]:
+    """Found by evaluating the untrained experiment once, unless that would move a robot."""
+    from rlplatform.loop import as_numbers
+    from rlplatform.runtime.session import open_context
+    from rlplatform.seeding import seeded
+    from rlplatform.stopping import Stop
+
+    kind = catalog.experiment_class(plan.config.experiment)
+    if getattr(getattr(plan.config, "env", None), "exclusive", False):
+        return []
+    plan = replace(plan, config=plan.config.model_copy(update={"workers": 1}))
+    config = plan.config.model_copy(update={"runtime": "local"})
+    log.info("Evaluating the untrained model once, to check the metric's name.")
+    with (
+        prepare(plan, "train", None) as prepared,
+        open_context(config, kind.resources(config), None, Stop()) as context,
+        seeded(0),
+        closing(prepared.build(context)) as experiment,
+    ):
+        return list(as_numbers(experiment.evaluate(0), "evaluate"))

@@ -1,0 +1,267 @@
+"""From a sweep's file and overrides to what it asks for, with every key and value typed."""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from rlplatform import catalog
+from rlplatform.config import presets
+from rlplatform.config.base import Config, leaves
+from rlplatform.config.request import Source, gather
+from rlplatform.config.settings import Settings, merge, read_layer, validate
+from rlplatform.config.text import read_file, untyped
+from rlplatform.errors import InputError, brief, suggest
+from rlplatform.runs.checkpoint import checksum
+from rlplatform.sweeps.config import SweepConfig
+from rlplatform.sweeps.space import Dimension, Space, misspelt_kind, read_space
+
+MOST_TASKS = 1000
+_PARTS = ("base", "set", "space", "tasks")
+_OWN = (*SweepConfig.model_fields, *_PARTS)
+_NOT_VARIED = {
+    "seed": "`seeds: N` averages over seeds, which are never optimised",
+    "experiment": "Run a sweep for each, and give both to `rlplatform compare`",
+    "preset": "Run a sweep for each, and give both to `rlplatform compare`",
+    "name": "The sweep names its trials",
+    "storage": "Trials go into the sweep's folder",
+    "tracking": "A sweep has one tracker",
+}
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    settings: Settings  # by dotted key
+    range: list[float] | None = None  # the scores that count as 0 and as 1
+
+
+@dataclass(frozen=True)
+class Definition:
+    config: SweepConfig
+    preset: str | None
+    base: Settings  # which may lack what the space or the tasks supply
+    given: list[str]  # the keys of `base` that the user set
+    space: Space
+    tasks: list[Task]  # one with no name, if the sweep has none
+
+    @property
+    def model(self) -> type[Config]:
+        return catalog.config_class(self.base["experiment"])
+
+    @property
+    def search(self) -> str:
+        gridded = all(each.kind == "grid" for each in self.space.values())
+        return self.config.search or ("grid" if gridded else "random")
+
+    @property
+    def cells(self) -> int:
+        """Trials for one configuration."""
+        return self.config.seeds * len(self.tasks)
+
+    def settings(self, params: Settings, task: int) -> Settings:
+        varied = read_layer(self.model, self.tasks[task].settings | params, Path.cwd())
+        return merge(self.base, varied)
+
+    def run_config(self, params: Settings, task: int = 0) -> Config:
+        return validate(self.model, self.settings(params, task))
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> "Definition":
+        return cls(
+            SweepConfig.model_validate(record["config"]),
+            record["preset"],
+            record["base"],
+            record["given"],
+            {key: Dimension(**each) for key, each in record["space"].items()},
+            [Task(**each) for each in record["tasks"]],
+        )
+
+    def as_record(self) -> dict[str, Any]:
+        return vars(self) | {
+            "config": self.config.model_dump(mode="json"),
+            "space": {key: vars(each) for key, each in self.space.items()},
+            "tasks": list(map(vars, self.tasks)),
+        }
+
+
+def define(source: Source, overrides: Mapping[str, Any]) -> Definition:
+    tree, file = _open(source)
+    here, beside = Path.cwd(), file.absolute().parent if file else Path.cwd()
+    ours = {key: x for key, x in overrides.items() if key.partition(".")[0] in _OWN}
+    theirs = {key: x for key, x in overrides.items() if key not in ours}
+    try:
+        parts, layer = _read(tree, beside)
+    except InputError as error:
+        raise InputError(f"{file}: {error}" if file else str(error)) from None
+    more, later = _read(ours, here)
+    config = validate(SweepConfig, merge(layer, later))
+
+    if not (base := untyped(more.get("base", parts.get("base")))):
+        raise InputError(f"{file or 'The sweep'} has no base. Add `base: PRESET`, or a YAML file.")
+    layers = [(_mapping(parts.get("set"), "set"), beside)]
+    layers += [(_mapping(more.get("set"), "set"), here), (theirs, here)]
+    if isinstance(base, Mapping):  # shaped like a config's file
+        base, layers = {}, [((parts | more)["base"], beside), *layers]
+    elif base not in presets.names():
+        named, base = base, (here if "base" in more else beside) / Path(str(base)).expanduser()
+        if not os.path.exists(base):  # noqa: PTH110 (never raises)
+            hint = suggest(str(named), presets.names())
+            raise InputError(f"base: there is no file {base}, and no such preset.{hint}")
+    model, preset, settings, given = gather(base, layers)
+
+    space = _typed_space(model, read_space(parts.get("space")), beside)
+    space |= _typed_space(model, read_space(more.get("space")), here)
+    where = (more, here) if "tasks" in more else (parts, beside)
+    tasks = _tasks(model, where[0].get("tasks"), where[1])
+    _refuse_overlaps(space, tasks, _dotted(model, theirs, here, "override"))
+
+    if config.name is None:
+        asked = json.dumps([settings["experiment"], preset, sorted(space), list(map(vars, tasks))])
+        name = file.stem.lstrip(".") if file else f"sweep-{checksum(asked.encode())[:8]}"
+        config = validate(SweepConfig, merge(layer, later) | {"name": name})
+    config = config.model_copy(update={"storage": config.storage or settings["storage"]})
+    settings = {key: x for key, x in settings.items() if key not in ("name", "storage")}
+    return Definition(config, preset, settings, given, space, tasks)
+
+
+def _open(source: Source) -> tuple[dict[str, Any], Path | None]:
+    if isinstance(source, Mapping):
+        return dict(source), None
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"The sweep is {brief(source)}. Give a YAML file, or a dict like one.")
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (never raises)
+    if os.path.isdir(path):  # noqa: PTH112 (never raises)
+        raise InputError(f"{path} is a folder. Give the sweep's YAML file, to continue it too.")
+    if source in presets.names() and not path.exists():
+        raise InputError(f"{source} is a preset. Give a sweep's file, which has `base: {source}`.")
+    return read_file(path), path
+
+
+def _read(tree: Mapping[str, Any], beside: Path) -> tuple[dict[str, Any], Settings]:
+    """The four parts that speak of runs, as they were written, and the sweep's own settings."""
+    parts: dict[str, Any] = {}
+    own = {}
+    for key, value in tree.items():
+        first, _, rest = str(key).partition(".")
+        if first not in _OWN:
+            hint = " Did you mean base?" if key in ("preset", "config") else suggest(first, _OWN)
+            raise InputError(
+                f"A sweep has no setting {brief(key)}.{hint} The runs' own settings go under "
+                "`set`, or under `space` to be varied."
+            )
+        if first in ("set", "space") and rest:
+            parts[first] = {**_mapping(parts.get(first), first), rest: value}
+        elif first in ("set", "space"):
+            parts[first] = {**_mapping(parts.get(first), first), **_mapping(value, first)}
+        elif key in _PARTS:
+            parts[key] = value
+        else:
+            own["metric.name" if key == "metric" and isinstance(value, str) else key] = value
+    return parts, read_layer(SweepConfig, own, beside, "The reference lists a sweep's settings.")
+
+
+def _mapping(value: Any, key: str) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping) and untyped(value) is not None:
+        raise InputError(f"{key} is {brief(untyped(value))}. Give `KEY: VALUE` lines under it.")
+    return value if isinstance(value, Mapping) else {}
+
+
+def _typed(model: type[Config], key: str, value: Any, beside: Path) -> Any:
+    if remedy := _NOT_VARIED.get(key.partition(".")[0]):
+        raise InputError(f"{key} cannot vary within a sweep. {remedy}.")
+    layer = read_layer(model, {key: value}, beside)
+    if len(layer) != 1 or not f"{key}.".startswith(f"{next(iter(layer))}."):
+        raise InputError(f"{key} is a group of settings. Vary them one by one, as {key}.NAME.")
+    ((owner, typed),) = layer.items()
+    for part in key.removeprefix(owner).split(".")[1:]:
+        typed = typed[part]
+    return typed
+
+
+def _typed_space(model: type[Config], space: Space, beside: Path) -> Space:
+    known, typed = dict(leaves(model)), {}
+    for key, dimension in space.items():
+        try:
+            values = [_typed(model, key, value, beside) for value in dimension.values]
+        except InputError as error:
+            if (parent := key.rpartition(".")[0]) in known:
+                raise InputError(
+                    f"space: {parent} is not understood.{misspelt_kind(key)}"
+                ) from None
+            raise InputError(f"space: {error}") from None
+        if len({_as_text(key, value) for value in values}) < len(values):
+            raise InputError(f"space: {key} has a value twice, in {brief(values)}. Keep one.")
+        typed[key] = replace(dimension, values=values)
+    return typed
+
+
+def _as_text(key: str, value: Any) -> str:
+    try:
+        return json.dumps(value, sort_keys=True, allow_nan=False)
+    except (TypeError, ValueError):
+        raise InputError(f"{key} is {brief(value)}. Give text, finite numbers or lists.") from None
+
+
+def _dotted(model: type[Config], tree: Mapping[str, Any], beside: Path, where: str) -> Settings:
+    def leaves_of(key: str, value: Any) -> Settings:
+        if not (isinstance(value, dict) and value):
+            return {key: value}
+        return {k: x for name in value for k, x in leaves_of(f"{key}.{name}", value[name]).items()}
+
+    try:
+        layer = read_layer(model, {k: x for k, x in tree.items() if k != "preset"}, beside)
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
+    return {k: x for key, value in layer.items() for k, x in leaves_of(key, value).items()}
+
+
+def _tasks(model: type[Config], entries: Any, beside: Path) -> list[Task]:
+    if not untyped(entries):
+        return [Task("", {})]
+    if not isinstance(entries, list | tuple) or not all(isinstance(e, Mapping) for e in entries):
+        raise InputError("tasks has to be a list of settings, with lines such as `- env.id: NAME`.")
+    if len(entries) > MOST_TASKS:
+        raise InputError(f"tasks has over {MOST_TASKS} entries, the limit. Split the sweep.")
+    tasks: list[Task] = []
+    for entry in map(dict, entries):
+        name, ends = entry.pop("name", None), untyped(entry.pop("range", None))
+        for key in entry:
+            if remedy := _NOT_VARIED.get(str(key).partition(".")[0]):
+                raise InputError(f"tasks: {key} cannot vary within a sweep. {remedy}.")
+        settings = _dotted(model, entry, beside, "tasks")
+        words = (_as_text(key, x).strip('"') for key, x in settings.items())
+        name = str(name or " ".join(Path(x).name if x[:1] == "/" else x for x in words) or "base")
+        numbers = isinstance(ends, list) and all(type(end) in (int, float) for end in ends)
+        if ends is not None and not (
+            numbers and len(ends) == 2 and 0 < ends[1] - ends[0] < math.inf
+        ):
+            raise InputError(f"tasks: {name} has the range {brief(ends)}. Give [LOW, HIGH].")
+        if any(name == task.name or settings == task.settings for task in tasks):
+            raise InputError(f"tasks: {name} is there twice. Give each its own name and settings.")
+        tasks.append(Task(name, settings, ends))
+    if len({task.range is None for task in tasks}) > 1:
+        raise InputError(
+            "tasks: some have a range and some have none. Give one to all, or to none."
+        )
+    return tasks
+
+
+def _refuse_overlaps(space: Space, tasks: list[Task], overrides: Settings) -> None:
+    def overlap(keys: Any, others: Any) -> str | None:
+        pairs = ((f"{a}.", f"{b}.") for a in keys for b in others)
+        return next((a[:-1] for a, b in pairs if a.startswith(b) or b.startswith(a)), None)
+
+    by_task = {key for task in tasks for key in task.settings}
+    if key := overlap(space, by_task):
+        raise InputError(
+            f"{key} is in both space and tasks. Either optimise it, or average over it."
+        )
+    if key := overlap(overrides, [*space, *by_task]):
+        raise InputError(
+            f"The sweep varies {key}, so the override would do nothing. Change the file, or "
+            f"narrow its space with space.{key}=[VALUE]."
+        )

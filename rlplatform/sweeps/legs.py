@@ -1,0 +1,114 @@
+"""One leg of a trial, in the process that Tune gives it. To the run, it is an ordinary start."""
+
+import gc
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from rlplatform import catalog
+from rlplatform.config.request import Request
+from rlplatform.config.settings import Settings, validate
+from rlplatform.console import logging_to_console
+from rlplatform.errors import InputError
+from rlplatform.launch import plan_run
+from rlplatform.runs import sweep
+from rlplatform.runs.metrics import read_rows
+from rlplatform.runs.score import score
+from rlplatform.runs.store import Store
+from rlplatform.stopping import Stop
+from rlplatform.sweeps.config import Goal
+from rlplatform.sweeps.ledger import Outcome
+from rlplatform.training import execute
+
+
+@dataclass(frozen=True)
+class Leg:
+    settings: Settings
+    preset: str | None
+    goal: Goal
+    pause: int | None  # It ends with the first evaluation at this step or after it.
+    since: int
+    seconds: float | None  # that are left of the budget
+    attempt: str  # of the sweep
+    defined: dict[str, Any]  # what a notebook has defined, which no import would find
+
+
+class _Told(Stop):
+    """Signals reach only the sweep's own process, which passes them on through its folder."""
+
+    def __init__(self, folder: Store, leg: Leg) -> None:
+        super().__init__()
+        self._folder, self._attempt = folder, leg.attempt
+        self._deadline = time.monotonic() + (float("inf") if leg.seconds is None else leg.seconds)
+        self._looked, self._told = 0.0, False
+
+    @property
+    def requested(self) -> bool:
+        if not self._told and (now := time.monotonic()) > self._looked + 0.5:
+            self._looked = now
+            self._told = now > self._deadline or sweep.is_stopping(self._folder, self._attempt)
+        return self._told
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        yield
+
+
+def defined_here(settings: list[Settings]) -> dict[str, Any]:
+    """The classes of `__main__`, and the environments, that settings name."""
+    found: dict[str, Any] = {}
+    registry = getattr(sys.modules.get("gymnasium"), "registry", {})
+    words: list[Any] = list(settings)
+    while words:
+        if isinstance(word := words.pop(), dict | list):
+            words += word.values() if isinstance(word, dict) else word
+        elif isinstance(word, str) and word in registry:
+            found[word] = registry[word]
+            words.append(registry[word].entry_point)
+        elif isinstance(word, str) and word.startswith("__main__:"):
+            found[word] = getattr(sys.modules["__main__"], word.partition(":")[2], None)
+    return found
+
+
+def run_leg(leg: Leg) -> Outcome:
+    try:
+        return _run(leg)
+    except (Exception, SystemExit) as error:
+        lost = type(error).__module__ == "ray.exceptions" and not hasattr(error, "cause")
+        cause = getattr(error, "cause", None) or error  # Ray wraps what an actor raises.
+        kind = "" if isinstance(cause, InputError) else f"{type(cause).__name__}: "
+        return Outcome("died" if lost else "failed", error=f"{kind}{cause}"[:1000])
+    finally:
+        gc.collect()  # The process goes on to another trial.
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
+
+
+def _run(leg: Leg) -> Outcome:
+    for name, value in leg.defined.items():
+        if name.startswith("__main__:"):
+            setattr(sys.modules["__main__"], name.partition(":")[2], value)
+        else:
+            import gymnasium
+
+            gymnasium.registry.setdefault(name, value)
+    config = validate(catalog.config_class(leg.settings["experiment"]), leg.settings)
+    if catalog.experiment_class(config.experiment).resources(config).ranks == 1:
+        config = config.model_copy(update={"runtime": "local"})  # This process is that rank.
+    plan = plan_run(Request(config, leg.preset, sorted({*leg.settings, "runtime"})))
+    stop = _Told(Store.open(config.storage), leg)
+    with logging_to_console(screen=False) as log_file:
+        result = execute(plan, stop, log_file, pause=leg.pause, tracked=False)
+    if result.status != "finished" and stop._told:
+        return Outcome("interrupted", result.step)
+    name, mode = str(leg.goal.name), str(leg.goal.mode)
+    rows = [row for row in read_rows(plan.run) if row["step"] > leg.since and name in row]
+    if (value := score(rows, name, mode, leg.goal.last)) is None:
+        cause = f"It has diverged: {name} is not finite." if rows else f"It never gave {name}."
+        return Outcome("failed", result.step, error=cause)
+    return Outcome("finished" if result.status == "finished" else "paused", result.step, value)

@@ -1,0 +1,129 @@
+import base64
+import csv
+import hashlib
+import json
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+import rlplatform
+from rlplatform.analysis import statistics
+from tests.sweeps.samples import BASE, height, luck
+
+NAMES = ("<script>alert(1)", "=1+1")
+RUNS = st.lists(st.integers(-5, 5), min_size=1, max_size=12).map(np.array)
+
+
+@given(RUNS, RUNS)
+def test_the_statistics_are_scipys_which_rliable_calls(x, y):
+    assert statistics.pooled_iqm([x, y]) == pytest.approx(stats.trim_mean([*x, *y], 0.25))
+    wins = stats.mannwhitneyu(x, y, method="asymptotic").statistic / (len(x) * len(y))
+    assert statistics.improvement([x, y], [y, y]) == pytest.approx((wins + 0.5) / 2)
+
+
+def test_the_bootstrap_draws_within_each_task_and_agrees_with_scipys():
+    assert statistics.iqm([1, 2, 3, 4, 5, 6, 7, 100]) == 4.5
+    assert statistics.interval(statistics.pooled_iqm, [np.zeros(4), np.ones(4)]) == (0.5, 0.5)
+    x = np.random.default_rng(0).normal(size=20)
+    theirs = stats.bootstrap(
+        [x], lambda x, axis: stats.trim_mean(x, 0.25, axis), method="percentile", rng=0
+    )
+    ours = statistics.interval(statistics.pooled_iqm, [x])
+    assert ours == pytest.approx(tuple(theirs.confidence_interval), abs=0.03)
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """Two methods on two tasks, with five seeds."""
+    folder = tmp_path_factory.mktemp("compared")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        patch.setattr("rlplatform.training.learning_curve", lambda *_: b"")
+        for x, scale, seed in np.ndindex(2, 2, 5):
+            name = NAMES[x] if seed == scale == 0 else f"{x}-{scale}-{seed}"
+            settings = {"x": 0.3 + x, "scale": 100**scale, "fault": NAMES[1 - x], "noise": 0.1}
+            rlplatform.run(BASE, name=name, seed=seed, steps=2, log_every=1 + seed, **settings)
+        rlplatform.run(BASE, name="twin", steps=2, **settings | {"seed": 4})
+        with pytest.raises(ZeroDivisionError):
+            rlplatform.run(BASE, name="broken", fault="raise")
+    return folder / "runs"
+
+
+def test_runs_are_grouped_by_what_differs_and_scored_over_tasks(call, runs):
+    answer = json.loads(call("compare", runs, "--task", "scale", "--json")[1])
+    better, worse = answer["methods"]
+    assert better["settings"] == {"x": 0.3, "fault": "=1+1"} and answer["tasks"] == ["1.0", "100.0"]
+    true = np.array([[height(x) + 0.1 * luck(x, seed) for seed in range(5)] for x in (0.3, 1.3)])
+    scaled = (true - true.min()) / np.ptp(true)
+    assert better["overall"]["iqm"] == pytest.approx(
+        stats.trim_mean([*scaled[0], *scaled[0]], 0.25)
+    )
+    assert worse["tasks"]["100.0"]["iqm"] == pytest.approx(100 * np.sort(true[1])[1:4].mean())
+    assert better["overall"]["low"] < better["overall"]["iqm"] < better["overall"]["high"]
+    (duel,) = answer["improvements"]
+    assert (duel["method"], duel["probability"], duel["verdict"]) == (better["method"], 1, "better")
+    assert "1 run(s) that are failed" in answer["notes"][0] and "1 older run" in answer["notes"][1]
+    flipped = json.loads(
+        call("compare", runs, "--task=scale", "--mode=min", "--last=1", "--json")[1]
+    )
+    assert flipped["improvements"][0]["method"] == worse["method"]
+
+
+def test_it_says_when_there_are_too_few_seeds(call, runs):
+    status, out, _ = call("compare", *runs.glob("?-0-[12]"))
+    assert status == 0 and out.count("too few seeds to tell") == 2 and "[" not in out
+
+
+def test_names_stay_text_in_the_page_and_the_csv(call, runs):
+    call("compare", runs, "--task", "scale", "--out", "report")
+    page = Path("report/report.html").read_text()
+    assert page.count("<script>") == 1 and "&lt;script&gt;alert(1)" in page
+    assert not re.search(r"https?:|src=\"(?!data:)", page) and page.count("<img") == 3
+    with Path("report/runs.csv").open(encoding="utf-8-sig") as file:
+        table = list(csv.DictReader(file))
+    assert {"'=1+1", NAMES[0]} < {row["run"] for row in table} and len(table) == 20
+    assert not any(cell.startswith("=") for row in table for cell in row.values())
+    assert min(float(row["score"]) for row in table) < 0  # A negative number is still a number.
+    assert Path("report/curves.pdf").read_bytes().startswith(b"%PDF")
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_the_page_opens_in_chromium_with_no_error_and_its_tables_sort(call, runs, tmp_path):
+    call("compare", runs, "--task", "scale")
+    # The copy clicks a heading. The page's policy would forbid that script, so it is let in.
+    click = "document.querySelectorAll('th')[2].click()"
+    digest = base64.b64encode(hashlib.sha256(click.encode()).digest())
+    page = Path("comparison/report.html").read_text()
+    page = page.replace("script-src", f"script-src 'sha256-{digest.decode()}'")
+    Path("clicked.html").write_text(page.replace("</body>", f"<script>{click}</script></body>"))
+    browser = ["chromium", "--headless", "--no-sandbox", "--disable-gpu", "--enable-logging=stderr"]
+    browser += ["--host-resolver-rules=MAP * ~NOTFOUND", "--disable-background-networking"]
+    browser += ["--no-proxy-server", f"--user-data-dir={tmp_path}/profile", "--dump-dom"]
+    shown = subprocess.run([*browser, "clicked.html"], capture_output=True, text=True, timeout=120)
+    assert "CONSOLE" not in shown.stderr and 'aria-sort="ascending"' in shown.stdout
+    assert shown.stdout.index("x=1.3") < shown.stdout.index("x=0.3")
+    assert page.index("x=0.3") < page.index("x=1.3")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--metric", "eval/heigth"], "Did you mean eval/height"),
+        (["--metric", "eval/weight"], "--mode max or --mode min"),
+        (["--task", "scael"], "Did you mean scale"),
+        (["--last", "0"], "Give 1 or more"),
+        (["--out", "."], "a runs.csv that compare did not write"),
+        (["nowhere"], "There is no run in"),
+    ],
+)
+def test_a_mistake_is_refused_and_nothing_is_overwritten(call, runs, words, message):
+    Path("runs.csv").write_text("mine")
+    status, _, error = call("compare", runs, *words)
+    assert status == 2 and message in error and Path("runs.csv").read_text() == "mine"

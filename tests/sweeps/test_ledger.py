@@ -1,0 +1,148 @@
+"""A sweep's decisions, with each leg replaced by a formula."""
+
+import json
+from statistics import fmean
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from benchmarks import luck
+from rlplatform.runs.score import score
+from rlplatform.sweeps.definition import define
+from rlplatform.sweeps.ledger import Ledger, Outcome
+from tests.sweeps.samples import height, hill
+
+RANGE = {"x": {"uniform": [-1, 1]}}
+
+
+def ledger_of(milestones=(), record=None, **settings):
+    return Ledger(define(hill(**{"metric.mode": "max"} | settings), {}), list(milestones), record)
+
+
+def leg(ledger, trial, value=lambda x, trial: height(x)):
+    pause, found = ledger.pause_of(trial), value(x_of(ledger, trial.configuration), trial)
+    end = "failed" if found is None else "paused" if pause else "finished"
+    ledger.record(trial, Outcome(end, pause or 9, found))
+
+
+def play(ledger, *value):
+    while trial := ledger.next():
+        leg(ledger, trial, *value)
+    return ledger
+
+
+def x_of(ledger, number):
+    return ledger.configurations[number].params["x"]
+
+
+def test_in_rl_the_last_evaluations_count_and_not_the_luckiest():
+    rows = [{"step": step, "r": value} for step, value in enumerate([50, 1, 99, 2, 3, 4])]
+    assert [score(rows, "r", "max", last) for last in (3, 9, None)] == [3, 21.8, 99]
+    assert (score(rows, "r", "min", None), score(rows[:1], "r", "max", 3)) == (1, 50)
+    assert score([*rows, {"step": 9, "r": None}], "r", "max", None) is None
+
+
+def test_a_configuration_is_scored_over_its_seeds_so_one_lucky_run_does_not_win():
+    def value(x, trial):
+        return height(x) + 0.2 * (x == 0 and trial.seed == 0) + 9 * (x == 1 and trial.seed == 3)
+
+    ledger = play(ledger_of(seeds=3), value)
+    assert x_of(ledger, ledger.winner()) == 0.3 and len(ledger.trials) == 9
+    assert ledger.scores("search")[0] == pytest.approx(0.91 + 0.2 / 3)
+    assert play(ledger_of(seeds=4), value).winner() == 2
+    assert play(ledger_of(seeds=4, aggregate="iqm"), value).winner() == 1
+    assert play(ledger_of(**{"metric.mode": "min"})).winner() == 2
+
+
+@pytest.mark.parametrize("ranges", [({}, {}), ({"range": [0, 1]}, {"range": [0, 1000]})])
+def test_tasks_are_normalised_so_that_the_largest_does_not_decide(ranges):
+    table = {0.0: (0, 1000), 0.3: (0.9, 800), 1.0: (1, 0)}
+    tasks = [{"scale": scale} | ends for scale, ends in zip((1, 2), ranges, strict=True)]
+    ledger = play(ledger_of(tasks=tasks), lambda x, trial: table[x][trial.task])
+    assert ledger.scores("search") == pytest.approx({0: 0.5, 1: 0.85, 2: 0.5})
+
+
+def test_a_failure_loses_its_configuration_and_the_sweep_goes_on():
+    ledger = play(ledger_of(seeds=2), lambda x, t: None if (x, t.seed) == (0.3, 1) else height(x))
+    assert [ledger.status(n) for n in range(3)] == ["finished", "failed", "finished"]
+    assert ledger.winner() == 0
+
+
+def test_confirmation_picks_on_fresh_seeds_and_reports_on_others_that_pick_nothing():
+    def value(x, trial):
+        return height(x) + 0.2 * (x == 0 and trial.stage == "search") - 5 * (trial.stage == "final")
+
+    ledger = play(ledger_of(confirm={"top": 2, "seeds": 3}), value)
+    assert (ledger.ranked()[0], ledger.winner(), ledger.scores("final")) == (0, 1, {1: -4})
+    seeds = [trial.seed for trial in ledger.trials if trial.configuration == 1]
+    assert seeds == [0, 1000, 1001, 1002, 2000, 2001, 2002] and len(ledger.trials) == 12
+
+
+def test_at_equal_budget_seeds_and_confirmation_pick_better_and_report_without_bias():
+    plain, *_, careful = (luck.measure(plan, 150) for plan in list(luck.PLANS.values())[::3])
+    assert careful["regret"][0] < 0.7 * plain["regret"][0]
+    assert plain["bias"][0] > 0.4 and abs(careful["bias"][0]) < 3 * careful["bias"][1] < 0.05
+
+
+def test_optuna_sees_the_aggregate_closes_in_and_keeps_away_from_failures():
+    def value(x, trial):
+        return None if x < -0.5 else height(x) + 5 * x * (1 if trial.seed else -1)
+
+    ledger = play(ledger_of(space=RANGE, search="optuna", seeds=2, budget={"trials": 80}), value)
+    tried = [x_of(ledger, number) for number in range(40)]
+    assert fmean(abs(x - 0.3) for x in tried[20:]) < 0.25 < fmean(abs(x - 0.3) for x in tried[:8])
+    assert x_of(ledger, ledger.winner()) == pytest.approx(0.3, abs=0.05)
+
+
+def test_asha_judges_a_configuration_on_all_its_seeds_and_stops_them_together():
+    space = {"x": [0.0, 1.0, 0.3, 0.25]}
+    ledger = ledger_of([1, 3], space=space, seeds=2, scheduler="asha", asha={"factor": 2})
+    play(ledger, lambda x, t: height(x) + 9 * x * (1 if t.seed else -1) - (x == 0.25) * t.passed)
+    ends = [(trial.status, trial.step) for trial in ledger.trials]
+    assert (
+        ends[::2]
+        == ends[1::2]
+        == [("finished", 9), ("stopped", 1), ("finished", 9), ("stopped", 3)]
+    )
+
+
+def test_pbt_replaces_the_worst_seed_by_seed_and_only_when_all_have_arrived():
+    ledger = ledger_of([3, 6], space=RANGE, seeds=2, scheduler="pbt", budget={"trials": 8})
+    trials = [ledger.next() for _ in range(8)]
+    before = [x_of(ledger, number) for number in range(4)]
+    for trial in trials:
+        assert ledger.next() is None
+        leg(ledger, trial)
+    assert ledger.next() is trials[0]
+    worst, *_, best = sorted(range(4), key=lambda number: height(before[number]))
+    copies = {trial.name: trial.donor for trial in trials if trial.donor}
+    assert copies == {f"c00{worst}-seed{seed}": f"c00{best}-seed{seed}" for seed in (0, 1)}
+    assert [x_of(ledger, n) in before for n in range(4)] == [n != worst for n in range(4)]
+
+
+SWEEPS = [{}, {"search": "optuna", "scheduler": "asha"}, {"scheduler": "pbt"}]
+SWEEPS += [{"confirm": {"top": 2, "seeds": 1}}]
+
+
+@settings(max_examples=40)
+@given(st.sampled_from(SWEEPS), st.randoms(use_true_random=False), st.integers(1, 4))
+def test_restored_at_any_moment_it_ends_whole_and_no_leg_is_lost_or_repeated(sweep, random, slots):
+    sweep = sweep | {"space": RANGE, "seeds": 2, "budget": {"trials": 10}}
+    milestones = [1, 3] if "scheduler" in sweep else []
+    ledger, running, done = ledger_of(milestones, **sweep), [], []
+    while True:
+        while len(running) < slots and (trial := ledger.next()):
+            running.append(trial)
+        if not running:
+            break
+        leg(ledger, trial := running.pop(random.randrange(len(running))))
+        done.append((trial.name, trial.passed))
+        if random.random() < 0.3:
+            record = json.loads(json.dumps(ledger.as_record()).replace('"running"', '"pending"'))
+            ledger, running = ledger_of(milestones, record, **sweep), []
+    assert len(done) == len(set(done)) == sum(trial.passed for trial in ledger.trials)
+    assert {trial.status for trial in ledger.trials} <= {"finished", "stopped"}
+    assert len(ledger.configurations) == 5 and ledger.winner() is not None
+    if "search" not in sweep:  # Optuna and ASHA depend on the order in which legs end.
+        assert ledger.as_record() == play(ledger_of(milestones, **sweep)).as_record()
