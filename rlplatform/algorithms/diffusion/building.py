@@ -27,7 +27,8 @@ def build_networks(config: DiffusionConfig, sizes: Sizes) -> Networks:
 def _denoiser(config: DiffusionConfig, sizes: Sizes) -> Denoiser:
     model = config.model
     if model.denoiser == "mlp":
-        return ResidualMLP(sizes, model.width, model.blocks, cosine_schedule(config.noise.levels))
+        alpha_bar = cosine_schedule(config.noise.levels)
+        return ResidualMLP(sizes, model.width, model.blocks, alpha_bar, config.oracle == "ends")
     if model.denoiser in DENOISERS:
         resampling, rate = (2, 0.0) if model.denoiser == "pdpp" else (1, 0.5)
         options: dict[str, Any] = {"resampling": resampling, "rate": rate}

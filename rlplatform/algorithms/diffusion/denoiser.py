@@ -57,7 +57,10 @@ class ResidualMLP(Denoiser):
 
     evidence: Tensor
 
-    def __init__(self, sizes: Sizes, width: int, blocks: int, alpha_bar: Sequence[float]) -> None:
+    def __init__(
+        self, sizes: Sizes, width: int, blocks: int, alpha_bar: Sequence[float], one_hot: bool
+    ) -> None:
+        """`one_hot` says whether the observations are, as an oracle's are."""
         super().__init__()
         row = width // 2
         self.task = nn.Linear(sizes.tasks, width)
@@ -76,7 +79,10 @@ class ResidualMLP(Denoiser):
         self.guess = nn.Sequential(nn.SiLU(), nn.Linear(width, sizes.horizon * row))
         self.write = nn.Linear(row, sizes.actions)
         nn.init.zeros_(self.level.weight)
-        nn.init.normal_(self.read.weight)  # It is an embedding: a belief is nearly one-hot.
+        # A layer that is given one-hot rows is an embedding, and a linear layer starts too small.
+        nn.init.normal_(self.read.weight)
+        for layer in (self.task, self.start, self.goal) if one_hot else (self.task,):
+            nn.init.normal_(layer.weight, std=0.3)
         evidence = torch.tensor([a**0.5 / (1 - a) for a in alpha_bar])
         self.register_buffer("evidence", evidence, persistent=False)
 
