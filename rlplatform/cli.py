@@ -28,7 +28,8 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         with _stdout_to_stderr():
             data, text, status = arguments.command(arguments)
         if output := json.dumps(data) if arguments.json else text:
-            print(output, flush=True)
+            encoding = sys.stdout.encoding or "utf-8"  # It may be ASCII, and names may not.
+            print(output.encode(encoding, "backslashreplace").decode(encoding), flush=True)
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         status = 2

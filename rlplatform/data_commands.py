@@ -22,8 +22,14 @@ class _Inspected(Section):
 
 
 def inspect(arguments: argparse.Namespace, overrides: Mapping[str, Any]) -> Answer:
+    from rlplatform.algorithms.diffusion.data.reading import holds_procedures
     from rlplatform.data import inspection
 
+    if holds_procedures(Path(arguments.path).expanduser()):
+        raise InputError(
+            f"{arguments.path} holds procedures, and not episodes. Check them with `rlplatform run "
+            f"diffusion dataset.path={arguments.path} --dry-run`."
+        )
     layer = read_layer(_Inspected, {**overrides, "dataset.path": arguments.path}, Path.cwd())
     if unused := [key for key in layer if key.removeprefix("dataset.") not in _SHOWN]:
         known = ", ".join(f"dataset.{key}" for key in _SHOWN[1:])

@@ -15,7 +15,7 @@ class InputError(ValueError):
 
 def fold(name: str) -> str:
     """What two typings of one name have in common."""
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split()).removesuffix(".")
 
 
 def suggest(word: str, options: Iterable[str]) -> str:

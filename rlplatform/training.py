@@ -5,7 +5,6 @@ import secrets
 import shlex
 from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -16,7 +15,7 @@ from rlplatform.config.base import Config, budget
 from rlplatform.config.text import dump
 from rlplatform.console import FILE_ONLY, LogFile, number
 from rlplatform.errors import InputError, printable
-from rlplatform.experiment import Prepared
+from rlplatform.experiment import Latest, Prepared
 from rlplatform.launch import Plan, prepare
 from rlplatform.loop import Loop, as_numbers, is_complete
 from rlplatform.reporter import Reporter
@@ -125,7 +124,8 @@ def _describe(plan: Plan, prepared: Prepared, start: StoredCheckpoint | None) ->
         "mlflow_id": previous.get("mlflow_id") if previous else None,
         "config": config.model_dump(mode="json"),
         "origin": plan.origin,
-        "metric": asdict(prepared.metric),
+        "metric": {"name": prepared.metric.name, "mode": prepared.metric.mode},
+        "ranked": not isinstance(prepared.metric, Latest),
         "budget": budget(config),
         "data_fingerprint": prepared.data_fingerprint,
         "caveats": dict(prepared.caveats),
@@ -229,7 +229,8 @@ def _report(run: Store, resumed_from: int | None) -> Result:
     metric, metrics = summary["metric"]["name"], summary["metrics"]
     lines = [f"{summary['status'].capitalize()} at step {summary['step']}."]
     if metric in metrics:
-        lines[0] += f" Best {metric}: {number(metrics[metric])}, at step {summary['best_step']}."
+        which = "Best" if folder.read_attempts(run)[-1].get("ranked", True) else "Last"
+        lines[0] += f" {which} {metric}: {number(metrics[metric])}, at step {summary['best_step']}."
     lines += [printable(f"{k}: {number(metrics[k])}") for k in metrics if k.startswith("test/")]
     lines += summary["caveats"].values()
     lines.append(f"Run folder:     {run.root}")

@@ -27,7 +27,7 @@ def read_sheet(path: Path, key: str, columns: Mapping[str, str]) -> list[tuple[i
         columns: Each one's usual name, and a pattern for its heading: lower case, with words
             parted by one space. A file of just those columns may have no header.
     """
-    text = _text_of(path, key)
+    text, fewest = _text_of(path, key), list(columns)
     for delimiter in ",;\t|":
         try:
             reader = csv.reader(
@@ -46,15 +46,19 @@ def read_sheet(path: Path, key: str, columns: Mapping[str, str]) -> list[tuple[i
                 f"{key}: {path} opens a quote and never closes it, at {brief(spills[0])}. Close it."
             )
         for position, (_, row) in enumerate(rows[:_SEARCHED]):
-            if places := _places(row, columns, f"{key}: {path}"):
+            found = _matches(row, columns)
+            fewest = min(fewest, [name for name in columns if not found[name]], key=len)
+            if all(found.values()):
+                places = _places(row, found, f"{key}: {path}")
                 body = [(line, cells) for line, cells in rows[position + 1 :] if cells != row]
                 return _cells(body, places, len(row), f"{key}: {path}")
         if rows and rows[0][1][0].isdecimal() and {len(row) for _, row in rows} == {len(columns)}:
             return rows
     names = list(columns)
+    nearly = f" It lacks {' and '.join(fewest)}." * (len(fewest) < len(names))
     raise NoHeader(
-        f"{key}: {path} has no header with the columns {', '.join(names[:-1])} and {names[-1]}. "
-        f"Make its first line `{','.join(names)}`."
+        f"{key}: {path} has no header with the columns {', '.join(names[:-1])} and {names[-1]}."
+        f"{nearly} Make its first line `{','.join(names)}`."
     )
 
 
@@ -106,22 +110,22 @@ def _text_of(path: Path, key: str) -> str:
     return re.sub(r'\A"?sep=."?\s*?\n', "\n", decode(data).replace("\0", "").rstrip("\x1a"))
 
 
-def _places(row: list[str], columns: Mapping[str, str], where: str) -> list[int] | None:
-    headings = [
-        " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", cell).lower()))
-        for cell in row
-    ]
-    found = [
-        [place for place, heading in enumerate(headings) if re.fullmatch(pattern, heading)]
-        for pattern in columns.values()
-    ]
-    if not all(found):
-        return None
-    for name, places in zip(columns, found, strict=True):
+def _matches(row: list[str], columns: Mapping[str, str]) -> dict[str, list[int]]:
+    spaced = (re.sub(r"(?<=[a-z])(?=[A-Z])", " ", cell) for cell in row)
+    spaced = (re.sub(r"(?<=\w)\s*#", " number ", cell) for cell in spaced)
+    headings = [" ".join(re.findall(r"[^\W_]+", cell.lower())) for cell in spaced]
+    return {
+        name: [place for place, heading in enumerate(headings) if re.fullmatch(pattern, heading)]
+        for name, pattern in columns.items()
+    }
+
+
+def _places(row: list[str], found: dict[str, list[int]], where: str) -> list[int]:
+    for name, places in found.items():
         if len(places) > 1:
             both = " and ".join(repr(row[place]) for place in places[:2])
             raise InputError(f"{where} has {both}, and either could be {name}. Rename one.")
-    return [places[0] for places in found]
+    return [places[0] for places in found.values()]
 
 
 def _cells(

@@ -59,7 +59,7 @@ class Tracker:
             self._listener.join()
         if self._process.returncode:
             log.warning(
-                "MLflow's copy is incomplete. The folder has everything: "
+                "MLflow's copy of this run is incomplete. The folder has everything: "
                 "repeat the command once MLflow answers, and the copy catches up."
             )
         return self._process.returncode == 0

@@ -184,7 +184,8 @@ def _milestones(definition: Definition, examples: list[Config]) -> list[int]:
     if first and first < period:
         raise InputError(f"{key} is {first}, before any evaluation. Set it or eval_every to match.")
     parts = 5 if config.scheduler == "pbt" else factor**2
-    first = first or period * max(1, round(end / parts / period))
+    # A trial can be judged only at an evaluation.
+    first = period * (math.ceil(first / period) if first else max(1, round(end / parts / period)))
     if first >= end:
         raise InputError(
             f"{config.scheduler} would first act at step {first}, and a run ends at {end}. Lower "

@@ -1,6 +1,8 @@
 """Sweeps on a real Ray Tune. They share one Ray, which declares two CPUs and one pretend GPU."""
 
 import json
+import os
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -9,12 +11,12 @@ import torch
 
 import rlplatform
 from rlplatform import InputError
-from rlplatform.runs import history
+from rlplatform.runs import attempts, history
 from rlplatform.runs.store import Store
 from rlplatform.runtime import session
 from rlplatform.trained import evaluate
 from tests.algorithms.diffusion.samples import QUICK
-from tests.helpers import TINY, assert_same_run, rows, summary
+from tests.helpers import TINY, assert_same_run, has_checkpoint, rows, summary, wait_until
 from tests.sweeps.samples import advanced, height, hill
 
 
@@ -108,7 +110,7 @@ def test_pbt_copies_a_better_trials_weights_and_changes_its_parameters():
 def test_pbt_moves_tdmpcs_replay_between_trials_that_have_collector_actors(ray):
     sweep = {"base": TINY, "space": {"lr": {"log_uniform": [1e-5, 1e-2]}}, "scheduler": "pbt"}
     result = rlplatform.tune(
-        sweep, name="td", runtime="ray", **{"budget.trials": 2, "pbt.every": 150}
+        sweep, name="td", runtime="ray", **{"budget.trials": 2, "pbt.every": 100}
     )
     assert [trial["status"] for trial in result.trials] == ["finished"] * 2
     (taker,) = (trial for trial in result.trials if summary(trial["run"])["changes"])
@@ -121,12 +123,21 @@ def test_pbt_moves_tdmpcs_replay_between_trials_that_have_collector_actors(ray):
 
 
 def test_asha_stops_a_ddp_trial_early_and_the_next_gets_its_resources(ray):
-    """Two ranks take both CPUs, so a trial can start only if the one before has let go."""
-    base = QUICK | {"preset": "diffusion", "runtime": "ray", "workers": 2, "steps": 30}
-    sweep = {"name": "ddp", "base": base, "space": {"lr": [1e-2, 1e-9, 1e-8]}, "scheduler": "asha"}
-    result = rlplatform.tune(
-        sweep, **{"asha.grace": 20, "metric": "eval/loss", "metric.mode": "min"}
-    )
-    assert ends(result) == [("finished", 30), ("stopped", 20), ("stopped", 20)]
+    """Two ranks take both CPUs, so a leg can start only if the one before has let go, even one
+    whose own process is killed."""
+
+    def kill_the_first_leg():
+        wait_until(lambda: has_checkpoint("runs/ddp/c000-seed0", 0), 300)
+        os.kill(attempts.records(Store.open("runs/ddp/c000-seed0"))[-1]["process"]["pid"], 9)
+
+    base = QUICK | {"preset": "diffusion", "runtime": "ray", "workers": 2, "steps": 200}
+    sweep = {"name": "ddp", "base": base, "space": {"lr": [1e-3, 1e-9, 1e-8]}, "scheduler": "asha"}
+    sweep |= {"asha": {"grace": 100}, "metric": {"name": "eval/loss", "mode": "min"}}
+    with ThreadPoolExecutor(1) as pool:
+        killing = pool.submit(kill_the_first_leg)
+        result = rlplatform.tune(sweep, eval_every=100, checkpoint_every=100)
+        killing.result()
+    assert ends(result) == [("finished", 200), ("stopped", 100), ("stopped", 100)]
+    assert "lost a process" in Path("runs/ddp/log.txt").read_text()
     assert {summary(trial["run"])["workers"] for trial in result.trials} == {2}
     assert {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"}

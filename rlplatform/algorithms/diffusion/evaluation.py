@@ -20,6 +20,7 @@ from rlplatform.seeding import derive_seed
 from rlplatform.supervised.trainer import map_sharded
 
 BATCH = 256
+FEWEST_VIDEOS = 5  # below which a bootstrap interval is far too narrow
 FORMAT_VERSION = 1  # of the file of predictions
 
 
@@ -84,7 +85,7 @@ class Judge:
         windows, train = self.material.windows, self.material.chosen("train")
         true, video = windows.actions[found.chosen], windows.video[found.chosen]
         own, figures = scores.by_window(true, found.plans), {}
-        for name in ("success_rate", "accuracy", "miou"):
+        for name in ("success_rate", "accuracy", "miou") * (len(set(video)) >= FEWEST_VIDEOS):
             figures[f"{name}_low"], figures[f"{name}_high"] = scores.interval(own[name], video)
         if len(train):
             counted = windows.task[train], windows.actions[train]

@@ -128,7 +128,7 @@ class ProcedurePlanning(Experiment):
     def save(self, checkpoint: Checkpoint) -> None:
         material = self.material
         self.backbone_file = store_backbone(checkpoint, material.backbone, self.backbone_file)
-        kept = ("tasks", "steps", "sizes", "parts", "fingerprint", "caveats", "shaping")
+        kept = ("tasks", "steps", "sizes", "met", "fingerprint", "caveats", "shaping")
         about = {key: getattr(material, key) for key in kept} | {"backbone": self.backbone_file}
         checkpoint.write("about", about)
         checkpoint.write("planner", self.planner.state_dict())
@@ -170,6 +170,8 @@ class ProcedurePlanning(Experiment):
         planner = Planner(self.config, average, material.sizes, *names)
         if len(self.train):
             plans = torch.from_numpy(material.windows.actions[self.train])
+            tasks = torch.from_numpy(material.windows.task[self.train])
+            planner._of_task[tasks[:, None], plans] = True
             planner._noise_mean, planner._noise_std = self.noise.prior(plans)
             if material.table and self.config.dataset.standardise:
                 planner._mean, planner._std = self.observations.moments(self.train)

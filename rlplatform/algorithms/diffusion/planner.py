@@ -1,10 +1,11 @@
 """The trained planner: observations in, plans out. Nothing here takes a label."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -105,6 +106,7 @@ class Planner(nn.Module):
     _std: Tensor
     _noise_mean: Tensor
     _noise_std: Tensor
+    _of_task: Tensor  # [C, A], the steps that each task had in training
 
     def __init__(
         self,
@@ -125,6 +127,7 @@ class Planner(nn.Module):
         self.register_buffer("_std", torch.ones(sizes.observation))
         self.register_buffer("_noise_mean", torch.zeros(sizes.horizon, sizes.actions))
         self.register_buffer("_noise_std", torch.ones(sizes.horizon, sizes.actions))
+        self.register_buffer("_of_task", torch.zeros(sizes.tasks, sizes.actions, dtype=torch.bool))
 
     @torch.no_grad()
     def forward(self, start: Any, goal: Any, task: Any = None) -> Tensor:
@@ -132,7 +135,7 @@ class Planner(nn.Module):
         start, goal = (self._batch(x, name) for x, name in ((start, "start"), (goal, "goal")))
         if len(start) != len(goal):
             raise InputError(f"There are {len(start)} starts and {len(goal)} goals. Pair them.")
-        task = self._classify(start, goal) if task is None else torch.as_tensor(task)
+        task = self._classify(start, goal) if task is None else self._numbers(task, len(start))
         shape = (start.shape[0], *self._noise_mean.shape)
         return self._predict(
             task.to(start.device), start, goal, lambda: torch.randn(shape, device=start.device)
@@ -150,13 +153,14 @@ class Planner(nn.Module):
             goal: The same.
             task: Its name. By default, the classifier's answer.
         """
-        if not (isinstance(samples, int) and 1 <= samples <= MOST_SAMPLES):
+        if not (isinstance(samples, Integral) and 1 <= samples <= MOST_SAMPLES):
             raise InputError(f"samples is {brief(samples)}. Give 1 to {MOST_SAMPLES}.")
-        start, goal = self._observation(start, "start"), self._observation(goal, "goal")
-        if task is None:
-            chosen = self._classify(start, goal)
-        else:
-            chosen = torch.tensor([_number(task, self.tasks, "task")], device=start.device)
+        given = None if task is None else _named(task, self.tasks, "task")[0]
+        start, goal = (
+            self._observation(start, "start", given),
+            self._observation(goal, "goal", given),
+        )
+        chosen = self._classify(start, goal) if given is None else self._numbers([given], 1)
         counts = Counter(map(tuple, self._draw(chosen, start, goal, samples, seed).tolist()))
         return [
             Plan([self.steps[each] for each in plan], count / samples, self.tasks[int(chosen)])
@@ -211,18 +215,27 @@ class Planner(nn.Module):
 
     def _batch(self, value: Any, name: str) -> Tensor:
         x = as_tensor(value).to(self._mean)
-        if x.ndim < 2 or math.prod(x.shape[1:]) != self._sizes.observation:
+        size = self._sizes.observation
+        if x.shape[1:] not in ((size,), (SECONDS, size / SECONDS)):
             raise InputError(
-                f"The {name} has the shape {list(x.shape)}. Give [B, {self._sizes.observation}], "
+                f"The {name} has the shape {list(x.shape)}. Give [B, {size}] or [B, {SECONDS}, F], "
                 "or use `plans` for one start and goal."
             )
-        return x.flatten(1)
+        return _finite(x, name).flatten(1)
 
-    def _observation(self, value: Any, name: str) -> Tensor:
+    def _numbers(self, task: Any, count: int) -> Tensor:
+        with suppress(TypeError, ValueError):
+            x = torch.as_tensor(task, device=self._mean.device)
+            if x.shape == (count,) and torch.isin(x, torch.arange(len(self.tasks)).to(x)).all():
+                return x.long()
+        raise InputError(f"task is {brief(task)}. Give {count} number(s) below {len(self.tasks)}.")
+
+    def _observation(self, value: Any, name: str, task: int | None) -> Tensor:
         """[1, O], from any of the forms that `plans` takes."""
-        if self._given_ends:
-            step = torch.tensor([_number(value, self.steps, "step")])
-            return F.one_hot(step, len(self.steps)).to(self._mean)
+        if self._given_ends:  # COIN gives one name to steps of several tasks.
+            steps = _named(value, self.steps, "step")
+            step = max(steps, key=lambda each: bool(self._of_task[task or 0, each]))
+            return F.one_hot(torch.tensor([step]), len(self.steps)).to(self._mean)
         width = self._sizes.observation // SECONDS
         forms = f"features of the shape [{width}], [{SECONDS}, {width}] or [{SECONDS * width}]"
         forms += ", or an RGB picture [h, w, 3] of uint8" * bool(self._encoder)
@@ -242,16 +255,19 @@ class Planner(nn.Module):
             (x.numel(),),
         ):
             raise InputError(f"The {name} has the shape {list(x.shape)}. Give {forms}.")
-        if not x.isfinite().all():
-            raise InputError(f"The {name} holds NaN or infinity. Give finite features.")
-        return x.reshape(-1, width).expand(SECONDS, -1).reshape(1, -1).to(self._mean)
+        return _finite(x, name).reshape(-1, width).expand(SECONDS, -1).reshape(1, -1).to(self._mean)
 
 
-def _number(name: Any, names: list[str], noun: str) -> int:
-    if isinstance(name, str) and name in names:
-        return names.index(name)
-    folded = list(map(fold, names))
-    if isinstance(name, str) and fold(name) in folded:
-        return folded.index(fold(name))
+def _finite(x: Tensor, name: str) -> Tensor:
+    if not x.isfinite().all():
+        raise InputError(f"The {name} holds NaN or infinity. Give finite features.")
+    return x
+
+
+def _named(name: Any, names: list[str], noun: str) -> list[int]:
+    if found := [
+        n for n, each in enumerate(names) if isinstance(name, str) and fold(each) == fold(name)
+    ]:
+        return found
     hint = suggest(str(name), names) or f" Give a name such as {brief(names[0])}."
     raise InputError(f"This run knows no {noun} {brief(name)}.{hint}")

@@ -45,6 +45,7 @@ class Material:
     steps: list[str]
     sizes: Sizes
     parts: dict[str, str]  # of the videos, by name and in order
+    met: dict[str, str]  # the same by name and by content, with those of the runs before it
     windows: Windows
     table: Table | None  # None for an oracle that is given the ends
     embeddings: np.ndarray | None
@@ -67,10 +68,8 @@ def gather_material(config: DiffusionConfig, occasion: Occasion) -> Material:
     windows = build_windows(procedures.videos, config.horizon, table.lengths if table else None)
     observation = SECONDS * table.width if table else len(procedures.actions)
     sizes = Sizes(config.horizon, len(procedures.actions), len(procedures.tasks), observation)
-    parts = assign_parts(procedures, config.dataset, stored["parts"] if stored else {})
     judging = occasion.purpose == "evaluate"
-    if judging and stored:  # A video that the model has never met is a test.
-        parts = {name: stored["parts"].get(name, "test") for name in parts}
+    parts, met = _split(procedures, config, stored["met"] if stored else {}, occasion)
     shaping = {f"model.{key}": getattr(config.model, key) for key in _SHAPING}
     shaping |= {"horizon": config.horizon, "oracle": config.oracle}
     shaping |= {"noise.levels": config.noise.levels, "the features of a start": observation}
@@ -85,6 +84,7 @@ def gather_material(config: DiffusionConfig, occasion: Occasion) -> Material:
         procedures.actions,
         sizes,
         parts,
+        met,
         windows,
         table,
         embeddings,
@@ -97,7 +97,10 @@ def gather_material(config: DiffusionConfig, occasion: Occasion) -> Material:
     if stored:
         _refuse_other_model(material, stored, occasion, config)
     if not (judging or len(material.chosen("train"))):
-        raise InputError("No training video has a step. Check the annotations and the features.")
+        raise InputError(
+            f"Of {len(parts)} video(s), none is left to train on. Add more, or set "
+            "dataset.validation=0 and dataset.test=0."
+        )
     try_own_denoiser(config, sizes)
     _report(material, config)
     return material
@@ -139,6 +142,27 @@ def _open(
         with torch_threads(config.threads * config.workers):
             table = table_of_videos(files, backbone, size, device, occasion.purpose == "check")
     return features.fit_to_lengths(procedures, table.lengths), table, backbone
+
+
+def _split(
+    procedures: Procedures, config: DiffusionConfig, met: dict[str, str], occasion: Occasion
+) -> tuple[dict[str, str], dict[str, str]]:
+    """A video that a stored model has met, under any name, stays in the part that it was in."""
+    marks = {
+        video.name: [cache.file_digest(video.file)] if video.file else []
+        for video in procedures.videos
+    }
+    marks = {name: [*found, f"named {fold(name)}"] for name, found in marks.items()}
+    before = {name: met[m] for name in marks for m in reversed(marks[name]) if m in met}
+    if occasion.resumed:  # Two videos may be copies of one file.
+        before = {name: met.get(found[-1], "train") for name, found in marks.items()}
+    fresh = assign_parts(procedures, config.dataset)
+    if occasion.purpose == "evaluate":
+        fresh = dict.fromkeys(fresh, "test")
+    elif not occasion.resumed and (moved := sum(fresh[k] != part for k, part in before.items())):
+        log.warning("%d video(s) keep their part from init_from, against this run's split.", moved)
+    parts = fresh | before
+    return parts, met | {mark: parts[name] for name in marks for mark in marks[name]}
 
 
 def _embeddings(config: DiffusionConfig, procedures: Procedures) -> np.ndarray | None:
@@ -224,6 +248,8 @@ def _report(material: Material, config: DiffusionConfig) -> None:
     )
     if not (len(material.chosen("validation")) or material.judging):
         log.info("No video is held out for validation, so the last checkpoint is scored.")
+    if 0 < config.steps < config.ema.every and not material.judging:
+        log.warning("The average is what is scored, and never moves. Lower ema.every to `steps`.")
     for text in material.caveats.values():
         log.warning("%s", text)
 

@@ -87,6 +87,7 @@ def test_a_resume_restores_rllibs_state_and_the_plain_module_acts_as_rllibs(
     logits = module.forward_inference({"obs": seen})["action_dist_inputs"]
     theirs = module.get_inference_action_dist_cls().from_logits(logits).to_deterministic().sample()
     ours = policy.decide({"state": seen}, None, None, False)[0]
+    theirs = theirs.tanh() if preset == "sac" else theirs  # RLlib squashes its samples alone.
     expected = theirs[:, None] if policy.spaces.choices else theirs.clamp(-1, 1)
     torch.testing.assert_close(ours, expected.to(ours.dtype), atol=1e-5, rtol=0)
 

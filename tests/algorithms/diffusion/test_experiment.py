@@ -20,6 +20,7 @@ from rlplatform.runs.store import Store
 from rlplatform.trained import evaluate
 from tests.algorithms.diffusion.samples import (
     QUICK,
+    REAL,
     STATES,
     config,
     needs_real,
@@ -215,7 +216,13 @@ def test_init_from_starts_from_the_average_and_keeps_the_split():
     second = train(**settings, name="second", steps=0)
     assert second.metrics["test/success_rate"] == 100
     assert_identical(state(second, "planner"), rlplatform.load(first).state_dict())
-    assert state(second, "about")["parts"].items() < state(first, "about")["parts"].items()
+    for file in root.glob("features/*"):  # Neither a run between nor a new name hides a video.
+        file.rename(file.with_name(f"new_{file.name}"))
+    (root / "steps.csv").write_text("\n".join(lines).replace("clip", "new_clip"))
+    again = evaluate(second, {"dataset.path": root / "steps.csv"}).metrics
+    assert again["test/baseline/commonest_plan"] == first.metrics["test/baseline/commonest_plan"]
+    for file in root.glob("features/*"):
+        file.rename(file.with_name(file.name.removeprefix("new_")))
     for change, message in (({"horizon": 4}, "3 for horizon"), ({"dataset.path": None}, "lacks")):
         with pytest.raises(InputError, match=message):
             train(**settings | change, name="third")
@@ -232,6 +239,13 @@ def test_predict_takes_features_in_each_shape_and_names_what_is_wrong(call):
         assert [plan["steps"] for plan in answer["plans"]] == [["boil", "pour", "steep"]]
     found = planner(seconds[None, :3], torch.from_numpy(seconds[None, 9:12]).flatten(1))
     assert [planner.steps[each] for each in found[0]] == ["boil", "pour", "steep"]
+    for wrong in (
+        (seconds[None, :3].mT, None),
+        (np.nan * seconds[None, :3], None),
+        (seconds[None, :3], [7]),
+    ):
+        with pytest.raises(InputError):
+            planner(wrong[0], seconds[None, :3], wrong[1])
     Image.new("RGB", (8, 8)).save("a.png")
     for words, message in [
         (["a.npy"], "takes START and GOAL"),
@@ -244,6 +258,15 @@ def test_predict_takes_features_in_each_shape_and_names_what_is_wrong(call):
     ]:
         status, _, error = call("predict", "plan", *words)
         assert status == 2 and message in error
+
+
+@needs_real
+def test_an_oracle_takes_a_steps_name_within_its_task():
+    settings = {"dataset.path": REAL / "coin", "steps": 0, "uncertainty.samples": 0}
+    planner = rlplatform.load(train("diffusion-oracle", **settings, **{"sampler.steps": 1}))
+    for task, number in (("MakeTea", 307), ("RoastChestnut", 12)):
+        seen = planner._observation("prepare and boil water", "start", planner.tasks.index(task))
+        assert seen.argmax() == number
 
 
 class Idle(nn.Module):

@@ -46,20 +46,22 @@ def merged():
         "\n".join([HEADER, *sorted(ROWS, key=lambda row: row.split(",")[2])]),
         "\n".join([HEADER, *ROWS, ROWS[3]]),
         re.sub(r"(clip\d)", r"C:\\videos\\\1.MP4", CLEAN),
-        CLEAN.replace(",pour,", ", Pour\u00a0,", 1),
+        CLEAN.replace(",pour,", ", Pour.\u00a0,", 1),
         times("0:{:02d}.{}"),
         times('"00:00:{:02d},{}"'),
         times("{}.{} s"),
         merged(),
+        CLEAN.replace("clip1,Toast", "clip1,", 1),
+        re.sub(r"(?m)^(\w+,\w+),", r"\1,1,", CLEAN).replace("task,1,step", "Task,Step #,Step"),
     ],
-    ids=range(13),
+    ids=range(15),
 )
 def test_a_sheet_as_people_save_it_reads_like_a_clean_one(saved):
     clean = material(root := own(count=6))
     write(root / "steps.csv", saved)
     found = material(root)
     assert found.fingerprint == clean.fingerprint
-    assert [name.lower() for name in found.steps] == clean.steps == sorted(clean.steps)
+    assert [name.lower().strip(".") for name in found.steps] == clean.steps == sorted(clean.steps)
 
 
 def test_minutes_that_a_spreadsheet_took_for_hours_are_told_by_the_videos_length():
@@ -84,7 +86,11 @@ def test_minutes_that_a_spreadsheet_took_for_hours_are_told_by_the_videos_length
         ("clip0,Tea", "clip0,Toast", "lines 2 and 3, give the video 'clip0' two tasks"),
         ("clip0", "clp0", "1 video.* such as 'clp0'. Did you mean clip0"),
         ("clip0", "../../x", "not under"),
-        ("start", "begun", "no header with the columns video, task, step, start and end"),
+        (
+            "start",
+            "begun",
+            "no header with the columns video, task, step, start and end. It lacks start",
+        ),
         (CLEAN, HEADER, "a header and no steps"),
         (CLEAN, f"{HEADER}\n{ROWS[0]}", "none is left to train on"),
     ],
@@ -119,6 +125,13 @@ def test_videos_go_through_embed_run_and_predict(call, monkeypatch):
     assert [vars(plan) for plan in plans[:5]] == answer["plans"]
     assert sum(plan.share for plan in plans) == pytest.approx(1)
     assert "%  heat > butter > eat" in call("predict", result.run, "heat.png", "eat.png")[1]
+
+
+def test_features_at_a_frame_rate_get_a_warning(caplog):
+    for file in own(count=6).glob("features/*"):
+        np.save(file, np.load(file).repeat(30, 0))
+    material("own")
+    assert "one row a second" in caplog.text
 
 
 def test_a_damaged_video_is_named(call):

@@ -135,6 +135,15 @@ def fit_to_lengths(procedures: Procedures, lengths: np.ndarray) -> Procedures:
             dropped.append(video.name)
             video = replace(video, steps=[])
         videos.append(video)
+    covered = [
+        max(s.end for s in v.steps) / n for v, n in zip(videos, lengths, strict=True) if v.steps
+    ]
+    if procedures.kind == "own" and np.median(covered) < 0.15:
+        log.warning(
+            "In most videos, the steps end within the first %.1f%%. Check that times are seconds, "
+            "and that features have one row a second.",
+            100 * np.median(covered),
+        )
     if dropped:
         message = "%d video(s) have steps past the end of their features, and are left out: %s."
         log.warning(message, len(dropped), brief(dropped))

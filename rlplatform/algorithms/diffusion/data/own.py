@@ -16,11 +16,11 @@ from rlplatform.errors import InputError, brief, fold, suggest
 
 log = logging.getLogger(__name__)
 SHEET_SUFFIXES = (".csv", ".tsv")
-_UNIT = r"( time| at)?( in)?( s| secs?| seconds?| m{1,2} ss| h{1,2} mm ss)?"
+_UNIT = r"( time| ?timestamp| at)?( in)?( s| secs?| seconds?| m{1,2} ss| h{1,2} mm ss)?"
 _COLUMNS = {
-    "video": r"(video|clip|file ?name|file)( id| name| file)?",
-    "task": r"(task|procedure)( name)?",
-    "step": r"(step|action)( name| label)?",
+    "video": r"(video|clip|file ?name|file)s?( id| number| name| file)?",
+    "task": r"(task|procedure)s?( name)?",
+    "step": r"(step|action)s?( name| label| description)?",
     "start": rf"(start|begin|from){_UNIT}",
     "end": rf"(end|stop|to){_UNIT}",
 }
@@ -81,18 +81,21 @@ def read_own(sheet: Path, features: str | None, labels_only: bool) -> Procedures
 
 def _rows(sheet: Path) -> list[_Row]:
     """An empty video or task is the one above, as merged cells are saved."""
-    rows: list[_Row] = []
-    video = task = ""
-    task_of: dict[str, str] = {}
+    table, video, task, rows = [], "", "", []
     for line, cells in read_sheet(sheet, "dataset.path", _COLUMNS):
-        cells = [" ".join(cell.split()) for cell in cells]
-        video = cells[0] or video
-        task = task_of[video] = cells[1] or task_of.get(video, task)
-        if not any(cells[2:]):
+        video = (cells := [" ".join(cell.split()) for cell in cells])[0] or video
+        table.append(_Row(line, video, *cells[1:]))
+    task_of = {row.video: row.task for row in reversed(table) if row.task}
+    if inheriting := [row.video for row in table if row.step and row.video not in task_of]:
+        message = "%d video(s) have no task and take the one above, such as %s."
+        log.warning(message, len(set(inheriting)), brief(inheriting[0]))
+    for row in table:
+        task = row.task or task_of.get(row.video, task)
+        if not any(row[3:]):
             continue  # a heading or a note
-        rows.append(row := _Row(line, video, task, *cells[2:]))
+        rows.append(row := row._replace(task=task))
         if empty := [name for name, cell in zip(_COLUMNS, row[1:], strict=True) if not cell]:
-            raise InputError(f"{sheet}, line {line}, has no {empty[0]}. Add it, or delete the row.")
+            raise InputError(f"{sheet}, line {row.line}, has no {empty[0]}. Add it, or delete it.")
     if not rows:
         raise InputError(f"{sheet} has a header and no steps. Add a row for each step of a video.")
     return rows

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from rlplatform.algorithms.diffusion.config import ProceduresConfig
 from rlplatform.algorithms.diffusion.data.procedures import Procedures, Step, Video
 from rlplatform.algorithms.diffusion.planner import SECONDS
-from rlplatform.errors import InputError, fold
+from rlplatform.errors import fold
 from rlplatform.seeding import derive_seed
 
 PARTS = ("train", "validation", "test")
@@ -53,24 +53,11 @@ def build_windows(videos: Sequence[Video], horizon: int, lengths: np.ndarray | N
     return Windows(np.array(place, np.int64), np.array(task, np.int64), actions, table[..., 1:])
 
 
-def assign_parts(
-    procedures: Procedures, config: ProceduresConfig, before: Mapping[str, str]
-) -> dict[str, str]:
-    """Each video's part. One that a model has met `before` stays in the part that it was in."""
+def assign_parts(procedures: Procedures, config: ProceduresConfig) -> dict[str, str]:
     videos, own = procedures.videos, procedures.kind in ("own", "synthetic")
     test = _hold_out(videos, config.test, config) if own else {v.name for v in videos if v.test}
-    rest = [video for video in videos if video.name not in test]
-    validation = _hold_out(rest, config.validation, config)
-    parts = {
-        v.name: before.get(v.name, PARTS[(v.name in validation) + 2 * (v.name in test)])
-        for v in videos
-    }
-    if "train" not in parts.values():
-        raise InputError(
-            f"Of {len(videos)} video(s), none is left to train on. Add more, or set "
-            "dataset.validation=0 and dataset.test=0."
-        )
-    return parts
+    validation = _hold_out([v for v in videos if v.name not in test], config.validation, config)
+    return {v.name: PARTS[(v.name in validation) + 2 * (v.name in test)] for v in videos}
 
 
 def _hold_out(videos: Sequence[Video], share: float, config: ProceduresConfig) -> set[str]:
