@@ -3,46 +3,14 @@
 import json
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
-from rlplatform import catalog
-from rlplatform.config.base import Config, flatten, leaves, on_resume
-from rlplatform.config.settings import Settings
+from rlplatform.analysis.entries import Entry, read_entries
 from rlplatform.errors import InputError, brief, suggest
-from rlplatform.runs import folder, sweep
-from rlplatform.runs.metrics import Row, read_rows
 from rlplatform.runs.score import default_last, score
-from rlplatform.runs.store import Store
-
-# Settings that say where and how a run is carried out, and not what it is.
-_MECHANICS = {key.partition(".")[0] for key, _ in leaves(Config)} - {
-    "experiment",
-    "steps",
-    "init_from",
-}
-_COUNTS = ("steps", "dataset.path", "dataset.labels")  # which can change on a resume, and do matter
-
-
-@dataclass
-class Entry:
-    """One finished run."""
-
-    name: str
-    folder: str
-    seed: int
-    preset: str | None
-    settings: Settings
-    summary: dict[str, Any]
-    rows: list[Row]
-    swept: dict[str, Any] | None = None  # its sweep's metric
-    task: str = ""
-    task_keys: list[str] = field(default_factory=list)
-    scale: list[float] | None = None
-    method: str = ""
-    score: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -52,6 +20,7 @@ class Comparison:
     last: int | None
     entries: list[Entry]
     varied: list[str]  # the keys that tell methods apart
+    failed: Counter[str]  # by method
     notes: list[str]
 
     @property
@@ -75,8 +44,9 @@ def gather(
     task: list[str],
 ) -> Comparison:
     left_out: Counter[str] = Counter()
-    entries = list({e.folder: e for place in locations for e in _open(place, left_out)}.values())
-    if not entries:
+    entries = read_entries(locations, left_out)
+    if all(entry.failed for entry in entries):
+        left_out += Counter(failed=len(entries))
         found = ", ".join(f"{count} {status}" for status, count in left_out.items())
         raise InputError(
             f"None of these runs has finished ({found or 'there are none'}). Finish some."
@@ -90,77 +60,25 @@ def gather(
     if not last and len(lasts) > 1:
         raise InputError("These runs are scored in different ways. Choose one with --last N.")
     last = last or lasts.pop()
-    entries = _scored(entries, metric, mode, last, notes)
+    for entry in entries:
+        value = None if entry.failed else _score(entry, metric, mode, last)
+        entry.failed, entry.score = value is None, value or 0.0
+    if all(entry.failed for entry in entries):
+        raise InputError(f"No run ends with a finite {metric}. Choose another with --metric NAME.")
     _name_tasks(entries, task)
     varied = _name_methods(entries)
+    if hidden := _following_the_task(entries):
+        notes.append(f"These differ only between tasks, so they split no method: {hidden}.")
     entries = _one_per_seed(entries, notes)
+    failed = Counter(entry.method for entry in entries if entry.failed)
+    entries = [entry for entry in entries if not entry.failed]
+    if failed:
+        counts = "; ".join(f"{count} of {method}" for method, count in failed.most_common(10))
+        notes.append(f"Runs that failed or have no finite {metric} are not scored: {counts}.")
     if any(entry.swept for entry in entries):
         notes.append("A sweep's best configuration is partly its luckiest. Report its fresh seeds.")
     notes += dict.fromkeys(text for e in entries for text in e.summary["caveats"].values())
-    return Comparison(metric, mode, last, entries, varied, notes)
-
-
-def _open(location: str, left_out: Counter[str], nested: bool = False) -> Iterator[Entry]:
-    place = Store.open(location)
-    if not place.exists() and (Store.open("runs") / location).exists():
-        place = Store.open("runs") / location
-    if record := sweep.read(place):
-        yield from _trials(place, record, left_out)
-    elif folder.read_attempts(place):
-        yield from _run(place, place.root.rpartition("/")[2], left_out)
-    elif not nested:
-        inside = [place / name for name in place.names()]
-        if not (inside := [e for e in inside if sweep.is_sweep(e) or e.exists("attempts")]):
-            folder.open_run(location)  # It words the error.
-        for each in inside:
-            yield from _open(each.root, left_out, nested=True)
-
-
-def _trials(place: Store, record: dict[str, Any], left_out: Counter[str]) -> Iterator[Entry]:
-    definition = record["definition"]
-    for trial in record["trials"]:
-        if trial["status"] != "finished":
-            left_out[trial["status"]] += 1
-            continue
-        name, task = (
-            f"{place.root.rpartition('/')[2]}/{trial['name']}",
-            definition["tasks"][trial["task"]],
-        )
-        for entry in _run(place / trial["name"], name, left_out):
-            entry.swept, entry.scale = definition["config"]["metric"], task["range"]
-            entry.task, entry.task_keys = task["name"], list(task["settings"])
-            yield entry
-
-
-def _run(run: Store, name: str, left_out: Counter[str]) -> Iterator[Entry]:
-    records = folder.read_attempts(run)
-    summary = folder.summarise(run) if records else {"status": "missing"}
-    if summary["status"] != "finished":
-        left_out[summary["status"]] += 1
-        return
-    config = records[-1]["config"]
-    settings = _settings_of(config)
-    preset = records[-1]["origin"]["preset"]
-    yield Entry(name, run.root, config["seed"], preset, settings, summary, read_rows(run))
-
-
-def _settings_of(config: dict[str, Any]) -> Settings:
-    """By dotted key. A user's experiment is not imported, as its code may be elsewhere."""
-    idle: set[str] = set()
-    if config["experiment"] in catalog.BUILT_IN:
-        model = catalog.config_class(config["experiment"])
-        fields = dict(leaves(model))
-        idle = {k for k, f in fields.items() if on_resume(f) == "operational" and k not in _COUNTS}
-        defaults = {k: f.default for k, f in fields.items() if not f.is_required()}
-        config = json.loads(json.dumps(defaults)) | flatten(model, config)  # for an older release's
-    flat, waiting = {}, list(config.items())
-    while waiting:
-        key, value = waiting.pop(0)
-        if isinstance(value, dict):
-            waiting[:0] = [(f"{key}.{name}", x) for name, x in value.items()]
-        elif key not in idle and key.partition(".")[0] not in _MECHANICS:
-            flat[key] = value
-    return flat
+    return Comparison(metric, mode, last, entries, varied, failed, notes)
 
 
 def _metric_of(entries: list[Entry], metric: str | None, mode: str | None) -> tuple[str, str]:
@@ -180,44 +98,36 @@ def _metric_of(entries: list[Entry], metric: str | None, mode: str | None) -> tu
     return metric, mode
 
 
-def _scored(
-    entries: list[Entry], metric: str, mode: str, last: int | None, notes: list[str]
-) -> list[Entry]:
-    kept = []
-    for entry in entries:
-        if any(metric in row for row in entry.rows):
-            value = score(entry.rows, metric, mode, last)
-        else:  # such as a test figure, which is taken once
-            value = entry.summary["metrics"].get(metric)
-        if value is not None:
-            entry.score = value
-            kept.append(entry)
-    if not kept:
-        raise InputError(f"No run ends with a finite {metric}. Choose another with --metric NAME.")
-    if len(kept) < len(entries):
-        notes.append(
-            f"Left out: {len(entries) - len(kept)} run(s) that end with no finite {metric}."
-        )
-    return kept
+def _score(entry: Entry, metric: str, mode: str, last: int | None) -> float | None:
+    if not any(metric in row for row in entry.rows):  # such as a test figure, which is taken once
+        return entry.summary["metrics"].get(metric)
+    return score([row for row in entry.rows if row["step"] > entry.since], metric, mode, last)
 
 
 def _name_tasks(entries: list[Entry], keys: list[str]) -> None:
+    """Tasks are matched by their settings. A sweep's name for one is only its label."""
     known = {key for entry in entries for key in entry.settings}
     if unknown := [key for key in keys if key not in known]:
         raise InputError(
             f"--task: no run has the setting {brief(unknown[0])}.{suggest(unknown[0], known)}"
         )
-    if not keys and all(entry.task for entry in entries):
-        return
-    keys = keys or list(dict.fromkeys(key for entry in entries for key in entry.task_keys))
+    by_sweep: dict[str, dict[str, None]] = defaultdict(dict)
+    for entry in entries:
+        by_sweep[entry.folder.rpartition("/")[0]] |= dict.fromkeys(entry.task_keys)
+    listed = [each for each in by_sweep.values() if each]
+    shared = [key for key in next(iter(listed), {}) if all(key in each for each in listed)]
+    values = []
     for entry in entries:
         usual = ["env.id"] if entry.settings.get("env.id") else ["dataset.path", "dataset.name"]
-        entry.task_keys = keys or usual
-    values = [[e.settings.get(key) for key in e.task_keys] for e in entries]
+        entry.task_keys = keys or shared or usual
+        values.append([entry.settings.get(key) for key in entry.task_keys])
+    every, names = [x for own in values for x in own], dict[str, str]()
     for entry, own in zip(entries, values, strict=True):
-        entry.task = " ".join(
-            shown(x, [v for vs in values for v in vs]) for x in own if x is not None
-        )
+        if (identity := json.dumps(own)) not in names:
+            plain = " ".join(shown(x, every) for x in own if x is not None)
+            label = entry.task if entry.task and shared and not keys else plain
+            names[identity] = f"{label} ({plain})" if label in names.values() else label
+        entry.task = names[identity]
 
 
 def _name_methods(entries: list[Entry]) -> list[str]:
@@ -255,8 +165,19 @@ def _name_methods(entries: list[Entry]) -> list[str]:
     return list(dict.fromkeys(key for keys in varied.values() for key in keys))
 
 
+def _following_the_task(entries: list[Entry]) -> str:
+    first = {entry.method: entry.settings for entry in reversed(entries)}
+    keys = {
+        key
+        for entry in entries
+        for key, value in entry.settings.items()
+        if value != first[entry.method].get(key) and key not in entry.task_keys
+    }
+    return ", ".join(sorted(keys))
+
+
 def _one_per_seed(entries: list[Entry], notes: list[str]) -> list[Entry]:
-    by_age = sorted(entries, key=lambda entry: entry.summary["created"])
+    by_age = sorted(entries, key=lambda entry: (not entry.failed, entry.summary["created"]))
     newest = {(entry.method, entry.task, entry.seed): entry for entry in by_age}
     if repeats := len(entries) - len(newest):
         notes.append(f"Left out: {repeats} older run(s) that repeat another's settings and seed.")

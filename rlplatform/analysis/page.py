@@ -92,9 +92,8 @@ def _scores(comparison: Comparison, standings: Standings) -> str:
 
     several, rows = len(comparison.tasks) > 1, []
     for each in standings.methods:
-        runs = sum(figure.runs for figure in each.tasks.values())
         figures = [*[each.overall] * several, *map(each.tasks.get, comparison.tasks)]
-        rows.append([each.method, (str(runs), runs), *map(cell, figures)])
+        rows.append([each.method, (each.counted, each.runs), *map(cell, figures)])
     tasks = [task or "Score" for task in comparison.tasks]
     return _table(["Method", "Runs", *["All tasks"] * several, *tasks], rows)
 

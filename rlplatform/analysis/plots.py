@@ -12,8 +12,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from rlplatform.analysis import statistics
-from rlplatform.analysis.comparison import Comparison, Entry, shown
+from rlplatform.analysis.comparison import Comparison, shown
 from rlplatform.analysis.curves import literal
+from rlplatform.analysis.entries import Entry
 from rlplatform.analysis.standings import FEWEST_IN_ALL
 from rlplatform.errors import printable
 

@@ -3,7 +3,7 @@
 import csv
 import io
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
 
@@ -40,6 +40,15 @@ class Standing:
     tasks: dict[str, Figure]
     overall: Figure | None  # None if it lacks a task
     too_few_seeds: bool
+    failed: int  # runs, which its figures leave out
+
+    @property
+    def runs(self) -> int:
+        return sum(figure.runs for figure in self.tasks.values())
+
+    @property
+    def counted(self) -> str:
+        return f"{self.runs}" + f", and {self.failed} failed" * bool(self.failed)
 
 
 @dataclass(frozen=True)
@@ -74,10 +83,11 @@ def rank(comparison: Comparison) -> Standings:
     for method, own in scores.items():
         scaled = [(own[task] - scales[task][0]) / scales[task][1] for task in tasks if task in own]
         overall = _figure(scaled) if len(own) == len(tasks) else None
-        each = {t: _figure([x]) for t, x in own.items()} if len(tasks) > 1 else {tasks[0]: overall}
+        each = {t: overall if overall and len(tasks) == 1 else _figure([own[t]]) for t in own}
         first = next(iter(cells[method].values()))[0]
         settings = {key: first.settings[key] for key in comparison.varied if key in first.settings}
-        methods.append(Standing(method, settings, each, overall, _too_few(scaled)))  # type: ignore[arg-type]
+        failed = comparison.failed[method]
+        methods.append(Standing(method, settings, each, overall, _too_few(scaled), failed))
     methods.sort(key=lambda m: (m.overall is None, -sign * m.overall.iqm if m.overall else 0))
     names = [each.method for each in methods]
     pairs = (
@@ -90,6 +100,9 @@ def rank(comparison: Comparison) -> Standings:
         for one, other in pairs
         if (common := [task for task in scores[one] if task in scores[other]])
     ]
+    for place, duel in enumerate(duels):
+        if comparison.failed[duel.method] or comparison.failed[duel.over]:
+            duels[place] = replace(duel, verdict=f"{duel.verdict}, leaving failed runs out")
     return Standings(methods, duels, _how(comparison))
 
 
@@ -147,6 +160,8 @@ def notes_of(comparison: Comparison, standings: Standings) -> list[str]:
             f"{few} of {len(standings.methods)} method(s) have too few seeds to tell. An interval "
             f"needs {FEWEST_A_TASK} runs on each task, and {FEWEST_IN_ALL} in all."
         )
+    if any(not each.too_few_seeds and each.runs < 10 for each in standings.methods):
+        notes.append("With under 10 runs of a method, its intervals are somewhat too narrow.")
     if any(len({f.runs for f in each.tasks.values()}) > 1 for each in standings.methods):
         notes.append(
             "A method's tasks have unequal numbers of runs, and weigh in its IQM by those."
@@ -158,7 +173,7 @@ def as_text(comparison: Comparison, standings: Standings) -> str:
     tasks = comparison.tasks if 1 < len(comparison.tasks) <= 6 else []
     rows = [["METHOD", "RUNS", "IQM", *tasks]]
     for each in standings.methods[:SHOWN]:
-        runs = str(sum(figure.runs for figure in each.tasks.values()))
+        runs = each.counted
         by_task = (str(each.tasks.get(task, "")) for task in tasks)
         rows.append([each.method, runs, str(each.overall or "lacks a task"), *by_task])
     parts = [printable(standings.how), _table(rows)]

@@ -14,7 +14,7 @@ def default_last(settings: Container[str]) -> int | None:
 def score(rows: Sequence[Row], metric: str, mode: str, last: int | None) -> float | None:
     """The mean of the `last` evaluations, or else the best. None with none, or if it diverged."""
     rows = [row for row in rows if metric in row]
-    values = [row[metric] for row in rows if row["step"] or not last or len(rows) == 1]
+    values = [row[metric] for row in rows if row["step"] or len(rows) == 1]  # once it has trained
     if not values or None in values[-(last or 1) :]:
         return None
     if last:

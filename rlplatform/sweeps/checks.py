@@ -16,7 +16,7 @@ from rlplatform.launch import Plan, prepare
 from rlplatform.runs.score import default_last
 from rlplatform.runs.store import Store
 from rlplatform.sweeps import search
-from rlplatform.sweeps.config import MOST_TRIALS, Goal, SweepConfig
+from rlplatform.sweeps.config import MOST_TRIALS, Confirm, Goal, SweepConfig
 from rlplatform.sweeps.definition import Definition
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,15 @@ def check(definition: Definition, folder: Store) -> Checked:
             raise InputError(f"tasks: {task.name}: {error}" if task.name else str(error)) from None
         config_with_goal = definition.config.model_copy(update={"metric": goal})
         definition = replace(definition, config=config_with_goal)
-    return Checked(definition, examples + extremes, milestones, caveats)
+    for key, config in extremes:  # An option that is a name or a path may name nothing.
+        if key:
+            plan = Plan(config.model_copy(update={"storage": folder.root}), folder, [], None, {})
+            try:
+                with prepare(plan, "check", None) as prepared:
+                    caveats |= prepared.caveats
+            except InputError as error:
+                raise InputError(f"space: {key}: {error}") from None
+    return Checked(definition, examples + [config for _, config in extremes], milestones, caveats)
 
 
 def continued(asked: Definition, stored: Definition) -> Definition:
@@ -74,17 +82,9 @@ def continued(asked: Definition, stored: Definition) -> Definition:
     changed = {k: (old.get(k), new.get(k)) for k in old | new if old.get(k) != new.get(k)}
     if not changed:
         asked = replace(asked, space=stored.space)  # Its order numbers a grid's configurations.
-        anchor, fields = _first_valid(asked), dict(leaves(asked.model))
+        anchor = _first_valid(asked)
         for task in range(len(asked.tasks)):
-            before, after = (
-                changes.settings_of(d.run_config(anchor, task)) for d in (stored, asked)
-            )
-            changed |= {
-                key: (before[key], after[key])
-                for key in before
-                if before[key] != after[key]
-                and (on_resume(fields[key]) != "operational" or key in _SCORING)
-            }
+            changed |= scored_differences(*(d.run_config(anchor, task) for d in (stored, asked)))
     if changed:
         raise InputError(
             f"Sweep {asked.config.name} would become another: {changes.describe(changed)}. Its "
@@ -93,8 +93,22 @@ def continued(asked: Definition, stored: Definition) -> Definition:
     return asked
 
 
+def scored_differences(before: Config, after: Config) -> changes.Changes:
+    """Those that leave two runs' scores with nothing in common."""
+    found = changes.differences(before, after, "fixed") | changes.differences(
+        before, after, "tunable"
+    )
+    operational = changes.differences(before, after, "operational")
+    return found | {key: operational[key] for key in _SCORING if key in operational}
+
+
 def _check_the_budget(definition: Definition) -> None:
     config, cells, space = definition.config, definition.cells, definition.space
+    for name, section in (("asha", config.asha), ("pbt", config.pbt)):
+        if config.scheduler != name and section != type(section)():
+            log.warning("%s.* does nothing without scheduler: %s.", name, name)
+    if not config.confirm.top and config.confirm != Confirm():
+        log.warning("confirm.seeds does nothing without confirm.top.")
     ranged = [key for key, each in space.items() if not each.listed]
     if definition.search == "grid" and ranged:
         raise InputError(
@@ -156,15 +170,20 @@ def _first_valid(definition: Definition) -> Settings:
     raise errors[0]
 
 
-def _check_values(definition: Definition, anchor: Settings) -> list[Config]:
-    fields, configs = dict(leaves(definition.model)), []
+def _check_values(definition: Definition, anchor: Settings) -> list[tuple[str | None, Config]]:
+    """A config for each option and each end of a range, with its key if it is one to look up."""
+    fields = dict(leaves(definition.model))
+    configs: list[tuple[str | None, Config]] = []
     for key, dimension in definition.space.items():
         types = accepted_types(fields[key].annotation) if key in fields else {float}
         if dimension.kind in ("uniform", "log_uniform") and int in types and float not in types:
             raise InputError(f"space: {key} takes whole numbers. Use integer, choice or grid.")
         for value in dimension.values:
             try:
-                configs.append(definition.run_config(anchor | {key: value}, 0))
+                named = isinstance(value, str) and value != anchor[key] and len(configs) < 100
+                configs.append(
+                    (key if named else None, definition.run_config(anchor | {key: value}))
+                )
             except InputError as error:
                 for line in str(error).splitlines():
                     if f"{key}.".startswith(line.partition(" is ")[0] + "."):

@@ -130,11 +130,6 @@ class SweepConfig(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        for name, section in (("asha", self.asha), ("pbt", self.pbt)):
-            if self.scheduler != name and section != type(section)():
-                raise ValueError(f"{name}.* is set, and would do nothing. Add scheduler: {name}")
-        if not self.confirm.top and self.confirm != Confirm():
-            raise ValueError("confirm.seeds is set, and would do nothing. Add confirm.top")
         if self.scheduler == "pbt" and self.confirm.top:
             raise ValueError(
                 "A fresh run cannot repeat what PBT made of a configuration. Leave confirm out"

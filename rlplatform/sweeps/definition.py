@@ -16,12 +16,14 @@ from rlplatform.config.settings import Settings, merge, read_layer, validate
 from rlplatform.config.text import read_file, untyped
 from rlplatform.errors import InputError, brief, suggest
 from rlplatform.runs.checkpoint import checksum
-from rlplatform.sweeps.config import SweepConfig
+from rlplatform.sweeps.config import Budget, SweepConfig
 from rlplatform.sweeps.space import Dimension, Space, misspelt_kind, read_space
 
 MOST_TASKS = 1000
 _PARTS = ("base", "set", "space", "tasks")
 _OWN = (*SweepConfig.model_fields, *_PARTS)
+_MEANT = {key: f"budget.{key}" for key in Budget.model_fields} | {"mode": "metric.mode"}
+_MEANT |= {"num_samples": "budget.trials", "preset": "base", "config": "base"}
 _NOT_VARIED = {
     "seed": "`seeds: N` averages over seeds, which are never optimised",
     "experiment": "Run a sweep for each, and give both to `rlplatform compare`",
@@ -111,13 +113,20 @@ def define(source: Source, overrides: Mapping[str, Any]) -> Definition:
         if not os.path.exists(base):  # noqa: PTH110 (never raises)
             hint = suggest(str(named), presets.names())
             raise InputError(f"base: there is no file {base}, and no such preset.{hint}")
-    model, preset, settings, given = gather(base, layers)
+    try:
+        model, preset, settings, given = gather(base, layers)
+    except InputError as error:
+        if key := next((k for k in theirs if k in _MEANT and f"setting {k!r}" in str(error)), None):
+            raise InputError(f"Unknown setting {key!r}. Did you mean {_MEANT[key]}?") from None
+        raise
 
     space = _typed_space(model, read_space(parts.get("space")), beside)
     space |= _typed_space(model, read_space(more.get("space")), here)
     where = (more, here) if "tasks" in more else (parts, beside)
     tasks = _tasks(model, where[0].get("tasks"), where[1])
-    _refuse_overlaps(space, tasks, _dotted(model, theirs, here, "override"))
+    _refuse_overlaps(
+        space, tasks, _dotted(model, {**more.get("set", {}), **theirs}, here, "override")
+    )
 
     if config.name is None:
         asked = json.dumps([settings["experiment"], preset, sorted(space), list(map(vars, tasks))])
@@ -148,7 +157,7 @@ def _read(tree: Mapping[str, Any], beside: Path) -> tuple[dict[str, Any], Settin
     for key, value in tree.items():
         first, _, rest = str(key).partition(".")
         if first not in _OWN:
-            hint = " Did you mean base?" if key in ("preset", "config") else suggest(first, _OWN)
+            hint = f" Did you mean {_MEANT[key]}?" if key in _MEANT else suggest(first, _OWN)
             raise InputError(
                 f"A sweep has no setting {brief(key)}.{hint} The runs' own settings go under "
                 "`set`, or under `space` to be varied."
@@ -161,7 +170,8 @@ def _read(tree: Mapping[str, Any], beside: Path) -> tuple[dict[str, Any], Settin
             parts[key] = value
         else:
             own["metric.name" if key == "metric" and isinstance(value, str) else key] = value
-    return parts, read_layer(SweepConfig, own, beside, "The reference lists a sweep's settings.")
+    known = ", ".join(key for key, _ in leaves(SweepConfig))
+    return parts, read_layer(SweepConfig, own, beside, f"A sweep has {known}.")
 
 
 def _mapping(value: Any, key: str) -> Mapping[str, Any]:

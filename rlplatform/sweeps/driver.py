@@ -16,12 +16,12 @@ from rlplatform.errors import InputError
 from rlplatform.runs import attempts, sweep
 from rlplatform.runs.adoption import adopt
 from rlplatform.runs.attempts import Attempt
-from rlplatform.runs.folder import read_attempts
+from rlplatform.runs.folder import read_attempts, stored_config
 from rlplatform.runs.store import Store
 from rlplatform.runs.tracker import Tracker
 from rlplatform.stopping import Stop
 from rlplatform.sweeps import report
-from rlplatform.sweeps.checks import Checked, check, continued
+from rlplatform.sweeps.checks import Checked, check, continued, scored_differences
 from rlplatform.sweeps.definition import Definition, define
 from rlplatform.sweeps.ledger import OPEN, Ledger, Outcome, Trial
 from rlplatform.sweeps.report import SweepResult
@@ -77,12 +77,23 @@ def plan_sweep(source: Source, overrides: Mapping[str, Any]) -> SweepPlan:
     checked = check(definition, folder)
     ledger = Ledger(checked.definition, (stored or vars(checked))["milestones"], stored)
     for trial in ledger.trials:
-        # A failed trial that has since been mended and resumed by hand counts after all.
-        mended = trial.status == "failed" and not ledger.config.scheduler
-        records = read_attempts(folder / trial.name) if mended else []
-        if trial.status == "running" or (len(records) > 1 and records[-1]["status"] == "finished"):
+        if trial.status == "running" or _is_mended(trial, ledger, folder / trial.name):
             trial.status = "pending"
     return SweepPlan(folder, seen, stored, checked, ledger)
+
+
+def _is_mended(trial: Trial, ledger: Ledger, run: Store) -> bool:
+    """Whether a failed trial has since been resumed by hand, and finished as what it was."""
+    records = read_attempts(run) if trial.status == "failed" and not ledger.config.scheduler else []
+    if len(records) < 2 or records[-1]["status"] != "finished":
+        return False
+    meant = ledger.definition.run_config(
+        ledger.configurations[trial.configuration].params, trial.task
+    )
+    changed = scored_differences(meant.model_copy(update={"seed": trial.seed}), stored_config(run))
+    if names := [*changed, *(change["key"] for each in records for change in each["changes"])]:
+        log.warning("%s was resumed with another %s, so it stays failed.", trial.name, names[0])
+    return not names
 
 
 def dry_run(plan: SweepPlan) -> tuple[SweepResult, str]:

@@ -146,9 +146,10 @@ class Ledger:
         return next(status for status in order if status in statuses)
 
     def ranked(self) -> list[int]:
-        """The configurations that ran to the end, the best first."""
+        """The configurations that ran to the end, and failed on no seed, the best first."""
         scores = self.scores("search")
-        finished = (number for number in scores if self.status(number) == "finished")
+        sound = (n for n in scores if all(trial.status != "failed" for trial in self._of[n]))
+        finished = (number for number in sound if self.status(number) == "finished")
         return sorted(finished, key=lambda number: -self.sign * scores[number])
 
     def winner(self) -> int | None:
@@ -156,8 +157,7 @@ class Ledger:
         top = self.ranked()[: max(1, self.config.confirm.top)]
         if len(top) > 1 and all(self.status(n, "confirm") not in OPEN for n in top):
             scores = self.scores("search", "confirm")
-            sound = [number for number in top if number in scores]
-            top = sorted(sound, key=lambda number: -self.sign * scores[number]) or top
+            top.sort(key=lambda number: -self.sign * scores[number])
         return top[0] if top else None
 
     def _next_of_the_search(self) -> Trial | None:

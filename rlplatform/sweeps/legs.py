@@ -101,9 +101,10 @@ def _run(leg: Leg) -> Outcome:
     if catalog.experiment_class(config.experiment).resources(config).ranks == 1:
         config = config.model_copy(update={"runtime": "local"})  # This process is that rank.
     plan = plan_run(Request(config, leg.preset, sorted({*leg.settings, "runtime"})))
+    pause = leg.pause and max(leg.pause, leg.since + 1)  # A copy may be past the next milestone.
     stop = _Told(Store.open(config.storage), leg)
     with logging_to_console(screen=False) as log_file:
-        result = execute(plan, stop, log_file, pause=leg.pause, tracked=False)
+        result = execute(plan, stop, log_file, pause=pause, tracked=False)
     if result.status != "finished" and stop._told:
         return Outcome("interrupted", result.step)
     name, mode = str(leg.goal.name), str(leg.goal.mode)

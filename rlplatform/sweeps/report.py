@@ -9,7 +9,7 @@ from rlplatform.config.text import dump
 from rlplatform.console import number, table
 from rlplatform.errors import printable
 from rlplatform.runs.store import Store
-from rlplatform.sweeps.ledger import Ledger, Trial
+from rlplatform.sweeps.ledger import STAGES, Ledger, Trial
 
 SHOWN = 10  # configurations
 
@@ -33,7 +33,12 @@ class SweepResult:
 def result_of(ledger: Ledger, folder: Store, status: str, caveats: dict[str, str]) -> SweepResult:
     scores = ledger.scores("search")
     configurations = [
-        {"configuration": n, "params": c.params, "status": ledger.status(n), "score": scores.get(n)}
+        {
+            "configuration": n,
+            "params": c.params,
+            "status": _status(ledger, n),
+            "score": scores.get(n),
+        }
         for n, c in enumerate(ledger.configurations)
     ]
     trials = [
@@ -43,8 +48,15 @@ def result_of(ledger: Ledger, folder: Store, status: str, caveats: dict[str, str
         | {"task": ledger.definition.tasks[trial.task].name or None, "run": folder.path(trial.name)}
         for trial in ledger.trials
     ]
-    metric, best = ledger.config.metric.model_dump(), best_of(ledger, folder)
+    tasks, best = ledger.definition.tasks, best_of(ledger, folder)
+    scaled = len(tasks) > 1 or bool(tasks[0].range)
+    metric = ledger.config.metric.model_dump() | {"normalised": scaled}
     return SweepResult(folder.root, status, metric, trials, configurations, best, caveats)
+
+
+def _status(ledger: Ledger, number: int) -> str:
+    failed = any(ledger.status(number, stage) == "failed" for stage in STAGES)
+    return "failed" if failed else ledger.status(number)
 
 
 def best_of(ledger: Ledger, folder: Store) -> dict[str, Any] | None:
@@ -105,8 +117,7 @@ def as_text(result: SweepResult) -> str:
         [f"c{c['configuration']:03d}", c["status"], number(c["score"]), words(c["params"])]
         for c in ranked[:SHOWN]
     ]
-    tasks = len({trial["task"] for trial in result.trials})
-    heading = printable(result.metric["name"]) + " (normalised)" * (tasks > 1)
+    heading = printable(result.metric["name"]) + " (normalised)" * result.metric["normalised"]
     lines = [table([["", "STATUS", heading, "PARAMETERS"], *rows])]
     lines += [f"... and {len(ranked) - SHOWN} more."] * (len(ranked) > SHOWN)
     statuses = [trial["status"] for trial in result.trials]
@@ -119,8 +130,10 @@ def as_text(result: SweepResult) -> str:
         if best["unbiased_score"] is not None:
             lines.append(f"On fresh seeds it scores {number(best['unbiased_score'])}. Report that.")
         elif len(ranked) > 1:
-            lines.append("It was chosen for its score, which flatters it. Add confirm.top=1.")
+            lines.append("It was chosen for its score, which flatters it. Report fresh seeds.")
         lines.append(f"Its config:   {best['config']}")
+    else:
+        lines.append("No configuration has finished without a failure, so none is the best.")
     lines += [*result.caveats.values(), f"Sweep folder: {result.sweep}"]
     if "pending" in statuses or result.status == "stopped":
         more = ", with a larger budget" * (result.status != "stopped")

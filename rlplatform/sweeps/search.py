@@ -39,18 +39,26 @@ def propose(
         params = _by_optuna(space, tried, utilities, derive_seed(seed, "optuna", number))
         if params not in tried:
             return params
-    # The grid's keys take every combination in turn, and the rest are drawn for each round of them.
+    # The grid's keys take every combination in turn, and the rest are drawn.
     kinds = {"grid": ("grid", "choice"), "random": ("grid",), "optuna": ()}[definition.search]
-    gridded, rounds = {}, number
-    for key in reversed([key for key in space if space[key].kind in kinds]):
-        rounds, place = divmod(rounds, len(space[key].values))
+    gridded, keys = {}, [key for key in space if space[key].kind in kinds]
+    cells = math.prod(len(space[key].values) for key in keys)
+    cell = number if definition.search == "grid" else _shuffled(number, cells, seed)
+    for key in reversed(keys):
+        cell, place = divmod(cell, len(space[key].values))
         gridded[key] = space[key].values[place]
     for attempt in count():
-        random = Random(derive_seed(seed, "search", rounds, attempt))
+        random = Random(derive_seed(seed, "search", number, attempt))
         params = {k: gridded[k] if k in gridded else space[k].draw(random) for k in sorted(space)}
         if len(gridded) == len(space) or params not in tried or attempt > 100_000:
             break
     return {key: params[key] for key in space}
+
+
+def _shuffled(number: int, cells: int, seed: int) -> int:
+    """A stride near the golden ratio spreads any first few over the grid, and meets every cell."""
+    stride = next(n for n in count(cells * 618_034 // 10**6) if math.gcd(n, cells) == 1)
+    return (derive_seed(seed, "grid") + number * stride) % cells
 
 
 def _by_optuna(

@@ -52,7 +52,7 @@ def runs(tmp_path_factory):
             rlplatform.run(BASE, name=name, seed=seed, steps=2, log_every=1 + seed, **settings)
         rlplatform.run(BASE, name="twin", steps=2, **settings | {"seed": 4})
         with pytest.raises(ZeroDivisionError):
-            rlplatform.run(BASE, name="broken", fault="raise")
+            rlplatform.run(BASE, name="broken", fault="raise", steps=2, noise=0.1)
     return folder / "runs"
 
 
@@ -69,7 +69,7 @@ def test_runs_are_grouped_by_what_differs_and_scored_over_tasks(call, runs):
     assert better["overall"]["low"] < better["overall"]["iqm"] < better["overall"]["high"]
     (duel,) = answer["improvements"]
     assert (duel["method"], duel["probability"], duel["verdict"]) == (better["method"], 1, "better")
-    assert "1 run(s) that are failed" in answer["notes"][0] and "1 older run" in answer["notes"][1]
+    assert "1 older run" in answer["notes"][0] and "not scored: 1 of x=0.0" in answer["notes"][1]
     flipped = json.loads(
         call("compare", runs, "--task=scale", "--mode=min", "--last=1", "--json")[1]
     )

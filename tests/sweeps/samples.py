@@ -30,7 +30,7 @@ class Settings(rlplatform.Config):
     scale: float = setting(1.0, "Multiplies the score.")
     noise: float = setting(0.0, "Of a seed's luck.")
     pause: float = setting(0.0, "Seconds a step.", resume="operational")
-    fault: str = setting("", "`raise`, `nan`, `die` or `die once`, halfway.")
+    fault: str = setting("", "`raise`, `while marked`, `nan`, `die` or `die once`, halfway.")
 
 
 class Hill(rlplatform.Experiment):
@@ -48,7 +48,9 @@ class Hill(rlplatform.Experiment):
             file.write(f"{config.name} {self.step} {os.environ.get('CUDA_VISIBLE_DEVICES')}\n")
         time.sleep(config.pause)
         if self.step == config.steps // 2:
-            if config.fault == "raise":
+            if config.fault == "raise" or (
+                config.fault == "while marked" and Path("mark").exists()
+            ):
                 raise ZeroDivisionError("halfway")
             if config.fault == "die" or (config.fault == "die once" and not marker.exists()):
                 marker.touch()

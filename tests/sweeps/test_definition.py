@@ -68,8 +68,13 @@ def test_a_grid_is_crossed_with_draws_and_no_configuration_comes_twice():
     params = [
         t["params"] for t in listed(hill(space=RANGE | {"width": [1, 2]}), **{"budget.trials": 6})
     ]
-    assert [each["width"] for each in params] == [1, 2] * 3
-    assert params[0]["x"] == params[1]["x"] != params[2]["x"]
+    assert sorted(each["width"] for each in params[:2]) == [1, 2]
+    assert len({each["x"] for each in params}) == 6
+    grid = {key: [1, 2, 3, 4] for key in ("x", "width", "scale")}
+    for count, distinct in ((10, 10), (99, 64)):
+        trials = listed(hill(space=grid, search="random", budget={"trials": count}))
+        assert len({str(trial["params"]) for trial in trials}) == distinct
+        assert all(len({trial["params"][key] for trial in trials}) > 2 for key in grid)
     small = {"x": {"choice": [0, 1]}, "width": {"integer": [1, 3]}}
     trials = listed(hill(space=small, budget={"trials": 50}))
     assert len({str(trial["params"]) for trial in trials}) == len(trials) == 6
@@ -105,7 +110,9 @@ def test_a_grid_is_crossed_with_draws_and_no_configuration_comes_twice():
         ({"tasks": [{"scale": 1}, {"scale": 1}]}, "is there twice"),
         ({"tasks": [{"scale": 1}, {"scale": 2}], "scheduler": "asha"}, "Give each `range"),
         ({"tasks": [{"scale": 1, "range": [1, 0]}]}, "has the range"),
-        ({"asha": {"factor": 2}}, "Add scheduler: asha"),
+        ({"trials": 2}, "Did you mean budget.trials"),
+        ({"base": "tdmpc", "space": {"env.id": ["Pendulum-v1", "Nope-v0"]}}, "no environment"),
+        ({"base": "tdmpc", "space": {"env.id": ["Nope-v0", "Pendulum-v1"]}}, "no environment"),
         ({"scheduler": "asha", "asha": {"grace": 9}}, "a run ends at 9"),
         ({"scheduler": "pbt", "space": {"width": [1, 2]}}, "width is not tunable"),
         ({"base": "diffusion", "space": {}, "set": {"dataset.validation": 0}}, "no evaluation"),

@@ -40,6 +40,7 @@ def test_in_rl_the_last_evaluations_count_and_not_the_luckiest():
     rows = [{"step": step, "r": value} for step, value in enumerate([50, 1, 99, 2, 3, 4])]
     assert [score(rows, "r", "max", last) for last in (3, 9, None)] == [3, 21.8, 99]
     assert (score(rows, "r", "min", None), score(rows[:1], "r", "max", 3)) == (1, 50)
+    assert score(rows[:2], "r", "max", None) == 1  # The untrained model's is not its score.
     assert score([*rows, {"step": 9, "r": None}], "r", "max", None) is None
 
 
@@ -77,6 +78,14 @@ def test_confirmation_picks_on_fresh_seeds_and_reports_on_others_that_pick_nothi
     assert (ledger.ranked()[0], ledger.winner(), ledger.scores("final")) == (0, 1, {1: -4})
     seeds = [trial.seed for trial in ledger.trials if trial.configuration == 1]
     assert seeds == [0, 1000, 1001, 1002, 2000, 2001, 2002] and len(ledger.trials) == 12
+
+
+def test_a_winner_that_fails_on_fresh_seeds_gives_way_to_the_next():
+    def value(x, trial):
+        return None if (x, trial.stage) == (0.3, "final") else height(x)
+
+    ledger = play(ledger_of(confirm={"top": 1, "seeds": 1}), value)
+    assert (ledger.winner(), ledger.scores("final")) == (0, {0: height(0)})
 
 
 def test_at_equal_budget_seeds_and_confirmation_pick_better_and_report_without_bias():

@@ -77,6 +77,23 @@ def test_trials_that_raise_diverge_or_die_are_recorded_and_the_sweep_goes_on(cal
     assert (status, json.loads(out)["best"], json.loads(out)["status"]) == (1, None, "failed")
 
 
+def test_a_failed_trial_counts_once_it_is_resumed_as_it_was_and_compare_matches_tasks(call):
+    tasks = [{"scale": 1}, {"name": "large", "scale": 2}]
+    sweep = hill(space={"x": [0.3]}, tasks=tasks, set={"fault": "while marked"})
+    Path("mark").touch()
+    failed = [trial["run"] for trial in rlplatform.tune(sweep).trials]
+    Path("mark").unlink()
+    call("resume", failed[0]), call("resume", failed[1], "x=0")
+    assert [trial["status"] for trial in rlplatform.tune(sweep).trials] == ["finished", "failed"]
+
+    tasks = [{"name": "one", "scale": 1, "noise": 0}, {"scale": 2, "width": 2}]
+    rlplatform.tune(
+        hill(name="other", space={"x": [1.0]}, tasks=tasks, set={"fault": "while marked"})
+    )
+    answer = json.loads(call("compare", *Path("runs").iterdir(), "--json")[1])
+    assert len(answer["tasks"]) == 2 and answer["methods"][0]["settings"]["x"] != 0
+
+
 def test_the_time_budget_saves_what_is_under_way_and_a_larger_one_goes_on():
     sweep = hill(space={"x": [0.0, 0.3]}, budget={"time": 3})
     result = rlplatform.tune(sweep, pause=1)

@@ -175,12 +175,14 @@ def test_every_part_has_every_figure_and_the_file_agrees_with_them():
 
 
 def test_evaluation_has_no_dropout_and_scores_the_average():
-    small = {"dataset.path": public("coin"), "dataset.validation": 0, "lr": 0.003}
-    result = train(**MASKED | small)
-    again = evaluate(result, {"seed": 1}).metrics
-    for key in ("train/accuracy", "test/accuracy", "test/top5_accuracy"):
-        assert again[key] == result.metrics[key]
-    assert evaluate(result, {"seed": 1, "sampler.steps": 2}).metrics != again
+    small = {"dataset.path": public("coin"), "dataset.validation": 0, "steps": 4}
+    planner, x = rlplatform.load(train(**MASKED | small)), torch.randn(4, 48)
+    one, other = (planner._predict(torch.arange(4) % 2, x, x, None) for _ in range(2))
+    assert torch.equal(one, other) and one.std(0).min() > 0
+    result = train(name="mlp")
+    again, drawn = (evaluate(result, {"sampler.deterministic": x}).metrics for x in (True, False))
+    for key in ("train/accuracy", "eval/accuracy", "test/accuracy"):
+        assert again[key] == result.metrics[key] != drawn[key]
     frozen = train(**{"name": "frozen", "ema.every": 1000})
     assert rows(frozen)[0]["eval/loss"] == rows(frozen)[-1]["eval/loss"]
 
