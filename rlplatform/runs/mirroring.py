@@ -61,10 +61,8 @@ class SweepMirror:
                 status = "KILLED" if not going else "RUNNING" if trial["step"] else "SCHEDULED"
             else:
                 status = STATUS[trial["status"]]
-            mark, child = (
-                f"{status} {trial['step']} {trial['score']}",
-                self.children.get(trial["name"]),
-            )
+            mark = f"{status} {trial['step']} {trial['score']}"
+            child = self.children.get(trial["name"])
             if trial["status"] == "running" or not child or child.tags.get(_SYNCED) != mark:
                 self._send(record, trial, status).send_settings({}, {_SYNCED: mark})
                 yield
@@ -112,7 +110,9 @@ def main(location: str, attempt: str, uri: str) -> int:
     swept = sweep.is_sweep(folder)
     owner, kind = (sweep.owner(folder), SweepMirror) if swept else (folder, RunMirror)
     # A killed owner's mirror may still be at work as the next starts, and both would make a run.
-    lock = Path(tempfile.gettempdir(), f"rlplatform-{checksum(location.encode())[:16]}.lock")
+    lock = Path(
+        tempfile.gettempdir(), f"rlplatform-{os.getuid()}-{checksum(os.fsencode(location))[:16]}"
+    )
     while True:
         final, began = closed.is_set(), time.monotonic()
         try:

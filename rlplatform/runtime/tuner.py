@@ -8,6 +8,7 @@ from ray import cloudpickle, tune
 from ray.tune.search import Searcher
 from ray.util.placement_group import PlacementGroup
 
+from rlplatform.errors import InputError
 from rlplatform.runtime.actors import enter
 
 if TYPE_CHECKING:
@@ -123,4 +124,12 @@ def fit(
             checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
         ),
     )
-    tuner.fit()
+    try:
+        tuner.fit()
+    except Exception as error:  # Tune wraps what the driver raises.
+        cause: BaseException | None = error
+        while cause and not isinstance(cause, InputError):
+            cause = cause.__cause__ or cause.__context__
+        if cause:
+            raise cause from None
+        raise

@@ -1,12 +1,8 @@
-"""Carrying a sweep out: own its folder, hand legs to Tune, and write down every decision first."""
+"""Starting and continuing sweeps: everything between a request and Tune."""
 
 import logging
-import secrets
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import UTC, datetime
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +10,6 @@ from rlplatform.config.request import Source
 from rlplatform.console import LogFile, logging_to_console
 from rlplatform.errors import InputError
 from rlplatform.runs import attempts, sweep
-from rlplatform.runs.adoption import adopt
 from rlplatform.runs.attempts import Attempt
 from rlplatform.runs.folder import read_attempts, stored_config
 from rlplatform.runs.store import Store
@@ -23,11 +18,10 @@ from rlplatform.stopping import Stop
 from rlplatform.sweeps import report
 from rlplatform.sweeps.checks import Checked, check, continued, scored_differences
 from rlplatform.sweeps.definition import Definition, define
-from rlplatform.sweeps.ledger import OPEN, Ledger, Outcome, Trial
+from rlplatform.sweeps.ledger import OPEN, Ledger, Trial
 from rlplatform.sweeps.report import SweepResult
 
 log = logging.getLogger(__name__)
-SAVE_SECONDS = 10  # between notes of the time spent, when nothing else happens
 
 
 def tune(sweep: Source, /, **overrides: Any) -> SweepResult:
@@ -66,18 +60,27 @@ def plan_sweep(source: Source, overrides: Mapping[str, Any]) -> SweepPlan:
     seen, stored = attempts.ids(sweep.owner(folder)), sweep.read(folder)
     if not stored and (folder.names() or Path(folder.root).is_file()):
         raise InputError(f"{folder.root} exists and is not a sweep. Use another name or storage.")
-    if stored and not any(read_attempts(folder / trial["name"]) for trial in stored["trials"]):
-        if any(trial["step"] for trial in stored["trials"]):
-            raise InputError(
-                f"The trials of {folder.root} are gone. Restore them, or use another name."
-            )
+    trials = stored["trials"] if stored else []
+    started = any(read_attempts(folder / trial["name"]) for trial in trials)
+    if not started and any(trial["step"] for trial in trials):
+        raise InputError(
+            f"The trials of {folder.root} are gone. Restore them, or use another name."
+        )
+    try:
+        if stored:
+            definition = continued(definition, Definition.from_record(stored["definition"]))
+    except InputError:
+        if started:
+            raise
         stored = None  # It never got going, so nothing is lost.
-    if stored:
-        definition = continued(definition, Definition.from_record(stored["definition"]))
     checked = check(definition, folder)
     ledger = Ledger(checked.definition, (stored or vars(checked))["milestones"], stored)
     for trial in ledger.trials:
-        if trial.status == "running" or _is_mended(trial, ledger, folder / trial.name):
+        if (
+            not started
+            or trial.status == "running"
+            or _is_mended(trial, ledger, folder / trial.name)
+        ):
             trial.status = "pending"
     return SweepPlan(folder, seen, stored, checked, ledger)
 
@@ -115,6 +118,9 @@ def dry_run(plan: SweepPlan) -> tuple[SweepResult, str]:
 
 def carry_out(plan: SweepPlan, stop: Stop, log_file: LogFile) -> SweepResult:
     from rlplatform.runtime.slots import slots_for
+    from rlplatform.runtime.tune import run_legs
+    from rlplatform.sweeps.dispatch import Dispatcher
+    from rlplatform.sweeps.legs import run_leg
 
     folder, owner, first = plan.folder, sweep.owner(plan.folder), plan.checked.examples[0]
     slots = slots_for(plan.checked.examples, plan.ledger.config.budget)
@@ -122,7 +128,7 @@ def carry_out(plan: SweepPlan, stop: Stop, log_file: LogFile) -> SweepResult:
         attempts.refuse_if_live(owner, records[-1], folder)
     with stop.listening():
         attempt = Attempt(owner, plan.seen, {"config": {}})
-        driver, status, tracker = _Driver(plan, attempt.id, stop), "failed", None
+        driver, status, tracker = Dispatcher(plan, attempt.id, stop), "failed", None
         try:
             driver.save("running")
             log_file.run = folder
@@ -130,10 +136,9 @@ def carry_out(plan: SweepPlan, stop: Stop, log_file: LogFile) -> SweepResult:
             log.info("%s", report.outline(plan.ledger))
             tracker = Tracker(folder, attempt.id, first.tracking.uri)
             if driver.has_work():
-                from rlplatform.runtime.tune import run_legs
-                from rlplatform.sweeps.legs import run_leg
-
                 run_legs(driver, run_leg, slots, owner / f"tune-{attempt.id}")
+            else:
+                log.info("Nothing is left to do. Raise the budget, or use another name.")
             none = not any(trial.status in ("finished", *OPEN) for trial in plan.ledger.trials)
             status = "stopped" if stop.requested else "failed" if none else "finished"
         except KeyboardInterrupt:
@@ -148,108 +153,3 @@ def carry_out(plan: SweepPlan, stop: Stop, log_file: LogFile) -> SweepResult:
                 if tracker:
                     tracker.close(len(plan.ledger.trials))
     return report.result_of(plan.ledger, folder, status, plan.checked.caveats)
-
-
-class _Driver:
-    """What `run_legs` asks for work, and tells of its end."""
-
-    def __init__(self, plan: SweepPlan, attempt: str, stop: Stop) -> None:
-        from rlplatform.sweeps.legs import defined_here
-
-        self.folder, self.ledger, self.attempt, self.stop = plan.folder, plan.ledger, attempt, stop
-        now = datetime.now(UTC).isoformat("T", "seconds")
-        stored = plan.stored or {"id": secrets.token_hex(16), "created": now, "seconds": 0}
-        self.constants = {
-            "id": stored["id"],
-            "created": stored["created"],
-            "definition": self.ledger.definition.as_record(),
-            "tracking": plan.checked.examples[0].tracking.experiment,
-            "caveats": plan.checked.caveats,
-        }
-        self.seconds, self.ticked, self.saved = stored["seconds"], time.monotonic(), 0.0
-        self.defined = defined_here([each.model_dump() for each in plan.checked.examples])
-        self.told = False
-
-    def has_work(self) -> bool:
-        self.tick()
-        if trial := self.ledger.next():
-            trial.status = "pending"
-        return trial is not None
-
-    def next(self) -> tuple[str, Any] | None:
-        """A trial's name, and its leg."""
-        from rlplatform.sweeps.legs import Leg
-
-        self.tick()
-        if self.stop.requested or not (trial := self.ledger.next()):
-            return None
-        self.save("running")
-        self._copy_donors()
-        definition, searching = self.ledger.definition, trial.stage == "search"
-        params = self.ledger.configurations[trial.configuration].params
-        settings = definition.settings(params, trial.task)
-        settings |= {"name": trial.name, "storage": self.folder.root, "seed": trial.seed}
-        if str(settings.get("device")).lower().startswith("cuda:"):
-            settings["device"] = "cuda"  # It is the only one that Ray shows.
-        left = (limit := definition.config.budget.time) and limit - self.seconds
-        leg = partial(Leg, settings, definition.preset, definition.config.metric)
-        pause, seconds = self.ledger.pause_of(trial), left if searching else None
-        return trial.name, leg(pause, trial.since, seconds, self.attempt, self.defined)
-
-    def record(self, name: str, outcome: Outcome | None) -> None:
-        """None means that the trial's process has died."""
-        self.tick()
-        trial = next(trial for trial in self.ledger.trials if trial.name == name)
-        cause = "Its process died again and again. If memory ran out, lower budget.concurrency."
-        outcome = outcome or Outcome("died", error=cause)
-        waiting = [
-            t for t in self.ledger.counted(trial.configuration, "search") if t.status in OPEN
-        ]
-        self.ledger.record(trial, outcome)
-        self.save("running")
-        if outcome.end == "died" and trial.status == "pending":
-            log.warning("%s lost a process, and goes on from its last checkpoint.", name)
-        elif outcome.end != "interrupted":
-            for each in [trial, *(t for t in waiting if t.status == "stopped" and t is not trial)]:
-                log.info("%s", report.line_of(self.ledger, each))
-
-    def tick(self) -> None:
-        now, limit = time.monotonic(), self.ledger.config.budget.time
-        if any(
-            trial.status == "running" and trial.stage == "search" for trial in self.ledger.trials
-        ):
-            self.seconds += now - self.ticked
-        self.ticked = now
-        if limit and self.seconds >= limit and self.ledger.searching:
-            self.ledger.searching = False
-            log.info("The search has used its %g seconds.", limit)
-        if self.stop.requested and not self.told:
-            sweep.ask_to_stop(self.folder, self.attempt)
-            self.told = True
-        if now > self.saved + SAVE_SECONDS:
-            self.save("running")
-
-    def save(self, status: str) -> None:
-        attempts.require_ownership(sweep.owner(self.folder), self.attempt)
-        state = {"status": status, "seconds": round(self.seconds, 3)}
-        state["best"] = report.best_of(self.ledger, self.folder)
-        sweep.write(self.folder, state | self.constants | self.ledger.as_record())
-        self.saved = time.monotonic()
-
-    def conclude(self, status: str) -> None:
-        for trial in self.ledger.trials:
-            trial.status = "pending" if trial.status == "running" else trial.status
-        if (winner := self.ledger.winner()) is not None:
-            self.folder.write("best.yaml", report.best_yaml(self.ledger, winner).encode())
-        self.save(status)
-
-    def _copy_donors(self) -> None:
-        """No leg starts until all are done, so after a kill the donors have not moved."""
-        copying: list[Trial] = [trial for trial in self.ledger.trials if trial.donor]
-        for trial in copying:
-            adopt(self.folder / trial.name, self.folder / str(trial.donor))
-            params = report.words(self.ledger.configurations[trial.configuration].params)
-            log.info("%s copies %s at step %d: %s", trial.name, trial.donor, trial.step, params)
-            trial.donor = None
-        if copying:
-            self.save("running")

@@ -54,7 +54,10 @@ def kill_after(count):
 def test_three_kills_end_as_an_uninterrupted_sweep_would_with_one_child_a_trial():
     Path("a.yaml").write_text(json.dumps(SWEEP | {"seeds": 2}))
     planned = json.loads(cli(*TUNE[3:], "--dry-run").stdout)["trials"]
-    kill_after(1), kill_after(2)  # Each next start meets the last one's mirror still at work.
+    with started(TUNE) as driver:  # The first kill comes before any trial has a folder.
+        wait_until(trials)
+        driver.kill()
+    kill_after(2)  # Each next start meets the last one's mirror still at work.
     family = kill_after(2)
     wait_until(lambda: not alive(family))
     parent, children = statuses_in_mlflow()

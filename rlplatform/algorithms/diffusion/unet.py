@@ -113,7 +113,9 @@ class Attention(nn.Module):
 class Stage(nn.Module):
     """Two blocks, with attention between them if `heads` is not 0."""
 
-    def __init__(self, first: nn.Module, width: int, embedding: int, rate: float, heads: int):
+    def __init__(
+        self, first: nn.Module, width: int, embedding: int, rate: float, heads: int
+    ) -> None:
         super().__init__()
         self.first, self.second = first, Block(width, width, embedding, rate)
         self.attention = Attention(width, heads) if heads else nn.Identity()
