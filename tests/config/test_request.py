@@ -104,7 +104,8 @@ def test_a_missing_setting_is_named():
 @pytest.mark.parametrize("name", presets.names())
 def test_every_preset_is_valid_and_described(name):
     kind = presets.layers(name)[0]["experiment"]
-    needed = ["dataset.path=x", *["env.id=Pendulum-v1"] * (kind == "tdmpc")]
+    needed = ["dataset.path=x"] * (kind not in ("sac", "ppo"))
+    needed += ["env.id=Pendulum-v1"] * (kind == "tdmpc")
     assert demo(*needed, source=name).experiment == kind
     assert presets.summary(name).endswith(".")
 
