@@ -17,6 +17,7 @@ from rlplatform.errors import InputError
 
 if TYPE_CHECKING:
     from rlplatform.launch import Plan
+    from rlplatform.runs.folder import Result
 
 # What a command prints: as JSON, as text, and its exit status.
 Answer = tuple[dict[str, Any], str, int]
@@ -199,7 +200,11 @@ def _carry_out(plan: "Plan", dry_run: bool, named: bool = True) -> Answer:
         from rlplatform.training import execute
 
         result = execute(plan, stop := Stop(), log_file)
-    return asdict(result), "", stop.exit_status if result.status == "stopped" else 0
+    return _as_json(result), "", stop.exit_status if result.status == "stopped" else 0
+
+
+def _as_json(result: "Result") -> dict[str, Any]:
+    return {key: x for key, x in asdict(result).items() if x or key != "caveats"}
 
 
 def _dry_run(plan: "Plan", named: bool) -> Answer:
@@ -253,7 +258,7 @@ def _eval(arguments: argparse.Namespace) -> Answer:
         result = evaluate(arguments.run, overrides)
     lines = [f"{key}: {number(value)}" for key, value in result.metrics.items()]
     lines = [f"Best checkpoint, step {result.step}", *lines, *result.caveats.values()]
-    return asdict(result), "\n".join(lines), 0
+    return _as_json(result), "\n".join(lines), 0
 
 
 def _predict(arguments: argparse.Namespace) -> Answer:

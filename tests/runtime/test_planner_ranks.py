@@ -40,7 +40,7 @@ def test_two_ranks_match_one_and_a_killed_run_ends_bit_identical():
         # A key's bias has no gradient but rounding, which Adam makes as large as any other.
         for key in (key for key in ours if not key.endswith("in_proj_bias")):
             torch.testing.assert_close(ours[key], theirs[key], atol=1e-5, rtol=0)
-        assert max((theirs[key] - first[key]).abs().max() for key in first) > 2e-4
+        assert max((theirs[key] - first[key]).abs().max() for key in first if "bias" in key) > 2e-4
     assert evaluate(two, {}).metrics.keys() == two.metrics.keys()
 
     Path("a.yaml").write_text(json.dumps(SETTINGS | TWO))
