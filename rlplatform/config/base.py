@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 from pydantic.fields import FieldInfo
 
 OnResume = Literal["fixed", "tunable", "operational"]
 RESERVED_NAMES = ("mlflow.db", "mlartifacts")  # MLflow's files in STORAGE
+# For a choice of words, as in `Annotated[Literal[...], AnyCase]`.
+AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 
 def setting(

@@ -31,6 +31,12 @@ class EnsembleLayerNorm(nn.Module):
         return torch.addcmul(self.bias, F.layer_norm(x, x.shape[-1:]), self.weight)
 
 
+def feature_scales(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and deviation [F] to standardise [N, F] by. What barely moves is not blown up."""
+    std = x.std(0, correction=0)
+    return x.mean(0), std + 0.1 * std.mean() + 1e-6
+
+
 def orthogonal_init(module: nn.Module) -> None:
     """For `Module.apply`: orthogonal weights and zero biases."""
     if isinstance(module, nn.Linear | nn.Conv2d):

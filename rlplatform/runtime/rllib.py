@@ -17,7 +17,7 @@ from ray import cloudpickle
 from torch import nn
 
 from rlplatform.runtime.actors import enter
-from rlplatform.runtime.session import set_for_now
+from rlplatform.runtime.session import quieten_for_now, set_for_now
 
 MODULE = "default_policy"
 FRAGMENT = 8  # SAC's decisions in a worker, between its turns at learning
@@ -31,9 +31,9 @@ class Learning:
     ) -> None:
         """`config` is SAC's or PPO's, and `step` is where the run stands."""
         self._sac, self._stack = hasattr(config, "tau"), ExitStack()
-        for name in ("ray.rllib", "ray.tune", "ray._common.deprecation"):
-            self._stack.callback(logging.getLogger(name).setLevel, logging.getLogger(name).level)
-            logging.getLogger(name).setLevel(logging.ERROR)
+        quieten_for_now(
+            self._stack, logging.ERROR, "ray.rllib", "ray.tune", "ray._common.deprecation"
+        )
         with warnings.catch_warnings(action="ignore"), ExitStack() as building:
             from ray import tune
             from ray.tune.trainable import trainable

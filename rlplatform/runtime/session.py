@@ -180,3 +180,9 @@ def set_for_now(stack: ExitStack, names: MutableMapping[str, Any], name: str, va
     else:
         stack.callback(names.pop, name, None)
     names[name] = value
+
+
+def quieten_for_now(stack: ExitStack, level: int, *loggers: str) -> None:
+    for logger in map(logging.getLogger, loggers):
+        stack.callback(logger.setLevel, logger.level)
+        logger.setLevel(level)

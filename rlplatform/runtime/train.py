@@ -26,7 +26,7 @@ from rlplatform.config.base import Config
 from rlplatform.runs.store import Store
 from rlplatform.runtime import ranks
 from rlplatform.runtime.actors import check_fit
-from rlplatform.runtime.session import set_for_now
+from rlplatform.runtime.session import quieten_for_now, set_for_now
 from rlplatform.stopping import Stop
 
 RESTARTS = 3
@@ -82,9 +82,7 @@ def train_on_ranks(
         stack.callback(run.delete, _SCRATCH)
         set_for_now(stack, os.environ, "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.2")
         set_for_now(stack, os.environ, "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")
-        for name in ("ray.train", "ray.data"):
-            stack.callback(logging.getLogger(name).setLevel, logging.getLogger(name).level)
-            logging.getLogger(name).setLevel(logging.ERROR)
+        quieten_for_now(stack, logging.ERROR, "ray.train", "ray.data")
         alone = sum(node["Alive"] for node in ray.nodes()) == 1
         folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         job = {"mailbox": mailbox, "work": ray.put(cloudpickle.dumps(work)), "run": run}

@@ -17,7 +17,7 @@ import torch
 
 from rlplatform.experiment import Resources
 from rlplatform.runs.store import Store
-from rlplatform.runtime.session import connected, set_for_now, starts_its_own
+from rlplatform.runtime.session import connected, quieten_for_now, set_for_now, starts_its_own
 from rlplatform.runtime.slots import Slots
 
 log = logging.getLogger(__name__)
@@ -52,9 +52,7 @@ def run_legs(driver: Driver, work: Callable[[Any], Any], slots: Slots, scratch: 
         log.info("Up to %d trial(s) run at once, each with %s.", slots.concurrency, slots)
         for name, value in _QUIET.items():
             set_for_now(stack, os.environ, name, value)
-        for name in ("ray.tune", "ray.air", "ray.train"):
-            stack.callback(logging.getLogger(name).setLevel, logging.getLogger(name).level)
-            logging.getLogger(name).setLevel(logging.CRITICAL)
+        quieten_for_now(stack, logging.CRITICAL, "ray.tune", "ray.air", "ray.train")
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         fit(driver, work, slots, scratch.root, sys.path, str(Path.cwd()))
 

@@ -40,22 +40,24 @@ def check(definition: Definition, folder: Store) -> Checked:
     extremes = _check_values(definition, anchor)
     milestones = _milestones(definition, examples)
     caveats: dict[str, str] = {}
-    for task, config in zip(definition.tasks, examples, strict=True):
+
+    def look_up(config: Config) -> tuple[Metric, Plan]:
         plan = Plan(config.model_copy(update={"storage": folder.root}), folder, [], None, {})
+        with prepare(plan, "check", None) as prepared:
+            caveats.update(prepared.caveats)
+        return prepared.metric, plan
+
+    for task, config in zip(definition.tasks, examples, strict=True):
         try:
-            with prepare(plan, "check", None) as prepared:
-                caveats |= prepared.caveats
-            goal = _goal(definition.config, prepared.metric, plan)
+            goal = _goal(definition.config, *look_up(config))
         except InputError as error:
             raise InputError(f"tasks: {task.name}: {error}" if task.name else str(error)) from None
         config_with_goal = definition.config.model_copy(update={"metric": goal})
         definition = replace(definition, config=config_with_goal)
     for key, config in extremes:  # An option that is a name or a path may name nothing.
         if key:
-            plan = Plan(config.model_copy(update={"storage": folder.root}), folder, [], None, {})
             try:
-                with prepare(plan, "check", None) as prepared:
-                    caveats |= prepared.caveats
+                look_up(config)
             except InputError as error:
                 raise InputError(f"space: {key}: {error}") from None
     return Checked(definition, examples + [config for _, config in extremes], milestones, caveats)

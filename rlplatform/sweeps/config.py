@@ -5,16 +5,12 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, field_validator, model_validator
 
-from rlplatform.config.base import Config, Section, setting
+from rlplatform.config.base import AnyCase, Config, Section, setting
 
 MOST_TRIALS = 10_000
 MOST_SEEDS = 1000
-_UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 _UNIT = r"(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:rs?|ours?)?|d(?:ays?)?)"
-
-
-def _lower(value: object) -> object:
-    return value.lower() if isinstance(value, str) else value
 
 
 def _as_seconds(value: object) -> object:
@@ -30,7 +26,7 @@ class Goal(Section):
     name: str | None = setting(
         None, "The figure to optimise. By default, the one that picks a run's best checkpoint."
     )
-    mode: Annotated[Literal["max", "min"] | None, BeforeValidator(_lower)] = setting(
+    mode: Annotated[Literal["max", "min"] | None, AnyCase] = setting(
         None, "Which way is better. Any figure but that one needs it."
     )
     last: int | None = setting(
@@ -106,11 +102,11 @@ class SweepConfig(Section):
     )
     metric: Goal = Goal()
     budget: Budget = Budget()
-    search: Annotated[Literal["grid", "random", "optuna"] | None, BeforeValidator(_lower)] = (
-        setting(None, "By default `grid` if every key has a grid, and otherwise `random`.")
+    search: Annotated[Literal["grid", "random", "optuna"] | None, AnyCase] = setting(
+        None, "By default `grid` if every key has a grid, and otherwise `random`."
     )
     search_seed: int = setting(0, "The draws of the search and of PBT follow from it.", ge=0)
-    scheduler: Annotated[Literal["asha", "pbt"] | None, BeforeValidator(_lower)] = setting(
+    scheduler: Annotated[Literal["asha", "pbt"] | None, AnyCase] = setting(
         None, "`asha` stops the worse configurations early, and `pbt` replaces them."
     )
     asha: Halving = Halving()
@@ -118,7 +114,7 @@ class SweepConfig(Section):
     seeds: int = setting(
         1, "Runs of a configuration on each task, from the base's `seed` on.", ge=1, le=MOST_SEEDS
     )
-    aggregate: Annotated[Literal["mean", "iqm"], BeforeValidator(_lower)] = setting(
+    aggregate: Annotated[Literal["mean", "iqm"], AnyCase] = setting(
         "mean", "Of those runs' scores: their mean, or their interquartile mean."
     )
     confirm: Confirm = Confirm()

@@ -30,6 +30,7 @@ from rlplatform.experiment import (
 )
 from rlplatform.nn.augment import random_shift
 from rlplatform.nn.backbones import SmallCNN
+from rlplatform.nn.layers import feature_scales
 from rlplatform.pretrained import Backbone, store_backbone, stored_backbone
 from rlplatform.seeding import derive_seed
 from rlplatform.supervised.trainer import Batch, Trainer, map_sharded
@@ -184,8 +185,7 @@ class RewardClassifier(Experiment):
         if self.plain and len(train):
             some = train[:: -(-len(train) // 4096)]
             x = torch.from_numpy(np.concatenate([each[some] for each in self.plain], 1))
-            head.mean, std = x.mean(0), x.std(0, correction=0)
-            head.std = std + 0.1 * std.mean() + 1e-6  # A feature that barely moves is not blown up.
+            head.mean, head.std = feature_scales(x)
         return Network(encoder, head)
 
     def _inputs(self, chosen: np.ndarray) -> list[Tensor]:

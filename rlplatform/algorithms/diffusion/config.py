@@ -2,17 +2,13 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_validator
+from pydantic import Field, JsonValue, field_validator, model_validator
 
-from rlplatform.config.base import Section, setting
+from rlplatform.config.base import AnyCase, Section, setting
 from rlplatform.supervised.config import SupervisedConfig
 
 DENOISERS = ("mlp", "pdpp", "actiondiffusion")
 GROUPS = 32  # of the U-Nets' group norm
-
-
-def _lower(value: object) -> object:
-    return value.lower() if isinstance(value, str) else value
 
 
 class ProceduresConfig(Section):
@@ -24,7 +20,7 @@ class ProceduresConfig(Section):
         path=True,
         min_length=1,
     )
-    name: Annotated[Literal["niv", "crosstask", "coin"] | None, BeforeValidator(_lower)] = setting(
+    name: Annotated[Literal["niv", "crosstask", "coin"] | None, AnyCase] = setting(
         None, "The dataset that `dataset.path` has to be, or to hold."
     )
     features: str | None = setting(
@@ -121,7 +117,7 @@ class NoiseConfig(Section):
 
 
 class SamplerConfig(Section):
-    method: Annotated[Literal["ddim", "ddpm"], BeforeValidator(_lower)] = setting(
+    method: Annotated[Literal["ddim", "ddpm"], AnyCase] = setting(
         "ddim", "DDPM visits every level.", resume="tunable"
     )
     steps: int = setting(10, "The levels that DDIM visits.", resume="tunable", ge=1)

@@ -7,6 +7,7 @@ import torch
 
 from rlplatform.algorithms.diffusion.planner import SECONDS
 from rlplatform.algorithms.diffusion.setup import Material
+from rlplatform.nn.layers import feature_scales
 from rlplatform.seeding import derive_seed
 
 
@@ -27,9 +28,8 @@ class Observations:
     def moments(self, chosen: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
         """The mean and deviation [O] to standardise by, which an observation's seconds share."""
         x = torch.cat(self(evenly(chosen, 2048))).reshape(-1, self._width // SECONDS)
-        std = x.std(0, correction=0)
-        std = std + 0.1 * std.mean() + 1e-6  # A feature that barely moves is not blown up.
-        return x.mean(0).repeat(SECONDS), std.repeat(SECONDS)
+        mean, std = feature_scales(x)
+        return mean.repeat(SECONDS), std.repeat(SECONDS)
 
     def _read(self, rows: np.ndarray) -> torch.Tensor:
         if self._table is None:
