@@ -1,0 +1,53 @@
+experiment: classifier
+name: classifier
+storage: /tmp/project/runs
+seed: 0
+steps: 20
+init_from: null
+runtime: local
+workers: 1
+device: cpu
+threads: 1
+log_every: 5
+eval_every: 20
+checkpoint_every: 20
+checkpoint_seconds: 600.0
+keep_checkpoints: 2
+tracking:
+  uri: "off"
+  experiment: rlplatform
+batch_size: 8
+accumulate: 1
+lr: 0.001
+weight_decay: 0.01
+grad_clip: 1.0
+precision: auto
+cudnn_benchmark: false
+dataset:
+  path: /tmp/project/runs/recordings/camera
+  episodes: null
+  exclude: null
+  crop: {}
+  resize: {}
+  max_episode_steps: null
+  cameras: null
+  stride: 1
+  label: next.success
+  label_threshold: null
+  label_shift: 1
+  labels: null
+  success: null
+  validation: 0.2
+  test: 0.2
+model:
+  backbone: cnn
+  fine_tune: false
+  image_size: 16
+  hidden: 4
+  dropout: 0.1
+backbone_lr: 1.0e-05
+shift: 2
+views: 3
+false_positive_rate: 0.01
+sample_pictures: 0
+latency: false

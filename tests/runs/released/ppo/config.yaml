@@ -1,0 +1,40 @@
+experiment: ppo
+name: ppo
+storage: /tmp/project/runs
+seed: 0
+steps: 128
+init_from: null
+runtime: ray
+workers: 1
+device: cpu
+threads: 1
+log_every: 64
+eval_every: 64
+checkpoint_every: 64
+checkpoint_seconds: 600.0
+keep_checkpoints: 2
+tracking:
+  uri: "off"
+  experiment: rlplatform
+env:
+  id: CartPole-v1
+  kwargs: {}
+  wrappers: []
+  max_episode_steps: null
+  action_repeat: 1
+  camera: null
+  camera_only: false
+  fps: null
+  exclusive: false
+eval_episodes: 2
+eval_video: false
+hidden:
+- 8
+discount: 0.99
+lr: 0.001
+batch_size: 16
+rollout: 64
+epochs: 1
+clip: 0.2
+gae_lambda: 0.95
+entropy: 0.0

@@ -1,0 +1,39 @@
+experiment: sac
+name: sac
+storage: /tmp/project/runs
+seed: 0
+steps: 80
+init_from: null
+runtime: ray
+workers: 1
+device: cpu
+threads: 1
+log_every: 20
+eval_every: 40
+checkpoint_every: 40
+checkpoint_seconds: 600.0
+keep_checkpoints: 2
+tracking:
+  uri: "off"
+  experiment: rlplatform
+env:
+  id: Pendulum-v1
+  kwargs: {}
+  wrappers: []
+  max_episode_steps: 20
+  action_repeat: 1
+  camera: null
+  camera_only: false
+  fps: null
+  exclusive: false
+eval_episodes: 2
+eval_video: false
+hidden:
+- 8
+discount: 0.99
+lr: 0.001
+batch_size: 16
+warmup_steps: 40
+utd: 0.25
+tau: 0.005
+capacity: 1000000
