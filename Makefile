@@ -18,6 +18,10 @@ lint: .venv
 docs: .venv
 	$(BIN)/python docs/generate_reference.py
 
+# SeaweedFS is the S3 server of the tests, which skip without it.
+.tools:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.tools --channel conda-forge seaweedfs=4.18
+
 # The stamp is written last, so an install that was interrupted is tried again.
 .venv: .venv/installed ;
 

@@ -13,7 +13,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from rlplatform import __version__
-from rlplatform.errors import InputError
+from rlplatform.errors import Failure, InputError
 
 if TYPE_CHECKING:
     from rlplatform.launch import Plan
@@ -31,9 +31,9 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         if output := json.dumps(data) if arguments.json else text:
             encoding = sys.stdout.encoding or "utf-8"  # It may be ASCII, and names may not.
             print(output.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-    except InputError as error:
+    except (InputError, Failure) as error:
         print(f"error: {error}", file=sys.stderr)
-        status = 2
+        status = 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
     except BrokenPipeError:  # as under `| head`
@@ -141,7 +141,7 @@ def _add_data(commands: Any) -> None:
         "inspect",
         _data,
         "Show what a dataset holds, and check it.",
-        "PATH: a folder, an HDF5 file or hf://OWNER/NAME",
+        "PATH: a folder or an HDF5 file, here or at s3:// or gs://, or hf://OWNER/NAME",
         example="dataset.episodes=0-9",
     ).add_argument
     inspect("--sheet", metavar="FILE", help="save a contact sheet of frames, as PNG or JPEG")
@@ -212,13 +212,13 @@ def _dry_run(plan: "Plan", named: bool) -> Answer:
     from rlplatform.config.text import dump
     from rlplatform.launch import prepare
     from rlplatform.runs import history
-    from rlplatform.runtime.devices import choose_device
+    from rlplatform.runtime.devices import named_device
 
     with prepare(plan, "check", next(history.readable(plan.run), None)):
         pass
     config = plan.config.model_dump(mode="json") | ({} if named else {"name": None})
     needed = catalog.experiment_class(plan.config.experiment).resources(plan.config)
-    device = str(choose_device(plan.config.device))
+    device = str(named_device(plan.config.device))
     resources = {"device": device, "threads": plan.config.threads, **asdict(needed)}
     text = dump(config) + (
         f"# Resources: the learner runs on {device}, with {plan.config.threads} CPU thread(s). "
@@ -298,9 +298,11 @@ def _presets(arguments: argparse.Namespace) -> Answer:
 
 
 def _ui(arguments: argparse.Namespace) -> Answer:
+    from rlplatform.console import logging_to_console
     from rlplatform.runs.ui import serve
 
-    return {}, "", serve(arguments.storage.removeprefix("storage="), arguments.port)
+    with logging_to_console():
+        return {}, "", serve(arguments.storage.removeprefix("storage="), arguments.port)
 
 
 @contextmanager

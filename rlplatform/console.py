@@ -3,9 +3,11 @@
 import logging
 import sys
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
+
+from rlplatform.errors import InputError
 
 if TYPE_CHECKING:
     from rlplatform.runs.store import Store
@@ -30,14 +32,24 @@ class LogFile(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-        self.run: Store | None = None
-        self._held = ""
+        self._run: Store | None = None
+        self._held, self._uploads = "", ExitStack()
+
+    def attach(self, run: "Store", require_ownership: Callable[[], None]) -> None:
+        from rlplatform.runs.uploads import uploading
+
+        self._run = self._uploads.enter_context(uploading(run, require_ownership))
+
+    def detach(self) -> None:
+        self._run = None
+        with suppress(OSError, InputError):
+            self._uploads.close()
 
     def emit(self, record: logging.LogRecord) -> None:
         self._held += self.format(record) + "\n"
-        if self.run is not None:
-            with suppress(OSError):
-                self.run.append("log.txt", self._held.encode(errors="backslashreplace"))
+        if self._run is not None:
+            with suppress(OSError, InputError):
+                self._run.append("log.txt", self._held.encode(errors="backslashreplace"))
                 self._held = ""
 
 
@@ -54,6 +66,7 @@ def logging_to_console(screen: bool = True) -> Iterator[LogFile]:
     finally:
         for handler in handlers:
             log.removeHandler(handler)
+        file.detach()
         log.setLevel(level)
         log.propagate = propagate
 

@@ -25,7 +25,7 @@ def inspect(arguments: argparse.Namespace, overrides: Mapping[str, Any]) -> Answ
     from rlplatform.algorithms.diffusion.data.reading import holds_procedures
     from rlplatform.data import inspection
 
-    if holds_procedures(Path(arguments.path).expanduser()):
+    if holds_procedures(arguments.path):
         raise InputError(
             f"{arguments.path} holds procedures, and not episodes. Check them with `rlplatform run "
             f"diffusion dataset.path={arguments.path} --dry-run`."
@@ -43,6 +43,9 @@ def inspect(arguments: argparse.Namespace, overrides: Mapping[str, Any]) -> Answ
 
 def record(arguments: argparse.Namespace, overrides: Mapping[str, Any]) -> Answer:
     scripted = ":" in arguments.policy and not Path(arguments.policy).exists()
+    scripted &= "://" not in arguments.policy
+    if "://" in arguments.out:
+        raise InputError("OUT is an address. Record into a folder, and then upload that.")
     untrained = scripted or arguments.policy == "random"
     if arguments.config and not untrained:
         raise InputError(
@@ -73,7 +76,7 @@ def embed(arguments: argparse.Namespace, overrides: Mapping[str, Any]) -> Answer
     from rlplatform.config.request import resolve
     from rlplatform.data.cache import cache_root
 
-    usual = "diffusion" if holds_procedures(Path(arguments.path).expanduser()) else "classifier"
+    usual = "diffusion" if holds_procedures(arguments.path) else "classifier"
     given = {**overrides, "dataset.path": arguments.path}
     config: Any = resolve(arguments.config or usual, given).config
     if config.experiment == "diffusion" and config.oracle != "ends":

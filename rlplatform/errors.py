@@ -1,4 +1,4 @@
-"""The error for bad input, and help with wording it."""
+"""The errors that users see without a traceback, and help with wording them."""
 
 import difflib
 import reprlib
@@ -11,6 +11,17 @@ class InputError(ValueError):
 
     The command line prints it with no traceback and exits with status 2.
     """
+
+
+class Failure(RuntimeError):
+    """The run failed for a cause outside its code, and the message says what to do.
+
+    The command line prints it with no traceback and exits with status 1.
+    """
+
+
+class Outage(Failure, OSError):
+    """The storage takes no more."""
 
 
 def fold(name: str) -> str:
@@ -37,6 +48,6 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
-def first_line(error: BaseException) -> str:
+def first_line(error: BaseException, longest: int = 200) -> str:
     """Of a library's error, whose text can run to a page."""
-    return (str(error).strip() or repr(error)).splitlines()[0][:200]
+    return (str(error).strip() or repr(error)).splitlines()[0][:longest]

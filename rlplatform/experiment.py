@@ -127,6 +127,7 @@ class Experiment(ABC):
     Config: ClassVar[type[base.Config]] = base.Config
     metric: ClassVar[Metric]
     phase: str = "train"  # labels the rows of metrics
+    _has_alike_workers: ClassVar[bool] = False  # `workers` of them share `resources` equally.
 
     @classmethod  # noqa: B027
     def check(cls, config: Any) -> None:

@@ -44,3 +44,30 @@ def import_object(path: str, key: str) -> Any:
         hint = suggest(name, dir(module)) or " Check the name after the colon."
         raise InputError(f"{key}: module {module_name} has no {name!r}.{hint}")
     return getattr(module, name)
+
+
+def defined_here(settings: list[dict[str, Any]]) -> dict[str, Any]:
+    """The classes of `__main__`, and the environments, that settings name."""
+    found: dict[str, Any] = {}
+    registry = getattr(sys.modules.get("gymnasium"), "registry", {})
+    words: list[Any] = list(settings)
+    while words:
+        if isinstance(word := words.pop(), dict | list):
+            words += word.values() if isinstance(word, dict) else word
+        elif isinstance(word, str) and word in registry:
+            found[word] = registry[word]
+            words.append(registry[word].entry_point)
+        elif isinstance(word, str) and word.startswith("__main__:"):
+            found[word] = getattr(sys.modules["__main__"], word.partition(":")[2], None)
+    return found
+
+
+def define(found: dict[str, Any]) -> None:
+    """In a worker, where no import would find what `defined_here` did."""
+    for name, value in found.items():
+        if name.startswith("__main__:"):
+            setattr(sys.modules["__main__"], name.partition(":")[2], value)
+        else:
+            import gymnasium
+
+            gymnasium.registry.setdefault(name, value)

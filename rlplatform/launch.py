@@ -7,13 +7,14 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 from rlplatform import catalog
 from rlplatform.config import changes
 from rlplatform.config.base import Config
 from rlplatform.config.request import Request, Source, resolve
-from rlplatform.config.settings import merge, read_layer, validate
+from rlplatform.config.settings import Settings, merge, read_layer, validate
 from rlplatform.config.text import read_file
 from rlplatform.console import logging_to_console
 from rlplatform.errors import InputError
@@ -70,7 +71,7 @@ def plan_run(request: Request) -> Plan:
     origin = {"preset": request.preset, "given": request.given}
     seen, records = attempts.ids(run), folder.read_attempts(run)
     if not records:
-        if set(run.names()) - {"attempts"} or Path(run.root).is_file():
+        if set(run.names()) - {"attempts"} or run.is_file():
             raise InputError(f"{run.root} exists and is not a run. Use another name or storage.")
         return Plan(_located(config, run), run, seen, None, origin)
     previous = records[-1]
@@ -92,9 +93,9 @@ def plan_resume(location: str | os.PathLike[str], overrides: Mapping[str, Any]) 
     stored = folder.stored_config(run, records[-1])
     config = stored
     if run.exists("config.yaml"):  # Users edit it, and expect that to count.
-        path = Path(run.path("config.yaml"))
+        path = run.path("config.yaml")
         try:
-            edited = read_layer(type(stored), read_file(path), path.parent)
+            edited = _read_config(run, type(stored))
             config = validate(type(stored), changes.settings_of(stored) | edited)
         except InputError as error:
             raise InputError(f"{error}\nMend {path}, or delete it to go on as before.") from None
@@ -105,6 +106,8 @@ def plan_resume(location: str | os.PathLike[str], overrides: Mapping[str, Any]) 
 def overridden(config: Config, overrides: Mapping[str, Any]) -> Config:
     """An existing run's config, with overrides."""
     layer = read_layer(type(config), overrides, Path.cwd())
+    if "://" in str(layer.get("storage")):
+        layer["storage"] = Store.open(layer["storage"]).root
     for key in ("name", "storage"):
         if layer.get(key, getattr(config, key)) != getattr(config, key):
             raise InputError(f"{key} follows from the run's folder. Move the folder to change it.")
@@ -116,17 +119,23 @@ def prepare(
 ) -> AbstractContextManager[Prepared]:
     """Refuse what can be seen to fail, before Ray starts and before the run's folder is touched."""
     from rlplatform.runtime.devices import choose_device
-    from rlplatform.runtime.session import refuse_job_scratch, refuse_ranks
+    from rlplatform.runtime.session import refuse_job_scratch, refuse_ranks, starts_its_own
 
     config = plan.config
     refuse_job_scratch(config.storage)
-    nearest = next(p for p in [Path(plan.run.root), *Path(plan.run.root).parents] if p.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise InputError(f"storage: {nearest} is not a folder that you can write to. Use another.")
+    _refuse_unwritable(plan.run)
+    if purpose == "check" and config.device == "cuda" and not starts_its_own():
+        config = config.model_copy(update={"device": "auto"})  # The GPU may be another node's.
     choose_device(config.device)
-    experiment = catalog.experiment_class(config.experiment)
-    refuse_ranks(config, experiment.resources(config).ranks)
-    weights = start
+    refuse_ranks(config, catalog.experiment_class(config.experiment).resources(config).ranks)
+    return open_inputs(config, purpose, start)
+
+
+def open_inputs(
+    config: Config, purpose: Literal["check", "train"], start: StoredCheckpoint | None
+) -> AbstractContextManager[Prepared]:
+    """The part of `prepare` that a learner on another node does again, for its own cache."""
+    experiment, weights = catalog.experiment_class(config.experiment), start
     if config.init_from and start is None:
         if experiment.load_weights is Experiment.load_weights:
             raise InputError(f"init_from needs {config.experiment} to define load_weights.")
@@ -138,6 +147,24 @@ def prepare(
         if (other := folder.summarise(source)["experiment"]) != config.experiment:
             raise InputError(f"init_from is a run of {other}. Give one of {config.experiment}.")
     return experiment._prepare(config, Occasion(purpose, weights, resumed=start is not None))
+
+
+def _refuse_unwritable(run: Store) -> None:
+    if run.remote:  # A bucket tells only by being written to.
+        run.parent.write(probe := f".probe-{secrets.token_hex(8)}", b"")
+        run.parent.delete(probe)
+        return
+    nearest = next(p for p in [Path(run.root), *Path(run.root).parents] if p.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"storage: {nearest} is not a folder that you can write to. Use another.")
+
+
+def _read_config(run: Store, model: type[Config]) -> Settings:
+    if not run.remote:
+        return read_layer(model, read_file(Path(run.path("config.yaml"))), Path(run.root))
+    with TemporaryDirectory() as folder:
+        (copy := Path(folder, "config.yaml")).write_bytes(run.read("config.yaml"))
+        return read_layer(model, read_file(copy), Path.cwd())
 
 
 def _continuing(

@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
-from functools import partial
 from typing import Any
 
 from rlplatform.config.base import Config, budget
@@ -17,6 +16,8 @@ from rlplatform.runs.metrics import Means, MetricsLog, finite_or_none
 from rlplatform.runs.store import Store
 from rlplatform.runtime.local import LocalContext
 from rlplatform.seeding import derive_seed, global_generators, restore_global_generators, seeded
+
+BACKLOG_BYTES = 2**30  # of uploads held in memory, beyond which the next checkpoint waits
 
 
 @dataclass
@@ -51,7 +52,8 @@ class Loop:
         """`tell` calls a method of the run's `Reporter`, which may be in another process."""
         self.experiment, self.config, self.context = experiment, config, context
         self.metric, self.tell = metric, tell
-        self.check_ownership = partial(require_ownership, run, attempt)
+        self.run, self.attempt = run, attempt
+        self.check_ownership()
         manifest = start.manifest if start else {"position": {}, "best": None, "metrics": {}}
         self.at = Position(**manifest["position"])
         self.best: dict[str, Any] | None = manifest["best"]
@@ -151,8 +153,13 @@ class Loop:
         best = [before.get(name, scores[name]) for name in names]
         return score >= best if metric.mode == "max" else score <= best
 
+    def check_ownership(self) -> None:
+        if not self.run.remote:  # Uploads make this check themselves, where it holds nothing up.
+            self.run.then(lambda run: require_ownership(run, self.attempt))
+
     def save(self, best_scores: Mapping[str, float] | None = None) -> None:
         self.check_ownership()
+        self.run.wait(BACKLOG_BYTES)
         checkpoint = self.checkpoints.begin(self.at.step)
         for rank, generators in enumerate(self.context.gather(global_generators())):
             checkpoint.write_file(checkpoint.file(_generators(rank)), generators)
@@ -163,11 +170,10 @@ class Loop:
         self.at.saved, self.at.unlogged = self.at.step, self.means.sums
         self.at.seconds = time.monotonic() - self.began
         segments = self.metrics.commit(checkpoint.name)
-        self.check_ownership()
         fields = {"position": asdict(self.at), "best": self.best, "metrics": segments}
         self.checkpoints.commit(checkpoint, fields)
         self.unsaved, self.saved_at = False, time.monotonic()
-        self.tell("saved", checkpoint.name)
+        self.run.then(lambda _: self.tell("saved", checkpoint.name))
 
 
 def _generators(rank: int) -> str:

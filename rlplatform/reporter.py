@@ -21,9 +21,6 @@ class Reporter:
         getattr(self, method)(*arguments)
 
     def started(self, step: int, parameters: dict[str, int], device: str) -> None:
-        if self._progress:
-            self._progress.close()
-            log.warning("A worker died, so all have started again from step %d.", step)
         self._attempt.update(parameters=parameters, device=device)
         record = self._attempt.record
         self._progress = Progress(step, record["budget"], record["metric"]["name"])

@@ -78,7 +78,7 @@ def evaluate(run: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Resul
         config = config.model_copy(update={"runtime": "local", "workers": 1})
     with (
         kind._prepare(config, Occasion("evaluate", best)) as prepared,
-        open_context(config, kind.resources(config), None, Stop()) as context,
+        open_context(config, Stop()) as context,
         seeded(derive_seed(config.seed, "experiment")),
         closing(prepared.build(context)) as experiment,
     ):

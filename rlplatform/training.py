@@ -1,91 +1,157 @@
-"""One attempt at a run: claim the folder, build the experiment, loop, and record the outcome."""
+"""The process that owns a run: it claims the folder, has the work done, and records the outcome."""
 
+import errno
 import logging
 import secrets
 import shlex
-from collections.abc import Callable
-from contextlib import closing, suppress
-from functools import partial
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from typing import Any
 
-from rlplatform import catalog
 from rlplatform.analysis.curves import learning_curve
 from rlplatform.config import changes
 from rlplatform.config.base import Config, budget
 from rlplatform.config.text import dump
 from rlplatform.console import FILE_ONLY, LogFile, number
-from rlplatform.errors import InputError, printable
+from rlplatform.errors import Failure, InputError, Outage, first_line, printable
 from rlplatform.experiment import Latest, Prepared
+from rlplatform.importing import defined_here
 from rlplatform.launch import Plan, prepare
-from rlplatform.loop import Loop, as_numbers, is_complete
+from rlplatform.loop import is_complete
 from rlplatform.reporter import Reporter
 from rlplatform.runs import attempts, folder, history, provenance
 from rlplatform.runs.attempts import Attempt, Superseded
 from rlplatform.runs.checkpoint import StoredCheckpoint
 from rlplatform.runs.folder import Result
-from rlplatform.runs.metrics import finite_or_none, read_rows
+from rlplatform.runs.metrics import read_rows, refresh_view
 from rlplatform.runs.store import Store
 from rlplatform.runs.tracker import Tracker
-from rlplatform.runtime.local import LocalContext
-from rlplatform.runtime.session import open_context
-from rlplatform.seeding import derive_seed, seeded
+from rlplatform.runtime.losses import cause_of, is_a_loss
+from rlplatform.runtime.placement import has_a_robot
+from rlplatform.runtime.session import quieten_for_now
+from rlplatform.runtime.venue import Venue, open_venue
 from rlplatform.stopping import Stop
+from rlplatform.work import Ending, Work
 
 log = logging.getLogger(__name__)
 CURVE = "media/learning_curve.png"
 
 
 def execute(
-    plan: Plan, stop: Stop, log_file: LogFile, *, pause: int | None = None, tracked: bool = True
+    plan: Plan, stop: Stop, log_file: LogFile, *, pause: int | None = None, in_a_trial: bool = False
 ) -> Result:
     """A sweep has its trials `pause` at a step, and tracks them itself."""
-    run, config = plan.run, plan.config
+    config = plan.config
+    run = plan.run.patient(config._recovery().storage_seconds)
     records = folder.read_attempts(run)
     if records:
         attempts.refuse_if_live(run, records[-1])
-    start = _starting_point(run, records)
-    resumed_from = start.step if start else None
+    known, start = _completed(run), _starting_point(run, records)
     if start and records[-1]["status"] == "finished" and is_complete(start, budget(config)):
         log.info("This run is already finished. Raise `steps` to train it further.")
         if unused := changes.differences(folder.stored_config(run), config, "tunable"):
             log.warning("Not applied: %s. To compare, use another name.", changes.describe(unused))
-        if tracked:
+        with suppress(OSError):  # It may be read-only.
+            refresh_view(run)
+            folder.refresh_summary(run)
+        if not in_a_trial:
             _catch_mlflow_up(run, config, records[-1])
-        return _report(run, resumed_from)
+        return _report(run, start.step)
 
-    with prepare(plan, "train", start) as prepared, stop.listening():
+    with ExitStack() as stack:
+        venue = stack.enter_context(open_venue(config, in_a_trial))
+        apart = venue.placed.apart
+        with ExitStack() as checking:
+            if apart:  # The learner opens it all again, and says what it finds.
+                quieten_for_now(checking, logging.ERROR, "rlplatform")
+            prepared = stack.enter_context(prepare(plan, "check" if apart else "train", start))
+        venue.secure(run)
+        stack.enter_context(stop.listening())
         attempt = Attempt(run, plan.seen, _describe(plan, prepared, start))
-        log_file.run = run
+        log_file.attach(run, attempt.require_ownership)
         tracker = None
         try:
+            if _completed(run) != known:  # An attempt that was taken for dead has saved meanwhile.
+                start = history.last(run)
             run.write("config.yaml", dump(attempt.record["config"]).encode())
             folder.refresh_summary(run)
-            tracker = Tracker(run, attempt.id, config.tracking.uri if tracked else "off")
+            tracker = Tracker(run, attempt.id, "off" if in_a_trial else config.tracking.uri)
             verb = f"Continuing from step {start.step}" if start else "Starting"
             log.info("%s: %s", verb, run.root)
-            status, outcome = _train(plan, prepared, attempt, start, stop, tracker, pause)
-        except BaseException as error:
-            interrupted = stop.requested or isinstance(error, KeyboardInterrupt)
-            failed = isinstance(error, Superseded) or not interrupted
-            if isinstance(error, Superseded):
-                log_file.run = None
+            defined = defined_here([attempt.record["config"]]) if apart else {}
+            work = Work(config, run, attempt.id, start, pause, None if apart else prepared, defined)
+            status, outcome = _persevere(work, venue, attempt, tracker, stop)
+        except BaseException as raised:
+            interrupted = stop.requested or isinstance(raised, KeyboardInterrupt)
+            if isinstance(raised, Superseded):
+                log_file.detach()
+            error = _explained(raised, run, attempt)
             log.error("The run ended early.", exc_info=True, extra=FILE_ONLY)
-            outcome = {"error": f"{type(error).__name__}: {error}"[-2000:]}
-            if failed:
+            outcome = {"error": _summed_up(error)}
+            if isinstance(error, Superseded | Outage) or not interrupted:
                 with suppress(OSError):  # The first error is the one to show.
                     _conclude(run, attempt, tracker, "failed", outcome)
-                raise
+                if error is raised:
+                    raise
+                raise error from raised
             status = "stopped"
             log.warning("Stopped without saving (%r). The last checkpoint stands.", error)
         _conclude(run, attempt, tracker, status, outcome)
-    return _report(run, resumed_from)
+    return _report(run, start.step if start else None)
+
+
+def _persevere(work: Work, venue: Venue, attempt: Attempt, tracker: Tracker, stop: Stop) -> Ending:
+    """After a process or a node is lost, go on from the last checkpoint as a new attempt."""
+    run, losses = work.run, 0
+    limit = 0 if has_a_robot(work.config) else work.config._recovery().restarts
+    while True:
+        try:
+            with closing(Reporter(run, attempt, tracker)) as tell:
+                return venue.do(work, stop, tell)
+        except Exception as error:
+            if stop.requested or not is_a_loss(error):
+                raise
+            log.info("A process was lost.", exc_info=True, extra=FILE_ONLY)
+            cause = cause_of(error)
+            attempt.renew(cause)
+            start = history.last(run)
+            step, before = (each.step if each else 0 for each in (start, work.start))
+            if (losses := 1 if step > before else losses + 1) > limit:
+                again = f", and did again after {limit} restart(s)" * bool(limit)
+                raise Failure(
+                    f"{cause}{again}. If memory ran out, lower batch_size, `workers` or the size "
+                    "of replay. Repeat the command to go on from the last checkpoint."
+                ) from error
+        log.warning("%s, so the run has started again from step %d.", cause, step)
+        work = replace(work, attempt=attempt.id, start=start)
+
+
+def _explained(error: BaseException, run: Store, attempt: Attempt) -> BaseException:
+    full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    if not full or run.remote:
+        return error
+    with suppress(OSError):
+        history.discard_unfinished(run, attempt.id)
+    return Outage(
+        f"A disk takes no more: {first_line(error, 400)}. The last checkpoint in {run.root} "
+        "stands. Free some space or move the folder, and repeat the command."
+    )
+
+
+def _summed_up(error: BaseException) -> str:
+    notes = (note for note in getattr(error, "__notes__", []) if "\n" not in note)
+    return " ".join([f"{type(error).__name__}: {error}", *notes])[-2000:]
+
+
+def _completed(run: Store) -> str | None:
+    return next((checkpoint.name for checkpoint in history.readable(run)), None)
 
 
 def _catch_mlflow_up(run: Store, config: Config, record: attempts.Record) -> None:
     """For a finished run whose tracker was down, or that is now given another."""
     if record.get("mirrored") and config.tracking.uri == record["config"]["tracking"]["uri"]:
         return
-    tracker = Tracker(run, record["id"], config.tracking.uri)
+    tracker = Tracker(run, attempts.first_id(record), config.tracking.uri)
     if tracker.close() and not record.get("mirrored"):
         attempts.save(run, record | {"mirrored": True, "mlflow_id": tracker.mlflow_id})
         folder.refresh_summary(run)
@@ -136,81 +202,17 @@ def _describe(plan: Plan, prepared: Prepared, start: StoredCheckpoint | None) ->
     }
 
 
-def _train(
-    plan: Plan,
-    prepared: Prepared,
-    attempt: Attempt,
-    start: StoredCheckpoint | None,
-    stop: Stop,
-    tracker: Tracker,
-    pause: int | None,
-) -> tuple[str, dict[str, Any]]:
-    run, config = plan.run, plan.config
-    needed = catalog.experiment_class(config.experiment).resources(config)
-    with (
-        open_context(config, needed, run, stop) as context,
-        closing(Reporter(run, attempt, tracker)) as tell,
-    ):
-        if not (needed.ranks and config.runtime == "ray"):
-            return _work(config, prepared, attempt.id, pause, start, context, run, tell)
-        from rlplatform.runtime.train import train_on_ranks
-
-        work = partial(_work_as_a_rank, config, prepared, attempt.id, pause)
-        return train_on_ranks(work, needed.ranks, config, context.device, run, stop, tell)
-
-
-def _work_as_a_rank(
-    config: Config,
-    prepared: Prepared,
-    attempt: str,
-    pause: int | None,
-    context: LocalContext,
-    run: Store,
-    tell: Callable[..., None],
-) -> tuple[str, dict[str, Any]]:
-    """It looks for the last checkpoint itself, as it may be taking the place of one that died."""
-    return _work(config, prepared, attempt, pause, history.last(run), context, run, tell)
-
-
-def _work(
-    config: Config,
-    prepared: Prepared,
-    attempt: str,
-    pause: int | None,
-    start: StoredCheckpoint | None,
-    context: LocalContext,
-    run: Store,
-    tell: Callable[..., None],
-) -> tuple[str, dict[str, Any]]:
-    own: list[str | int] = ["experiment", context.rank] if context.rank else ["experiment"]
-    with (
-        seeded(derive_seed(config.seed, *own)),
-        closing(prepared.build(context)) as experiment,
-    ):
-        if config.init_from and not start:
-            experiment.load_weights(history.best(folder.open_run(config.init_from)))
-        loop = Loop(experiment, prepared.metric, config, context, run, attempt, start, tell)
-        tell("started", loop.at.step, dict(experiment.parameter_counts()), str(context.device))
-        if not loop.train(pause):
-            return "stopped", {}
-        context.step = loop.at.step
-        context.gather(None)  # The others wait here until rank 0 has written the last checkpoint.
-        with seeded(derive_seed(config.seed, "test")):
-            test = as_numbers(experiment.finish(history.best(run)), "finish")
-        return "finished", {"test": finite_or_none(test)}
-
-
 def _conclude(
     run: Store, attempt: Attempt, tracker: Tracker | None, status: str, outcome: dict[str, Any]
 ) -> None:
-    owner = attempts.is_owner(run, attempt.id)
     try:
-        newest = next(history.readable(run), None) if owner else None
+        newest = next(history.readable(run), None) if attempts.is_owner(run, attempt.id) else None
         if newest:
             metric = attempt.record["metric"]["name"]
-            title = run.root.rpartition("/")[2]
+            title = run.name
             title += "".join(f" ({word})" for word in attempt.record["caveats"])
-            run.write(CURVE, learning_curve(read_rows(run), metric, title))
+            with suppress(OSError):  # On a full disk, the status may still fit.
+                run.write(CURVE, learning_curve(read_rows(run), metric, title))
         outcome = outcome | {"step": newest.step if newest else 0}
     finally:
         try:

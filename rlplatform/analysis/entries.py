@@ -51,9 +51,9 @@ def read_entries(locations: Sequence[str], left_out: Counter[str]) -> list[Entry
 
 def _open(location: str, left_out: Counter[str], varied: set[str]) -> Iterator[Entry]:
     place = Store.open(location)
-    if not place.exists() and (Store.open("runs") / location).exists():
+    if not (place.remote or place.exists()) and (Store.open("runs") / location).exists():
         place = Store.open("runs") / location
-    name = place.root.rpartition("/")[2]
+    name = place.name
     if record := sweep.read(place):
         definition = record["definition"]
         varied.update(definition["space"], *(task["settings"] for task in definition["tasks"]))

@@ -49,7 +49,7 @@ class Tracking(Section):
     uri: str | None = setting(
         None,
         "Where MLflow keeps its copy: a server's `http(s)://` address, `sqlite:///FILE`, or "
-        "`off`. By default, `mlflow.db` in `storage`.",
+        "`off`. By default, `mlflow.db` in `storage`, unless that is in a bucket.",
         resume="operational",
     )
     experiment: str = setting(
@@ -75,6 +75,54 @@ class Tracking(Section):
         return uri
 
 
+Amounts = dict[str, Annotated[float, Field(ge=1e-4)]]
+
+
+class Placement(Section):
+    learner: Amounts = setting(
+        {},
+        "On a cluster of several nodes, Ray resources that the learner or each rank reserves, "
+        "such as `{GPU: 0.25}` or `{accelerator_type:A10G: 0.001}`.",
+        resume="operational",
+    )
+    collectors: Amounts = setting(
+        {}, "The same for each collector, beside its CPUs and GPUs.", resume="operational"
+    )
+    wait_seconds: float = setting(
+        900.0,
+        "How long to wait for nodes that an autoscaler has to start, or that were lost.",
+        resume="operational",
+        ge=0,
+    )
+
+    @field_validator("collectors")
+    @classmethod
+    def _not_their_own(cls, amounts: dict[str, float]) -> dict[str, float]:
+        if {"CPU", "GPU"} & {name.upper() for name in amounts}:
+            raise ValueError("their CPUs follow from `threads`, and GPUs from `collector_device`")
+        return amounts
+
+    @field_validator("learner")
+    @classmethod
+    def _as_ray_has_them(cls, amounts: dict[str, float]) -> dict[str, float]:
+        if any(amount > 1 and amount % 1 for amount in amounts.values()):
+            raise ValueError("an amount above 1 has to be whole")
+        return {k.upper() if k.upper() in ("CPU", "GPU") else k: x for k, x in amounts.items()}
+
+
+class Recovery(Section):
+    restarts: int = setting(
+        3,
+        "How often in a row a run starts again after losing a process, with no checkpoint in "
+        "between, and how often a collector is replaced for one episode.",
+        resume="operational",
+        ge=0,
+    )
+    storage_seconds: float = setting(
+        600.0, "How long a bucket may fail before the run does.", resume="operational", gt=0
+    )
+
+
 class Config(Section):
     """The settings that every experiment has. Subclass it to add your own."""
 
@@ -90,7 +138,11 @@ class Config(Section):
         resume="operational",
     )
     storage: str = setting(
-        "runs", "The folder that holds runs.", resume="operational", path=True, min_length=1
+        "runs",
+        "The folder that holds runs, or `s3://BUCKET/PREFIX` or `gs://BUCKET/PREFIX`.",
+        resume="operational",
+        path=True,
+        min_length=1,
     )
     seed: int = setting(0, "Every random draw follows from it.", ge=0)
     steps: int = setting(
@@ -126,12 +178,22 @@ class Config(Section):
         3, "How many of the latest checkpoints stay, beside the best.", resume="operational", ge=2
     )
     tracking: Tracking = Tracking()
+    placement: Placement = Placement()
+    recovery: Recovery = Recovery()
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
         """A subclass may give these settings other defaults, and they keep their kind."""
         for name, field in Config.model_fields.items():
-            cls.model_fields[name].json_schema_extra = field.json_schema_extra
+            if not section_of(field):
+                cls.model_fields[name].json_schema_extra = field.json_schema_extra
+
+    # An experiment of an earlier release may have a setting of its own under either name.
+    def _placement(self) -> Placement:
+        return self.placement if isinstance(self.placement, Placement) else Placement()
+
+    def _recovery(self) -> Recovery:
+        return self.recovery if isinstance(self.recovery, Recovery) else Recovery()
 
     def _free_in_evaluation(self) -> tuple[str, ...]:
         """The fixed keys and groups that `rlplatform eval` may change."""

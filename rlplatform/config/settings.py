@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
+from rlplatform.addresses import refuse_credentials
 from rlplatform.config.base import Section, accepted_types, is_path, leaves, section_of
 from rlplatform.config.text import MAX_DEPTH, Plain, untyped
 from rlplatform.errors import InputError, brief, suggest
@@ -140,7 +141,11 @@ def _typed(key: str, value: Any, field: FieldInfo, beside: Path) -> Any:
         return "sqlite:///" + _absolute(natural.removeprefix("sqlite:///"), beside)
     if key == "model.backbone" and os.path.isdir(_absolute(natural, beside)):  # noqa: PTH112
         return _absolute(natural, beside)  # Otherwise it is a name on the Hub.
-    return _absolute(natural, beside) if is_path(field) and "://" not in natural else natural
+    if is_path(field) and "://" in natural:
+        refuse_credentials(natural, key)
+    elif is_path(field):
+        return _absolute(natural, beside)
+    return natural
 
 
 def _absolute(path: str, beside: Path) -> str:

@@ -54,6 +54,20 @@ def file_digest(path: Path) -> str:
     return found
 
 
+@contextmanager
+def locked(file: Path) -> Iterator[None]:
+    lock = FileLock(file)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        log.info("Waiting for another process, which is caching the same data.")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 class Entry:
     def __init__(
         self, key: Mapping[str, Any], layout: Layout, fill: Callable[[Append], None]
@@ -80,7 +94,7 @@ class Entry:
         partial = self.folder.with_suffix(".partial")
         try:
             self.folder.parent.mkdir(parents=True, exist_ok=True)
-            with self._locked():
+            with locked(self.folder.with_suffix(".lock")):
                 if self.is_whole():
                     return
                 for leftover in (partial, self.folder):
@@ -94,19 +108,6 @@ class Entry:
             raise InputError(
                 f"Cannot write the cache in {cache_root()}: {error.strerror or error}. {_ELSEWHERE}"
             ) from None
-
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        lock = FileLock(self.folder.with_suffix(".lock"))
-        try:
-            lock.acquire(timeout=0)
-        except Timeout:
-            log.info("Waiting for another process, which is caching the same data.")
-            lock.acquire()
-        try:
-            yield
-        finally:
-            lock.release()
 
     def _write(self, folder: Path) -> None:
         """With plain writes: through a map, a full disk would be a crash and not an error."""
@@ -145,26 +146,27 @@ def load(folder: Path) -> dict[str, np.ndarray]:
     """An entry's arrays, mapped and read-only."""
     files = sorted(folder.glob("*.npy"))
     if not files:
-        raise InputError(
-            f"The cache entry {folder} is gone, or was made on another machine. Repeat the "
-            "command; on a cluster, set RLPLATFORM_CACHE to a folder that the nodes share."
-        )
+        raise InputError(f"The cache entry {folder} is gone. Repeat the command to make it again.")
     return {file.stem: np.asarray(np.load(file, mmap_mode="r")) for file in files}
 
 
 def require_space(entries: list[Entry]) -> None:
-    needed = sum(entry.bytes_needed for entry in entries)
-    nearest = next(each for each in [cache_root(), *cache_root().parents] if each.exists())
     # A build that was killed, or is under way, has taken some of that room already.
     begun = (file for e in entries for file in e.folder.with_suffix(".partial").glob("*"))
-    free = shutil.disk_usage(nearest).free
+    taken = 0
     with suppress(OSError):
-        free += sum(file.stat().st_size for file in begun)
+        taken = sum(file.stat().st_size for file in begun)
+    advice = " Smaller pictures (model.image_size), dataset.stride and dataset.episodes need less."
+    require_room(sum(entry.bytes_needed for entry in entries), taken, advice)
+
+
+def require_room(needed: int, taken: int = 0, advice: str = "") -> None:
+    nearest = next(each for each in [cache_root(), *cache_root().parents] if each.exists())
+    free = shutil.disk_usage(nearest).free + taken
     if needed and needed + SPARE_BYTES > free:
         raise InputError(
             f"Caching the dataset takes {(needed + SPARE_BYTES) / 1e9:.2f} GB, and {cache_root()} "
-            f"has {free / 1e9:.2f} GB free. {_ELSEWHERE} Smaller pictures (model.image_size), "
-            "dataset.stride and dataset.episodes need less."
+            f"has {free / 1e9:.2f} GB free. {_ELSEWHERE}{advice}"
         )
 
 

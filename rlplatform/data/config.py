@@ -80,8 +80,8 @@ class SourceConfig(Section):
 
     path: str | None = setting(
         None,
-        "A folder, an HDF5 file, or `hf://OWNER/NAME`. It may move: a run knows its data by "
-        "their fingerprint.",
+        "A folder or an HDF5 file, here or at `s3://` or `gs://`, or `hf://OWNER/NAME`. It may "
+        "move: a run knows its data by their fingerprint.",
         resume="operational",
         path=True,
         min_length=1,

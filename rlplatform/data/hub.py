@@ -24,8 +24,8 @@ def download(config: SourceConfig) -> Path:
     inner = (match["inner"] or "").strip("/") if match else ""
     if not match or ".." in inner.split("/"):
         raise InputError(
-            f"{brief(config.path)} is not a dataset's address. Give a folder, a file, or "
-            "hf://OWNER/NAME, to which you can add @REVISION and /FOLDER."
+            f"{brief(config.path)} is not a dataset's address. Give a folder or a file, here or "
+            "at s3:// or gs://, or hf://OWNER/NAME, to which you can add @REVISION and /FOLDER."
         )
 
     def fetch(patterns: list[str], revision: str | None) -> Path:

@@ -46,6 +46,14 @@ class EnvConfig(Section):
         resume="operational",
         gt=0,
     )
+    timeout: float | None = setting(
+        None,
+        "Seconds that one reset or step may take. By default 300, and no limit if it is "
+        "`exclusive`.",
+        resume="operational",
+        ge=0.01,
+        le=1e8,
+    )
     exclusive: bool = setting(
         False,
         "There can be only one instance, as with a physical robot.",

@@ -19,9 +19,11 @@ from rlplatform.envs import simulators
 from rlplatform.envs.camera import Camera
 from rlplatform.envs.config import EnvConfig
 from rlplatform.envs.spaces import describe_spaces
+from rlplatform.envs.watched import USUAL_TIMEOUT, Watched, timeout_of
 from rlplatform.errors import InputError, brief, suggest
 from rlplatform.importing import import_module, import_object
 from rlplatform.seeding import seeded
+from rlplatform.watchdog import limited
 
 log = logging.getLogger(__name__)
 
@@ -60,8 +62,20 @@ class EnvFactory:
             _check_arguments(wrapper, (None,), settings.kwargs, f"env.wrappers ({settings.id})")
         return cls(config, spec, wrappers)
 
-    def make(self, *, render: bool = False) -> gym.Env[Any, Any]:
+    def make(self, *, render: bool = False) -> Watched:
         """With `render`, ask for pictures unless the settings already choose a render mode."""
+        seconds = timeout_of(self.config)
+        seconds = seconds and max(seconds, USUAL_TIMEOUT)  # Starting is slower than stepping.
+
+        def complaint(line: str) -> str:
+            return (
+                f"{self.id} was not built in {seconds:g} s. It was at {line}. If it is only slow, "
+                "raise env.timeout."
+            )
+
+        return Watched(limited(lambda: self._build(render), seconds, complaint), self.config)
+
+    def _build(self, render: bool) -> gym.Env[Any, Any]:
         simulators.load(self.id)
         if ":" in self.id and not isinstance(self.spec.entry_point, type):
             import_module(self.id.partition(":")[0], "env.id")  # for its side effects

@@ -2,16 +2,36 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from statistics import fmean, pstdev
+from typing import Any
 
+import numpy as np
 import torch
 
 from rlplatform.envs.collector import Mode, Outcome
+from rlplatform.errors import Failure
 from rlplatform.experiment import Context, Worker
+from rlplatform.runtime.losses import is_a_loss
 from rlplatform.seeding import derive_seed
+from rlplatform.watchdog import Hung
 
 log = logging.getLogger(__name__)
 EVALUATION_BATCH = 10  # episodes that one collector plays side by side
+
+
+@dataclass(eq=False)
+class Play:
+    """Episodes that a collector has been given. They follow from these alone, on any collector."""
+
+    collector: int
+    weights: dict[str, np.ndarray]
+    arguments: tuple[Sequence[int], Mode, bool]
+    calls: list[Any] = field(default_factory=list)
+    generation: int = 0  # how often its collector had been replaced when it was sent
+
+    def is_done(self) -> bool:
+        return self.calls[-1].is_done()
 
 
 class Pool:
@@ -22,29 +42,61 @@ class Pool:
         film: bool,
         exclusive: bool,
         period: float | None,
+        retries: int = 0,
     ) -> None:
-        """`period` is the seconds that a decision may take, where time does not wait."""
-        self._collectors, self._context, self._film = collectors, context, film
+        """
+        Args:
+            period: The seconds that a decision may take, where time does not wait.
+            retries: How often a collector that dies or hangs is replaced for one play.
+        """
+        self._collectors: Sequence[Any] = collectors
+        self._context, self._film, self._retries = context, film, retries
         self._period, self._side_by_side = period, 1 if exclusive else EVALUATION_BATCH
+        self.size, self._generations = len(collectors), [0] * len(collectors)
 
     def collect(
         self, policy: torch.nn.Module, seeds: Sequence[int], mode: Mode, batch: int
     ) -> list[Outcome]:
         """Play an episode for each seed, `batch` at a time in each collector."""
-        weights = {key: value.cpu().numpy() for key, value in policy.state_dict().items()}
-        sent = [collector.call("set_weights", weights) for collector in self._collectors]
-        film = self._film and mode == "evaluate"
-        calls = [
-            self._collectors[turn % len(self._collectors)].call(
-                "play", seeds[start : start + batch], mode, film and turn == 0
-            )
-            for turn, start in enumerate(range(0, len(seeds), batch))
-        ]
-        for call in sent:
-            call.result()
-        outcomes = [outcome for call in calls for outcome in call.result()]
-        self._warn_if_late(outcomes)
-        return outcomes
+        weights, film, plays = _weights(policy), self._film and mode == "evaluate", []
+        for turn, start in enumerate(range(0, len(seeds), batch)):
+            arguments = seeds[start : start + batch], mode, film and turn == 0
+            plays.append(Play(turn % self.size, weights, arguments))
+            self._send(plays[-1], with_weights=turn < self.size)
+        return [outcome for play in plays for outcome in self.finish(play)]
+
+    def start(self, collector: int, policy: torch.nn.Module, seeds: list[int], mode: Mode) -> Play:
+        self._send(play := Play(collector, _weights(policy), (seeds, mode, False)))
+        return play
+
+    def finish(self, play: Play) -> list[Outcome]:
+        collector, failures = self._collectors[play.collector], 0
+        while True:
+            try:
+                outcomes = [call.result() for call in play.calls][-1]
+                self._warn_if_late(outcomes)
+                return outcomes
+            except Exception as error:
+                if self._context.stopping or not (is_a_loss(error) or isinstance(error, Hung)):
+                    raise
+                if play.generation == self._generations[play.collector]:
+                    if (failures := failures + 1) > self._retries:
+                        raise _given_up(error, play, failures) from error
+                    cause = f"{error}" if isinstance(error, Hung) else "A collector died."
+                    log.warning("%s Another collector plays its episodes again.", cause)
+                    collector.replace()
+                    self._generations[play.collector] += 1
+                self._send(play)
+
+    def while_waiting(self) -> None:
+        for collector in self._collectors:
+            collector.while_waiting()
+
+    def _send(self, play: Play, with_weights: bool = True) -> None:
+        collector = self._collectors[play.collector]
+        play.calls = [collector.call("set_weights", play.weights)] if with_weights else []
+        play.calls.append(collector.call("play", *play.arguments))
+        play.generation = self._generations[play.collector]
 
     def evaluate(self, policy: torch.nn.Module, seed: int, episodes: int) -> dict[str, float]:
         """Every agent meets the same episodes for a given `seed`."""
@@ -70,6 +122,21 @@ class Pool:
                 "or planner.samples, or use a faster device."
             )
             self._period = None
+
+
+def _weights(policy: torch.nn.Module) -> dict[str, np.ndarray]:
+    return {key: value.cpu().numpy() for key, value in policy.state_dict().items()}
+
+
+def _given_up(error: Exception, play: Play, failures: int) -> Failure:
+    if isinstance(error, Hung):
+        return Hung(str(error))
+    seeds = " or ".join(f"reset(seed={seed})" for seed in play.arguments[0][:3])
+    return Failure(
+        f"A collector died {failures} time(s) in the episode that {seeds} starts: the environment "
+        "crashes there, hangs in compiled code, or runs out of memory. runtime=local shows more. "
+        "Repeat the command to go on from the last checkpoint."
+    )
 
 
 def latency(outcomes: Sequence[Outcome]) -> dict[str, float]:

@@ -4,13 +4,13 @@ from rlplatform.runs import attempts, folder, history
 from rlplatform.runs.checkpoint import read_checked
 from rlplatform.runs.store import Store
 
-_OF_ONE_ATTEMPT = ("id", "status", "started", "ended", "process", "error", "test")
+_OF_ONE_ATTEMPT = ("id", "status", "started", "ended", "process", "error", "test", "renews")
 
 
 def adopt(run: Store, donor: Store) -> None:
     """It gets a copy of all that the donor has saved, and keeps its own metrics and its best."""
     theirs, ours = (history.require(history.last(each), each) for each in (donor, run))
-    source = donor.root.rpartition("/")[2]
+    source = donor.name
     fields = {k: x for k, x in attempts.records(run)[-1].items() if k not in _OF_ONE_ATTEMPT}
     fields["changes"] = [{"step": theirs.step, "key": "checkpoint", "from": None, "to": source}]
     attempt = attempts.Attempt(run, attempts.ids(run), fields)

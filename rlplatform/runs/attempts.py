@@ -42,6 +42,11 @@ def is_owner(run: Store, attempt: str) -> bool:
     return ids(run)[-1:] == [attempt]
 
 
+def first_id(record: Record) -> str:
+    """The attempt with which its process began."""
+    return record.get("renews") or record["id"]
+
+
 def require_ownership(run: Store, attempt: str) -> None:
     if not is_owner(run, attempt):
         raise _superseded(run)
@@ -104,26 +109,26 @@ class Attempt:
 
     def __init__(self, run: Store, seen: list[str], fields: Record) -> None:
         """Claim the attempt after those in `seen`, which the caller found to be dead."""
-        self._run = run
-        self.id = f"{_number(seen[-1]) + 1 if seen else 1:04d}-{secrets.token_hex(3)}"
-        self.record: Record = {
-            "format_version": FORMAT_VERSION,
-            "id": self.id,
-            "status": "running",
-            "started": time.time(),
-            "process": {"host": socket.gethostname(), "machine": _machine(), "pid": os.getpid()},
-            **fields,
-        }
+        self._run, self._changing = run, threading.Lock()
         if ids(run) != seen:
             raise _superseded(run)
-        self.update()
-        time.sleep(0.05)  # Of two processes that claim together, each should see the other.
-        if not is_owner(run, self.id):
-            run.delete(f"attempts/{self.id}.json")
-            raise _superseded(run)
+        self._claim(_number(seen[-1]) + 1 if seen else 1, fields)
         self._ended = threading.Event()
         self._heart = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
         self._heart.start()
+
+    def require_ownership(self) -> None:
+        with self._changing:
+            require_ownership(self._run, self.id)
+
+    def renew(self, error: str) -> None:
+        """Go on as the next attempt, so that a worker of this one that comes back owns nothing."""
+        with self._changing:
+            require_ownership(self._run, self.id)
+            old = self.record
+            self._claim(_number(self.id) + 1, old | {"changes": [], "renews": first_id(old)})
+        save(self._run, old | {"status": "failed", "ended": time.time(), "error": error})
+        self._run.delete(f"attempts/{old['id']}.heartbeat")
 
     def update(self, **fields: Any) -> None:
         self.record |= fields
@@ -135,10 +140,23 @@ class Attempt:
         self._run.delete(f"attempts/{self.id}.heartbeat")
         self.update(status=status, ended=time.time(), **fields)
 
+    def _claim(self, number: int, fields: Record) -> None:
+        name = f"{number:04d}-{secrets.token_hex(3)}"
+        process = {"host": socket.gethostname(), "machine": _machine(), "pid": os.getpid()}
+        own: Record = {"format_version": FORMAT_VERSION, "id": name, "status": "running"}
+        own |= {"started": time.time(), "process": process}
+        save(self._run, record := own | fields | own)
+        time.sleep(0.05)  # Of two processes that claim together, each should see the other.
+        if not is_owner(self._run, name):
+            self._run.delete(f"attempts/{name}.json")
+            raise _superseded(self._run)
+        self.id, self.record = name, record
+
     def _beat(self) -> None:
+        run = self._run.patient(0)
         while not self._ended.wait(HEARTBEAT_SECONDS):
             with suppress(OSError):  # The next beat may get through.
-                self._run.write_json(f"attempts/{self.id}.heartbeat", {"time": time.time()})
+                run.write_json(f"attempts/{self.id}.heartbeat", {"time": time.time()})
 
 
 def _superseded(run: Store) -> Superseded:

@@ -63,19 +63,19 @@ class StoredCheckpoint:
         return decode(read_checked(self.run, path, self.manifest["files"][path]))
 
 
-def commit(checkpoint: StoredCheckpoint) -> None:
+def commit(checkpoint: StoredCheckpoint, run: Store) -> None:
     manifest = checkpoint.manifest
     sealed = manifest | {"checksum": _seal(manifest)}
-    checkpoint.run.write_json(f"checkpoints/{checkpoint.name}/manifest.json", sealed)
+    run.write_json(f"checkpoints/{checkpoint.name}/manifest.json", sealed)
 
 
 def open_checkpoint(run: Store, name: str) -> StoredCheckpoint:
     """Read a checkpoint's manifest. Its other files are checked as they are read."""
     path = f"checkpoints/{name}/manifest.json"
     manifest = run.read_json(path)
+    check_version(manifest or {}, run.path(path))  # First, as a later one may be sealed otherwise.
     if manifest is None or manifest.pop("checksum", None) != _seal(manifest):
         raise Damaged(f"{run.path(path)} is {'damaged' if run.exists(path) else 'missing'}")
-    check_version(manifest, run.path(path))
     if any(".." in file.split("/") for file in [*manifest["files"], *manifest["metrics"]]):
         raise Damaged(f"{run.path(path)} lists a file outside the run")
     return StoredCheckpoint(run, name, manifest)

@@ -44,12 +44,9 @@ def open_run(location: str | os.PathLike[str]) -> Store:
                 f"{each.root} is a sweep. Give one of its trials{best}. To continue the sweep, "
                 "repeat its `rlplatform tune` command."
             )
-    parent, _, name = run.root.rpartition("/")
-    near = [
-        store / each for store in (default, Store.open(parent or "/")) for each in store.names()
-    ]
-    known = {each.root.rpartition("/")[2]: each.root for each in near if each.exists("attempts")}
-    hint = "".join(f" Did you mean {known[each]}?" for each in get_close_matches(name, known, n=1))
+    near = (run.parent, default)
+    alike = (store / n for store in near for n in get_close_matches(run.name, store.names(), n=10))
+    hint = next((f" Did you mean {each.root}?" for each in alike if each.exists("attempts")), "")
     raise InputError(
         f"There is no run in {run.root}.{hint} Give a run's folder: `rlplatform ls` lists them."
     )
@@ -75,8 +72,7 @@ def stored_config(run: Store, record: attempts.Record | None = None) -> Config:
 
 
 def location_of(run: Store) -> dict[str, str]:
-    storage, _, name = run.root.rpartition("/")
-    return {"storage": storage or "/", "name": name}
+    return {"storage": run.parent.root, "name": run.name}
 
 
 def summarise(run: Store) -> dict[str, Any]:
@@ -114,5 +110,6 @@ def summarise(run: Store) -> dict[str, Any]:
 
 def refresh_summary(run: Store) -> dict[str, Any]:
     summary = summarise(run)
-    run.write_json("run.json", summary)
+    if run.read_json("run.json") != summary:
+        run.write_json("run.json", summary)
     return summary

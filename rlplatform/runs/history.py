@@ -3,9 +3,11 @@
 import logging
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from rlplatform.errors import InputError
+from rlplatform.runs.attempts import require_ownership
 from rlplatform.runs.checkpoint import (
     FORMAT_VERSION,
     Damaged,
@@ -84,10 +86,7 @@ class Writer:
         self, run: Store, attempt: str, previous: StoredCheckpoint | None, keep: int
     ) -> None:
         self._run, self._attempt, self._keep = run, attempt, keep
-        self._previous = previous
-        # Ranks that are started again go on with the same attempt.
-        ours = (_order(name)[2] for name in names(run) if name.startswith(f"{attempt}-"))
-        self._serial = max(ours, default=0)
+        self._previous, self._serial = previous, 0
 
     def begin(self, step: int) -> StoredCheckpoint:
         self._serial += 1
@@ -101,24 +100,46 @@ class Writer:
     def commit(self, checkpoint: StoredCheckpoint, fields: dict[str, Any]) -> None:
         before = self._previous.manifest["recent"] if self._previous else []
         checkpoint.manifest |= fields | {"recent": [checkpoint.name, *before][: self._keep]}
-        commit(checkpoint)
         self._previous = checkpoint
-        self._prune(checkpoint)
+        self._run.then(partial(self._publish, checkpoint))
 
-    def _prune(self, newest: StoredCheckpoint) -> None:
-        manifests = {checkpoint.name: checkpoint.manifest for checkpoint in readable(self._run)}
-        kept = set(newest.manifest["recent"]) & set(manifests)
-        # A run that falls back to an older checkpoint needs what was the best at that time.
-        kept |= {manifests[name]["best"]["checkpoint"] for name in kept if manifests[name]["best"]}
-        needed = {path for name in kept & set(manifests) for path in manifests[name]["files"]}
-        for name in names(self._run):
-            if name not in kept and _order(name) < _order(newest.name):
-                self._run.delete(f"checkpoints/{name}/manifest.json")
-                self._run.delete(f"checkpoints/{name}")
-        for name in self._run.names("replay"):
-            ours = _NAME.match(name) and _order(name) < _order(newest.name)
-            if ours and f"replay/{name}" not in needed:
-                self._run.delete(f"replay/{name}")
+    def _publish(self, checkpoint: StoredCheckpoint, run: Store) -> None:
+        require_ownership(run, self._attempt)
+        commit(checkpoint, run)
+        unneeded = _unneeded(run, checkpoint)
+        # Whoever claims the run after this check starts from this checkpoint. So however long
+        # this process is held up from here on, it deletes nothing that the other needs.
+        require_ownership(run, self._attempt)
+        for path in unneeded:
+            run.delete(path)
+
+
+def _unneeded(run: Store, newest: StoredCheckpoint) -> list[str]:
+    manifests = {checkpoint.name: checkpoint.manifest for checkpoint in readable(run)}
+    manifests[newest.name] = newest.manifest
+    kept = set(newest.manifest["recent"]) & set(manifests)
+    # A run that falls back to an older checkpoint needs what was the best at that time.
+    kept |= {manifests[name]["best"]["checkpoint"] for name in kept if manifests[name]["best"]}
+    needed = {path for name in kept & set(manifests) for path in manifests[name]["files"]}
+    paths = []
+    for name in names(run):
+        if name not in kept and _order(name) < _order(newest.name):
+            paths += [f"checkpoints/{name}/manifest.json", f"checkpoints/{name}"]
+    for name in run.names("replay"):
+        older = _NAME.match(name) and _order(name) < _order(newest.name)
+        if older and f"replay/{name}" not in needed:
+            paths.append(f"replay/{name}")
+    return paths
+
+
+def discard_unfinished(run: Store, attempt: str) -> None:
+    """Give back the space of a checkpoint that could not be completed."""
+    for name in names(run):
+        if name.startswith(f"{attempt}-") and not run.exists(f"checkpoints/{name}/manifest.json"):
+            run.delete(f"checkpoints/{name}")
+            for shard in run.names("replay"):
+                if shard.startswith(f"{name}-"):
+                    run.delete(f"replay/{shard}")
 
 
 def _order(name: str) -> tuple[int, str, int]:

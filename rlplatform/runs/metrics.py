@@ -8,8 +8,10 @@ import json
 import logging
 import math
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
+from rlplatform.runs import history
 from rlplatform.runs.checkpoint import Damaged, checksum, read_checked
 from rlplatform.runs.store import Store
 
@@ -19,7 +21,21 @@ VIEW = "metrics.jsonl"
 
 
 def read_rows(run: Store) -> list[Row]:
-    return _parse(run.read(VIEW)) if run.exists(VIEW) else []
+    """Right even if the last write of an overtaken attempt has landed on the file."""
+    newest, rows = next(history.readable(run), None), list[Row]()
+    for row in _in_view(run):
+        if not rows or row["step"] > rows[-1]["step"]:
+            rows.append(row)
+    if newest and (rows[-1]["step"] if rows else -1) < newest.manifest["position"]["logged"]:
+        for path, expected in newest.manifest["metrics"].items():
+            with suppress(Damaged):
+                rows += _parse(read_checked(run, path, expected))
+    return _one_per_step(rows)
+
+
+def refresh_view(run: Store) -> None:
+    if (rows := read_rows(run)) != _in_view(run):
+        run.write(VIEW, _format(rows))
 
 
 def finite_or_none(metrics: Mapping[str, float]) -> dict[str, float | None]:
@@ -42,7 +58,7 @@ class MetricsLog:
                 log.warning("%s, so its rows are taken from %s.", problem, VIEW)
         if len(self._segments) < len(segments):
             known = {row["step"] for row in rows}
-            rescued = [row for row in read_rows(run) if row["step"] <= step]
+            rescued = [row for row in _in_view(run) if row["step"] <= step]
             self._uncommitted = [row for row in rescued if row["step"] not in known]
         rows = _one_per_step(rows + self._uncommitted)
         self._last_step = rows[-1]["step"] if rows else None
@@ -51,7 +67,7 @@ class MetricsLog:
     def write(self, row: Row) -> None:
         self._uncommitted.append(row)
         if row["step"] == self._last_step:  # A continued run evaluates a step that has a row.
-            self._run.write(VIEW, _format(_one_per_step([*read_rows(self._run), row])))
+            self._run.write(VIEW, _format(_one_per_step([*_in_view(self._run), row])))
         else:
             self._run.append(VIEW, _format([row]))
         self._last_step = row["step"]
@@ -80,6 +96,10 @@ class Means:
     def pop(self) -> dict[str, float]:
         sums, self.sums = self.sums, {}
         return {key: total / count if count > 1 else total for key, (total, count) in sums.items()}
+
+
+def _in_view(run: Store) -> list[Row]:
+    return _parse(run.read(VIEW)) if run.exists(VIEW) else []
 
 
 def _one_per_step(rows: Iterable[Row]) -> list[Row]:

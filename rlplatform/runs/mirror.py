@@ -5,11 +5,12 @@ import re
 import time
 from datetime import datetime
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from filelock import FileLock
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, Run, RunTag
+from mlflow.entities import Metric, Param, Run, RunTag, ViewType
 from mlflow.exceptions import MlflowException
 
 from rlplatform.runs import attempts
@@ -30,6 +31,7 @@ class Remote:
         self._params, self.tags = dict(run.data.params), dict(run.data.tags)
         self._keys, self._reached = set(run.data.metrics), dict[str, int]()
         self._media: set[str] | None = None
+        self.deleted = run.info.lifecycle_stage == "deleted"
 
     def sync(self, run: Store, status: str | None = None) -> None:
         summary = summarise(run)  # Read first, so that "finished" comes with every row.
@@ -97,7 +99,9 @@ class Remote:
         for name in run.names("media"):
             redrawn = final and not name.startswith("step")
             if name not in self._media or redrawn:
-                self._client.log_artifact(self.id, run.path(f"media/{name}"), "media")
+                with TemporaryDirectory() as folder:  # MLflow takes only a file on this machine.
+                    (copy := Path(folder, name)).write_bytes(run.read(f"media/{name}"))
+                    self._client.log_artifact(self.id, str(copy), "media")
                 self._media.add(name)
 
 
@@ -108,13 +112,14 @@ class Server:
         self._client = MlflowClient(sqlite_uri(str(database)) if database else uri)
         self._artifacts = (database.parent / "mlartifacts").as_uri() if database else None
 
-    def find(self, tag: str, value: str) -> list[Remote]:
-        everywhere = [each.experiment_id for each in self._client.search_experiments()]
+    def find(self, tag: str, value: str, deleted_too: bool = False) -> list[Remote]:
+        view = ViewType.ALL if deleted_too else ViewType.ACTIVE_ONLY
+        everywhere = [each.experiment_id for each in self._client.search_experiments(view)]
         found: list[Remote] = []
         token = None
         while True:
             page = self._client.search_runs(
-                everywhere, f"tags.`{tag}` = '{value}'", page_token=token
+                everywhere, f"tags.`{tag}` = '{value}'", view, page_token=token
             )
             found += [Remote(self._client, run) for run in page]
             if not (token := page.token):

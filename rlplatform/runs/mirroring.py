@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock
 
 from rlplatform.runs import attempts, sweep
 from rlplatform.runs.checkpoint import checksum
@@ -25,6 +25,7 @@ from rlplatform.runs.store import Store
 from rlplatform.runs.tracker import FINAL_SYNC_SECONDS
 
 PERIOD_SECONDS = 3.0
+BUCKET_SECONDS = 15.0  # where every look is paid for
 _PARENT, _TRIAL, _SYNCED = "mlflow.parentRunId", "rlplatform.trial", "rlplatform.synced"
 
 
@@ -91,6 +92,12 @@ class SweepMirror:
         return child
 
 
+def lock_on(folder: Store) -> BaseFileLock:
+    """A killed owner's mirror may be at work as the next starts, and both would make a run."""
+    name = f"rlplatform-{os.getuid()}-{checksum(os.fsencode(folder.root))[:16]}"
+    return FileLock(Path(tempfile.gettempdir(), name))
+
+
 def main(location: str, attempt: str, uri: str) -> int:
     messages = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # MLflow prints links there.
@@ -109,17 +116,16 @@ def main(location: str, attempt: str, uri: str) -> int:
     folder, mirror, healthy = Store.open(location), None, True
     swept = sweep.is_sweep(folder)
     owner, kind = (sweep.owner(folder), SweepMirror) if swept else (folder, RunMirror)
-    # A killed owner's mirror may still be at work as the next starts, and both would make a run.
-    lock = Path(
-        tempfile.gettempdir(), f"rlplatform-{os.getuid()}-{checksum(os.fsencode(location))[:16]}"
-    )
+    period = BUCKET_SECONDS if folder.remote else PERIOD_SECONDS
     while True:
         final, began = closed.is_set(), time.monotonic()
         try:
-            with FileLock(lock):
-                if not attempts.is_owner(owner, attempt):
+            with lock_on(folder):
+                if not (records := attempts.records(owner)):
                     return 0
-                if final and attempts.is_live(owner, attempts.records(owner)[-1]):
+                if attempts.first_id(records[-1]) != attempt:
+                    return 0
+                if final and attempts.is_live(owner, records[-1]):
                     time.sleep(0.5)  # It was killed, and takes a moment to go.
                 if mirror is None:
                     mirror = kind(folder, Server(uri))
@@ -136,7 +142,7 @@ def main(location: str, attempt: str, uri: str) -> int:
         if final:
             return 0 if healthy else 1
         rest = min(10 * (time.monotonic() - began), 60)
-        closed.wait(max(PERIOD_SECONDS, rest) if healthy else 10)
+        closed.wait(max(period, rest) if healthy else 10)
 
 
 if __name__ == "__main__":

@@ -50,17 +50,24 @@ def _git() -> dict[str, Any] | None:
         return None
 
 
-def _user_code() -> dict[str, str]:
-    """A hash of each imported module that is not Python's, ours or an installed package's."""
+def user_modules() -> dict[str, Path]:
+    """The file of each imported module that is not Python's, ours or an installed package's."""
     folders = (sysconfig.get_path("stdlib"), str(Path(rlplatform.__file__).parent))
     library = tuple(f"{folder}/" for folder in folders)
-    hashes = {}
+    found = {}
     for name, module in sys.modules.copy().items():
         file = getattr(module, "__dict__", {}).get("__file__")
         if not isinstance(file, str) or not file.endswith(".py") or file.startswith(library):
             continue
-        if "site-packages" not in file and "dist-packages" not in file:
-            with suppress(OSError):
-                label = Path(file).name if name.startswith("__") else name
-                hashes[label] = hashlib.sha256(Path(file).read_bytes()).hexdigest()[:16]
+        if "site-packages" not in file and "dist-packages" not in file and Path(file).is_file():
+            found[name] = Path(file).absolute()
+    return found
+
+
+def _user_code() -> dict[str, str]:
+    hashes = {}
+    for name, file in user_modules().items():
+        with suppress(OSError):
+            label = file.name if name.startswith("__") else name
+            hashes[label] = hashlib.sha256(file.read_bytes()).hexdigest()[:16]
     return hashes

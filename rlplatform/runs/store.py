@@ -3,93 +3,119 @@
 import json
 import os
 import secrets
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pyarrow import fs
 
-from rlplatform.errors import InputError
+from rlplatform import addresses
+
+_DISK = fs.LocalFileSystem()
 
 
 class Store:
-    def __init__(self, filesystem: Any, root: str) -> None:
-        self._fs = filesystem
-        self._local = isinstance(filesystem, fs.LocalFileSystem)
+    """A folder on a disk. `buckets.Bucket` is the same in an object store."""
+
+    remote = False
+
+    def __init__(self, root: str) -> None:
         self.root = root
 
-    @classmethod
-    def open(cls, location: str | os.PathLike[str]) -> "Store":
+    @staticmethod
+    def open(location: str | os.PathLike[str]) -> "Store":
         text = os.fspath(location).removeprefix("file://")
         if "://" in text:
-            raise InputError(
-                f"{text.partition('://')[0]}:// storage is not supported. "
-                "Use a folder, on a disk that outlives the machine if the machine may go."
-            )
-        return cls(fs.LocalFileSystem(), os.path.normpath(Path(text).expanduser().absolute()))
+            from rlplatform.runs.buckets import Bucket
+
+            return Bucket(addresses.parse(text))
+        return Store(os.path.normpath(Path(text).expanduser().absolute()))
 
     def __truediv__(self, name: str) -> "Store":
-        return Store(self._fs, self.path(name))
+        return Store(self.path(name))
+
+    @property
+    def name(self) -> str:
+        return self.root.rpartition("/")[2]
+
+    @property
+    def parent(self) -> "Store":
+        return Store(self.root.rpartition("/")[0] or "/")
+
+    def patient(self, seconds: float) -> "Store":
+        """The same place, where whatever fails is tried again for this long."""
+        return self
 
     def path(self, name: str) -> str:
+        """Where a file is, as a user would type it."""
         return f"{self.root.rstrip('/')}/{name}" if name else self.root
 
     def exists(self, name: str = "") -> bool:
         try:
-            return self._fs.get_file_info(self.path(name)).type != fs.FileType.NotFound
+            return _DISK.get_file_info(self.path(name)).type != fs.FileType.NotFound
         except OSError:
             return False
 
+    def is_file(self) -> bool:
+        return self.exists() and _DISK.get_file_info(self.root).is_file
+
     def names(self, folder: str = "") -> list[str]:
         """What is in a folder, sorted, without hidden files."""
-        if self._fs.get_file_info(self.path(folder)).type != fs.FileType.Directory:
+        if _DISK.get_file_info(self.path(folder)).type != fs.FileType.Directory:
             return []
-        found = self._fs.get_file_info(fs.FileSelector(self.path(folder), allow_not_found=True))
+        found = _DISK.get_file_info(fs.FileSelector(self.path(folder), allow_not_found=True))
         return sorted(info.base_name for info in found if not info.base_name.startswith("."))
 
     def read(self, name: str) -> bytes:
-        with self._fs.open_input_stream(self.path(name), compression=None) as stream:
+        with _DISK.open_input_stream(self.path(name), compression=None) as stream:
             return stream.read()
 
     def write(self, name: str, data: bytes) -> None:
         """Write a whole file. A reader sees the old content or the new, as on an object store."""
         path = self.path(name)
         folder, _, base = path.rpartition("/")
-        self._fs.create_dir(folder or "/")
-        target = f"{folder}/.{base}.{secrets.token_hex(4)}" if self._local else path
+        _DISK.create_dir(folder or "/")
+        draft = f"{folder}/.{base}.{secrets.token_hex(4)}"
         try:
-            with self._fs.open_output_stream(target, compression=None) as stream:
+            with _DISK.open_output_stream(draft, compression=None) as stream:
                 stream.write(data)
-            if self._local:
-                _flush_to_disk(target)
-                self._fs.move(target, path)
+            _flush_to_disk(draft)
+            _DISK.move(draft, path)
         except BaseException:
-            if self._local:
-                with suppress(OSError):
-                    self._fs.delete_file(target)
+            with suppress(OSError):
+                _DISK.delete_file(draft)
             raise
 
     def append(self, name: str, data: bytes) -> None:
         """Grow a live view. Nothing that a resume needs is written this way."""
-        if not self._local:
-            self.write(name, (self.read(name) if self.exists(name) else b"") + data)
-            return
-        with self._fs.open_append_stream(self.path(name), compression=None) as stream:
+        with _DISK.open_append_stream(self.path(name), compression=None) as stream:
             stream.write(data)
 
     def delete(self, name: str) -> None:
         """Remove a file or a folder, if it is there."""
         with suppress(FileNotFoundError):
-            if self._fs.get_file_info(self.path(name)).type == fs.FileType.Directory:
-                self._fs.delete_dir(self.path(name))
+            if _DISK.get_file_info(self.path(name)).type == fs.FileType.Directory:
+                _DISK.delete_dir(self.path(name))
             else:
-                self._fs.delete_file(self.path(name))
+                _DISK.delete_file(self.path(name))
+
+    def then(self, job: Callable[["Store"], object]) -> None:
+        """Do `job` once all that has been written so far has arrived."""
+        job(self)
+
+    def wait(self, backlog: int = 0) -> None:
+        """Return once no more than `backlog` bytes of what has been written are on their way."""
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         """A JSON object, or None if the file is missing or is not one."""
         try:
-            value = json.loads(self.read(name))
-        except (FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
+            data = self.read(name)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        try:
+            value = json.loads(data)
+        except (ValueError, RecursionError):
             return None
         return value if isinstance(value, dict) else None
 
@@ -100,9 +126,24 @@ class Store:
 class ReadOnlyStore(Store):
     """For the ranks that go through the motions while another writes."""
 
-    @classmethod
-    def of(cls, store: Store) -> "ReadOnlyStore":
-        return cls(store._fs, store.root)
+    def __init__(self, store: Store) -> None:
+        super().__init__(store.root)
+        self._store = store
+
+    def path(self, name: str) -> str:
+        return self._store.path(name)
+
+    def exists(self, name: str = "") -> bool:
+        self.wait()
+        return self._store.exists(name)
+
+    def names(self, folder: str = "") -> list[str]:
+        self.wait()
+        return self._store.names(folder)
+
+    def read(self, name: str) -> bytes:
+        self.wait()
+        return self._store.read(name)
 
     def write(self, name: str, data: bytes) -> None:
         pass
@@ -111,6 +152,9 @@ class ReadOnlyStore(Store):
         pass
 
     def delete(self, name: str) -> None:
+        pass
+
+    def then(self, job: Callable[[Store], object]) -> None:
         pass
 
 

@@ -9,7 +9,9 @@ from rlplatform.runs.checkpoint import FORMAT_VERSION, check_version
 from rlplatform.runs.store import Store
 
 FILE = "sweep.json"
-_SPARE = ".owner/sweep.json"  # A copy, as the trials alone do not say what was decided.
+# Each attempt keeps a copy: the trials alone do not say what was decided, and the last write of an
+# overtaken attempt may land on the file itself. Earlier releases kept one copy for all.
+_COPIES, _ONE_COPY = ".owner/copies", ".owner/sweep.json"
 _KEYS = {"id", "status", "definition", "configurations", "trials"}
 
 
@@ -19,16 +21,19 @@ def owner(sweep: Store) -> Store:
 
 
 def is_sweep(folder: Store) -> bool:
-    return folder.exists(FILE) or folder.exists(_SPARE)
+    return any(map(folder.exists, (FILE, _COPIES, _ONE_COPY)))
 
 
 def read(sweep: Store) -> dict[str, Any] | None:
     """None if it is not a sweep. One whose process has died is shown as it will be continued."""
     if not is_sweep(sweep):
         return None
-    for name in (FILE, _SPARE):
+    copies = sorted(sweep.names(_COPIES), key=lambda name: (len(name), name), reverse=True)
+    latest = copies[0].removesuffix(".json") if copies else None
+    for name in (FILE, *(f"{_COPIES}/{copy}" for copy in copies), _ONE_COPY):
         check_version(record := sweep.read_json(name) or {}, sweep.path(name))
-        if record.keys() >= _KEYS:
+        overtaken = name == FILE and latest and record.get("attempt", latest) != latest
+        if record.keys() >= _KEYS and not overtaken:
             break
     else:
         raise InputError(f"{sweep.path(FILE)} is damaged. Restore it from a copy.")
@@ -41,10 +46,11 @@ def read(sweep: Store) -> dict[str, Any] | None:
     return record
 
 
-def write(sweep: Store, record: dict[str, Any]) -> None:
-    data = json.dumps({"format_version": FORMAT_VERSION} | record).encode() + b"\n"
-    for name in (_SPARE, FILE):
-        sweep.write(name, data)
+def write(sweep: Store, attempt: str, record: dict[str, Any]) -> None:
+    attempts.require_ownership(owner(sweep), attempt)
+    data = json.dumps({"format_version": FORMAT_VERSION, "attempt": attempt} | record)
+    for name in (f"{_COPIES}/{attempt}.json", FILE):
+        sweep.write(name, data.encode() + b"\n")
 
 
 def ask_to_stop(sweep: Store, attempt: str) -> None:
@@ -52,4 +58,8 @@ def ask_to_stop(sweep: Store, attempt: str) -> None:
 
 
 def is_stopping(sweep: Store, attempt: str) -> bool:
-    return owner(sweep).exists(f"stop-{attempt}") or not attempts.is_owner(owner(sweep), attempt)
+    try:
+        asked = owner(sweep).exists(f"stop-{attempt}")
+        return asked or not attempts.is_owner(owner(sweep), attempt)
+    except OSError:
+        return False  # An outage of the storage is no word from the sweep.

@@ -28,12 +28,11 @@ class Tracker:
         """`run` may be a sweep. With no `uri`, MLflow's file is the one in the storage folder."""
         self.mlflow_id: str | None = None
         self._process: subprocess.Popen[str] | None = None
-        if uri == "off":
+        if uri == "off" or (run.remote and not uri):  # SQLite needs a disk.
             return
-        storage = Store.open(run.root.rpartition("/")[0] or "/")
-        if sweep.is_sweep(storage):  # A trial that is resumed by hand stays where its sweep is.
-            storage = Store.open(storage.root.rpartition("/")[0] or "/")
-        uri = uri or f"sqlite:///{storage.path('mlflow.db')}"
+        if not uri:  # A trial that is resumed by hand stays where its sweep is.
+            storage = run.parent.parent if sweep.is_sweep(run.parent) else run.parent
+            uri = f"sqlite:///{storage.path('mlflow.db')}"
         patience = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "10"}
         self._process = helper_process.start(
             "rlplatform.runs.mirroring",

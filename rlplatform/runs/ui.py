@@ -9,32 +9,52 @@ from contextlib import suppress
 
 import psutil
 
+from rlplatform.data.cache import cache_root, digest
 from rlplatform.errors import InputError
+from rlplatform.runs import sweep
 from rlplatform.runs.store import Store
 from rlplatform.runs.tracker import MLFLOW_ENVIRONMENT, sqlite_uri
+
+REFRESH_SECONDS = 30
 
 
 def serve(location: str, port: int) -> int:
     storage = Store.open(location)
-    if not storage.exists("mlflow.db"):
-        raise InputError(
-            f"There is no mlflow.db in {storage.root}. Give the folder that holds your runs, "
-            "after training one with the default tracking."
-        )
+    if sweep.is_sweep(storage) or storage.exists("attempts"):
+        storage = storage.parent
+    home = storage
+    if storage.remote or not storage.exists("mlflow.db"):
+        if not any(
+            (storage / n).exists("attempts") or sweep.is_sweep(storage / n) for n in storage.names()
+        ):
+            raise InputError(
+                f"There are no runs in {storage.root}. Give the folder that holds them."
+            )
+        home = Store.open(cache_root() / "views" / digest(storage.root))
     try:
         socket.create_server(("127.0.0.1", port)).close()
     except (OSError, OverflowError) as error:
         raise InputError(f"Cannot listen on port {port} ({error}). Use another --port.") from None
+    os.environ.update({"MLFLOW_LOGGING_LEVEL": "WARNING"} | os.environ | MLFLOW_ENVIRONMENT)
+    from rlplatform.runs.rebuilding import View
+
+    view = View(storage, home)
+    view.refresh()
     print(f"Serving http://127.0.0.1:{port} until Ctrl-C.", file=sys.stderr)
     command = [sys.executable, "-P", "-m", "mlflow", "server", "--workers", "1"]
     command += ["--host", "127.0.0.1", "--port", str(port), "--no-serve-artifacts"]
-    command += ["--backend-store-uri", sqlite_uri(storage.path("mlflow.db"))]
-    command += ["--default-artifact-root", storage.path("mlartifacts")]
-    quiet = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_LOGGING_LEVEL": "WARNING"}
+    command += ["--backend-store-uri", sqlite_uri(home.path("mlflow.db"))]
+    command += ["--default-artifact-root", home.path("mlartifacts")]
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    server = subprocess.Popen(command, env=quiet | os.environ | MLFLOW_ENVIRONMENT)
+    server = subprocess.Popen(
+        command, env={"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"} | os.environ
+    )
     try:
-        return server.wait()
+        while True:
+            with suppress(subprocess.TimeoutExpired):
+                return server.wait(REFRESH_SECONDS)
+            with suppress(OSError):  # The pages keep what they have.
+                view.refresh()
     finally:
         with suppress(psutil.Error):
             for process in psutil.Process(server.pid).children(recursive=True):

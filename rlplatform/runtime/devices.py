@@ -8,18 +8,24 @@ import torch
 from rlplatform.errors import InputError
 
 
-def choose_device(setting: str) -> torch.device:
+def named_device(setting: str) -> torch.device:
+    """Unchecked, as it may be another node's."""
     if setting == "auto":
         setting = "cuda" if torch.cuda.is_available() else "cpu"
     kind, _, index = setting.partition(":")
-    if kind == "cuda" and int(index or 0) >= (count := torch.cuda.device_count()):
+    return torch.device(kind, int(index)) if index else torch.device(kind)
+
+
+def choose_device(setting: str) -> torch.device:
+    kind = (device := named_device(setting)).type
+    if kind == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
         raise InputError(
             f"device is {setting}, but torch {torch.__version__} sees {count} CUDA devices here. "
             "Use device=auto or device=cpu, or check the driver and torch's build."
         )
     if kind == "mps" and not torch.backends.mps.is_available():
         raise InputError("device is mps, but this machine has none. Use device=auto or device=cpu.")
-    return torch.device(kind, int(index)) if index else torch.device(kind)
+    return device
 
 
 @contextmanager

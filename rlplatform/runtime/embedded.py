@@ -18,6 +18,7 @@ import torch
 
 from rlplatform import helper_process
 from rlplatform.experiment import Resources
+from rlplatform.runtime import machine
 
 
 def local_only() -> dict[str, str]:
@@ -57,7 +58,7 @@ def head(
         index = device.index or 0
         environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[index] if visible else str(index)
     # More collectors than cores is allowed: an environment may spend its time waiting.
-    cpus = max(os.cpu_count() or 1, int(needed.cpus + needed.ranks * threads + 1))
+    cpus = max(machine.cores(), int(needed.cpus + needed.ranks * threads + 1))
     with helper_process.start("rlplatform.runtime.head", [folder, str(cpus)], environment) as ray:
         try:
             yield ray

@@ -13,6 +13,8 @@ from pathlib import Path
 
 import psutil
 
+from rlplatform.runtime import machine
+
 
 def main(folder: str, cpus: int) -> None:
     answer = os.fdopen(os.dup(1), "w")
@@ -26,7 +28,7 @@ def main(folder: str, cpus: int) -> None:
             include_dashboard=False,
             log_to_driver=False,
             logging_level=logging.ERROR,
-            object_store_memory=min(2**31, psutil.virtual_memory().total // 8),
+            object_store_memory=min(2**31, max(2**27, machine.memory() // 8)),
             _temp_dir=folder,
         )
         print(ray.get_runtime_context().gcs_address, file=answer, flush=True)

@@ -20,6 +20,9 @@ T = TypeVar("T")
 class _Done:
     value: Any
 
+    def is_done(self) -> bool:
+        return True
+
     def result(self) -> Any:
         return self.value
 
@@ -36,11 +39,10 @@ class LocalContext:
     rank = 0
     world_size = 1
 
-    def __init__(self, device: torch.device, run: Store | None, stop: Stop) -> None:
-        """`run` is None when nothing may be written, as in `rlplatform eval`."""
-        self.device = device
+    def __init__(self, device: torch.device, stop: Stop) -> None:
+        self.device, self._stop = device, stop
         self.step = 0
-        self._run, self._stop = run, stop
+        self.run: Store | None = None  # where media go, if anywhere
         self._objects: list[Any] = []
 
     @property
@@ -66,8 +68,8 @@ class LocalContext:
     def save_media(self, name: str, data: bytes) -> None:
         if not re.fullmatch(r"[\w.-]+", name):
             raise ValueError(f"{name!r} cannot name a file. Use one such as 'samples.png'.")
-        if self._run is not None:
-            self._run.write(f"media/step{self.step:09d}-{name}", data)
+        if self.run is not None:
+            self.run.write(f"media/step{self.step:09d}-{name}", data)
 
     def close(self) -> None:
         for target in self._objects:

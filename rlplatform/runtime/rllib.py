@@ -2,12 +2,10 @@
 
 import logging
 import math
-import sys
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -16,8 +14,8 @@ import torch
 from ray import cloudpickle
 from torch import nn
 
-from rlplatform.runtime.actors import enter
 from rlplatform.runtime.session import quieten_for_now, set_for_now
+from rlplatform.runtime.surroundings import Surroundings
 
 MODULE = "default_policy"
 FRAGMENT = 8  # SAC's decisions in a worker, between its turns at learning
@@ -39,7 +37,7 @@ class Learning:
             from ray.tune.trainable import trainable
 
             name = f"rlplatform-{seed}-{id(self)}"
-            recipe = cloudpickle.dumps(make_env), sys.path, str(Path.cwd())
+            recipe = cloudpickle.dumps(make_env), Surroundings.here()
             tune.register_env(name, partial(_make_env, *recipe))
             settings = _sac(config, step) if self._sac else _ppo(config)
             runners = config.workers * (config.workers > 1)
@@ -134,8 +132,9 @@ class Learning:
         self._add(episodes)
 
 
-def _make_env(recipe: bytes, path: list[str], directory: str, _: Any) -> Any:
-    enter(path, directory)
+def _make_env(recipe: bytes, surroundings: Surroundings, context: Any) -> Any:
+    if context.worker_index:  # The first is the learner's own process.
+        surroundings.enter()
     return cloudpickle.loads(recipe)()
 
 

@@ -5,7 +5,7 @@ import os
 import socket
 import sys
 from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,22 +14,37 @@ import torch
 from rlplatform.config.base import Config
 from rlplatform.errors import InputError
 from rlplatform.experiment import Resources, Worker
-from rlplatform.runs.store import Store
 from rlplatform.runtime import embedded
-from rlplatform.runtime.devices import choose_device, torch_threads
+from rlplatform.runtime.devices import choose_device, named_device, torch_threads
 from rlplatform.runtime.local import LocalContext
+from rlplatform.runtime.placement import Placement, place
 from rlplatform.stopping import Stop
 
 log = logging.getLogger(__name__)
 
 
 class RayContext(LocalContext):
+    def __init__(self, device: torch.device, stop: Stop, config: Config, placed: Placement) -> None:
+        super().__init__(device, stop)
+        self._asked, self._bundles = config._placement(), placed.bundles
+        self._cluster: Any = None
+
     def spawn(
         self, factory: Callable[..., Any], *args: Any, cpus: float = 0, gpus: float = 0
     ) -> Worker:
         from rlplatform.runtime.actors import Actor
+        from rlplatform.runtime.cluster import Cluster, Room, fits
 
-        self._objects.append(Actor(factory, args, cpus, gpus))
+        bundle = {kind: amount for kind, amount in (("CPU", cpus), ("GPU", gpus)) if amount}
+        self._cluster = self._cluster or Cluster.look()
+        if bundle and self._cluster.is_spread:
+            bundle |= self._asked.collectors
+        else:
+            self._cluster.refuse([bundle])
+        # What `resources` declared may have been too fine to tell that this one has no place.
+        whole = fits([bundle], self._bundles) or not bundle
+        room = Room(self._bundles if whole else [bundle], self._asked.wait_seconds)
+        self._objects.append(Actor(factory, args, bundle, room, lambda: self._stop.requested))
         return self._objects[-1]
 
     def close(self) -> None:
@@ -39,16 +54,23 @@ class RayContext(LocalContext):
 
 
 @contextmanager
-def open_context(
-    config: Config, needed: Resources, run: Store | None, stop: Stop
-) -> Iterator[LocalContext]:
-    device = choose_device(config.device)
+def open_context(config: Config, stop: Stop) -> Iterator[LocalContext]:
+    """For an experiment that is built in this process, and writes nothing."""
+    placed = place(config, None)
     with ExitStack() as stack:
-        stack.enter_context(torch_threads(config.threads))
         if config.runtime == "ray":
-            stack.enter_context(connected(needed, config.threads, device))
-        context = (RayContext if config.runtime == "ray" else LocalContext)(device, run, stop)
-        stack.callback(context.close)
+            stack.enter_context(connected(placed.needed, config.threads, placed.device))
+            from rlplatform.runtime.cluster import Cluster
+
+            Cluster.look().refuse(placed.workers)
+        yield stack.enter_context(context_here(config, placed, stop))
+
+
+@contextmanager
+def context_here(config: Config, placed: Placement, stop: Stop) -> Iterator[LocalContext]:
+    device, on_ray = choose_device(config.device), config.runtime == "ray"
+    context = RayContext(device, stop, config, placed) if on_ray else LocalContext(device, stop)
+    with torch_threads(config.threads), closing(context):
         yield context
 
 
@@ -79,22 +101,29 @@ def refuse_job_scratch(storage: str) -> None:
     if "working_dir_files" in Path(storage).parts and "runtime_resources" in Path(storage).parts:
         raise InputError(
             f"storage is {storage}, inside Ray's temporary copy of the working directory, where "
-            "the run would be lost. Give an absolute path, as in storage=/data/runs."
+            "the run would be lost. Give a bucket, as in storage=s3://BUCKET/runs, or an absolute "
+            "path, as in storage=/data/runs."
         )
 
 
 @contextmanager
-def connected(needed: Resources, threads: int, device: torch.device) -> Iterator[None]:
+def connected(needed: Resources, threads: int, device: str) -> Iterator[None]:
+    """The arguments size a Ray of our own, if there is none to join."""
+    with ExitStack() as stack:
+        if starts_its_own():
+            _start(stack, needed, threads, named_device(device))
+        else:
+            stack.enter_context(joined())
+        yield
+
+
+@contextmanager
+def joined() -> Iterator[None]:
     with ExitStack() as stack:
         if _is_connected():
             log.info("Using the Ray that this program is connected to.")
-        elif address := _given_address():
-            _join(stack, address)
         else:
-            _start(stack, needed, threads, device)
-        from rlplatform.runtime.actors import check_capacity
-
-        check_capacity(needed)
+            _join(stack, str(_given_address()))
         yield
 
 

@@ -4,7 +4,7 @@ import logging
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -12,10 +12,13 @@ import torch
 from rlplatform import catalog
 from rlplatform.config.base import Config
 from rlplatform.errors import InputError
-from rlplatform.runtime.devices import choose_device
+from rlplatform.runtime import machine
+from rlplatform.runtime.devices import named_device
+from rlplatform.runtime.placement import device_for, has_a_robot
 from rlplatform.runtime.session import refuse_ranks, starts_its_own
 
 if TYPE_CHECKING:
+    from rlplatform.runtime.cluster import Bundle, Cluster
     from rlplatform.sweeps.config import Budget
 
 log = logging.getLogger(__name__)
@@ -31,6 +34,20 @@ class Slots:
     concurrency: int | None
     device: torch.device
     sharing: bool  # whether the trial's own GPU may shrink to fit `concurrency`
+    rank_count: int = 0
+    learner: "Bundle" = field(default_factory=dict)  # what `placement` adds, on a cluster
+    collectors: "Bundle" = field(default_factory=dict)  # for all of a trial's
+
+    @property
+    def group(self) -> tuple["Bundle", "Bundle"]:
+        """What Tune reserves for the trial's process, and for its actors."""
+        own = _bundle(*self.own) | ({} if self.rank_count else self.learner)
+        return own, _bundle(*self.actors) | (self.collectors if any(self.actors) else {})
+
+    @property
+    def bundles(self) -> list["Bundle"]:
+        rank = _bundle(*(each / (self.rank_count or 1) for each in self.ranks)) | self.learner
+        return [*self.group, *[rank] * self.rank_count]
 
     @property
     def total(self) -> tuple[float, float]:
@@ -58,12 +75,22 @@ class Slots:
         if self.concurrency and self.concurrency > most:
             log.warning("Only %d trials fit at once, and not %d.", most, self.concurrency)
         count = min(self.concurrency or max(1, int(cpus // need_cpus)), most)
-        return Slots(own, self.actors, self.ranks, count, self.device, sharing=False)
+        return replace(self, own=own, concurrency=count, sharing=False)
 
 
-def slots_for(configs: Sequence[Config], budget: "Budget") -> Slots:
+def _bundle(cpus: float, gpus: float) -> "Bundle":
+    return {kind: amount for kind, amount in (("CPU", cpus), ("GPU", gpus)) if amount}
+
+
+def slots_for(
+    configs: Sequence[Config], budget: "Budget", cluster: "Cluster | None" = None
+) -> Slots:
     """On a Ray of our own they are final. A cluster's are known only once it is joined."""
-    devices = {choose_device(config.device) for config in configs}
+    configs = [each.model_copy(update={"device": device_for(each, cluster)[0]}) for each in configs]
+    devices = {named_device(config.device) for config in configs}
+    asked = configs[0]._placement() if cluster and cluster.is_spread else None
+    learner, rank_count = dict(asked.learner if asked else {}), 0
+    own_gpus, own_cpus = learner.pop("GPU", None), learner.pop("CPU", 0)
     device = max(devices, key=lambda each: each.type == "cuda")
     on_gpu = device.type == "cuda"
     needs: list[tuple[float, ...]] = []
@@ -72,20 +99,26 @@ def slots_for(configs: Sequence[Config], budget: "Budget") -> Slots:
         refuse_ranks(config, needed.ranks)
         spawns = (needed.cpus, needed.gpus) if config.runtime == "ray" else (0, 0)
         if needed.ranks > 1:  # The trial's process only waits, and a CPU for it could deadlock.
-            each = config.threads, int(on_gpu)
+            each = own_cpus or config.threads, own_gpus or int(on_gpu)
+            rank_count = max(rank_count, needed.ranks)
             needs.append((0, 0, 0, 0, *(needed.ranks * each[i] + spawns[i] for i in (0, 1))))
         else:  # A learner and its collectors take turns, so they count once.
-            share = budget.gpus or on_gpu * max(0.01, 1 - spawns[1])
-            needs.append((max(0, config.threads - spawns[0]), share, *spawns, 0, 0))
+            share = budget.gpus or own_gpus or on_gpu * max(0.01, 1 - spawns[1])
+            needs.append((max(own_cpus, config.threads - spawns[0]), share, *spawns, 0, 0))
     most = [max(column) for column in zip(*needs, strict=True)]
     own, actors, ranks = zip(most[::2], most[1::2], strict=True)
     concurrency = budget.concurrency
-    if any(getattr(getattr(config, "env", None), "exclusive", False) for config in configs):
+    if any(map(has_a_robot, configs)):
         if (concurrency or 1) > 1:
             raise InputError("env.exclusive allows one trial at a time. Set budget.concurrency=1.")
         concurrency = 1
-    slots = Slots(own, actors, ranks, concurrency, device, bool(own[1]) and not budget.gpus)
+    workers = max(config.workers for config in configs)
+    collectors = {k: workers * x for k, x in asked.collectors.items()} if asked else {}
+    sharing = bool(own[1]) and not (budget.gpus or own_gpus)
+    slots = Slots(own, actors, ranks, concurrency, device, sharing, rank_count, learner, collectors)
     if not starts_its_own():
         return slots
     gpus = torch.cuda.device_count() if device.index is None else 1
-    return slots.within(os.cpu_count() or 1, gpus, stretch=2)
+    return slots.within(
+        max(machine.cores(), min(slots.total[0] / 2, os.cpu_count() or 1)), gpus, stretch=2
+    )

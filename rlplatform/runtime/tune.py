@@ -6,24 +6,34 @@ start makes a new Tuner, and the sweep's ledger says what there is to do.
 
 import logging
 import os
-import sys
 import warnings
-from collections.abc import Callable
-from contextlib import ExitStack
-from pathlib import Path
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any, Protocol
 
-import torch
-
+from rlplatform.config.base import Config
 from rlplatform.experiment import Resources
 from rlplatform.runs.store import Store
-from rlplatform.runtime.session import connected, quieten_for_now, set_for_now, starts_its_own
-from rlplatform.runtime.slots import Slots
+from rlplatform.runtime.session import (
+    connected,
+    joined,
+    quieten_for_now,
+    set_for_now,
+    starts_its_own,
+)
+from rlplatform.runtime.slots import Slots, slots_for
+from rlplatform.stopping import Stop
+
+if TYPE_CHECKING:
+    from rlplatform.sweeps.config import Budget
 
 log = logging.getLogger(__name__)
 
 
 class Driver(Protocol):
+    stop: Stop
+
     def next(self) -> tuple[str, Any] | None:
         """A name, and the argument of a leg. None if there is nothing to start now."""
 
@@ -34,27 +44,47 @@ class Driver(Protocol):
         """Called several times a second."""
 
 
-def run_legs(driver: Driver, work: Callable[[Any], Any], slots: Slots, scratch: Store) -> None:
-    """Until none is under way and the driver has no next."""
-    ours = starts_its_own()
-    needed = Resources(cpus=slots.total[0] * (slots.concurrency or 1) if ours else 0)
-    visible = slots.device if slots.device.index is not None else torch.device("cpu")  # all GPUs
-    with ExitStack() as stack:
-        stack.callback(scratch.delete, "")
-        stack.enter_context(connected(needed, 1, visible))
-        import ray
+@contextmanager
+def slots_in_reach(
+    configs: Sequence[Config], budget: "Budget", folder: Store, wanted: bool
+) -> Iterator[Slots]:
+    """A cluster is joined, and has room for a trial, if any is `wanted`."""
+    if starts_its_own() or not wanted:
+        yield slots_for(configs, budget)
+        return
+    with joined():
+        from rlplatform.runtime.cluster import Cluster, Room
+        from rlplatform.runtime.sharing import refuse_unshared
 
+        for _ in range(2):  # The first nodes may be the only way to learn what the nodes are like.
+            slots = slots_for(configs, budget, cluster := Cluster.look())
+            cluster.refuse(slots.bundles)
+            Room(slots.bundles, configs[0]._placement().wait_seconds).wait(lambda: False)
+        refuse_unshared(folder, configs)
+        cpus, gpus = cluster.total("CPU"), cluster.total("GPU")
+        if cluster.grows and not cluster.possible:
+            cpus, gpus = (each * (budget.concurrency or 1) for each in (cpus, gpus))
+        yield slots.within(cpus, gpus)
+
+
+def run_legs(driver: Driver, work: Callable[[Any], Any], slots: Slots, seconds: float) -> None:
+    """Until none is under way and the driver has no next. Lost nodes get `seconds` to return."""
+    with ExitStack() as stack:
+        if starts_its_own():
+            needed = Resources(cpus=slots.total[0] * (slots.concurrency or 1))
+            visible = str(slots.device) if slots.device.index is not None else "cpu"  # all GPUs
+            stack.enter_context(connected(needed, 1, visible))
+        from rlplatform.runtime.cluster import Room
         from rlplatform.runtime.tuner import fit
 
-        if not ours:
-            have = ray.cluster_resources()
-            slots = slots.within(have.get("CPU", 0), have.get("GPU", 0))
         log.info("Up to %d trial(s) run at once, each with %s.", slots.concurrency, slots)
         for name, value in _QUIET.items():
             set_for_now(stack, os.environ, name, value)
         quieten_for_now(stack, logging.CRITICAL, "ray.tune", "ray.air", "ray.train")
         stack.enter_context(warnings.catch_warnings(action="ignore"))
-        fit(driver, work, slots, scratch.root, sys.path, str(Path.cwd()))
+        scratch = stack.enter_context(TemporaryDirectory(ignore_cleanup_errors=True))
+        stack.callback((room := Room(slots.bundles, seconds)).withdraw)
+        fit(driver, work, slots, scratch, room)
 
 
 _QUIET = {

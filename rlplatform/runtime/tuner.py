@@ -8,8 +8,9 @@ from ray import cloudpickle, tune
 from ray.tune.search import Searcher
 from ray.util.placement_group import PlacementGroup
 
-from rlplatform.errors import InputError
-from rlplatform.runtime.actors import enter
+from rlplatform.errors import Failure, InputError
+from rlplatform.runtime.cluster import Room
+from rlplatform.runtime.surroundings import Surroundings
 
 if TYPE_CHECKING:
     from rlplatform.runtime.slots import Slots
@@ -21,8 +22,8 @@ _A_TOKEN = {"memory": 2**20}  # Ray refuses a bundle that asks for nothing.
 class Leg(tune.Trainable):
     def step(self) -> dict[str, Any]:
         """The leg is opened only once users' modules can be imported."""
-        packed, path, directory = cloudpickle.loads(bytes.fromhex(self.config["leg"]))
-        enter(path, directory)
+        packed, surroundings = cloudpickle.loads(bytes.fromhex(self.config["leg"]))
+        surroundings.enter()
         work, argument = cloudpickle.loads(packed)
         return {"done": True, "outcome": cloudpickle.dumps(work(argument)).hex()}
 
@@ -62,11 +63,13 @@ class _Asking(Searcher):
 
 
 class _Watching(tune.Callback):
-    def __init__(self, driver: "Driver") -> None:
-        self._driver, self._deaths = driver, 0
+    def __init__(self, driver: "Driver", room: Room) -> None:
+        self._driver, self._room, self._deaths = driver, room, 0
 
     def on_step_begin(self, iteration: int, trials: list[Any], **info: Any) -> None:
         self._driver.tick()
+        if not self._room.check() and self._driver.stop.requested:
+            raise Failure("The sweep was stopped while it waited for nodes. Repeat it to go on.")
         if self._deaths and iteration % 10 == 0:
             _free_orphaned_groups()
 
@@ -100,14 +103,15 @@ def fit(
     work: Callable[[Any], Any],
     slots: "Slots",
     scratch: str,
-    path: list[str],
-    directory: str,
+    room: Room,
 ) -> None:
-    def pack(argument: Any) -> bytes:
-        return cloudpickle.dumps((cloudpickle.dumps((work, argument)), path, directory))
+    surroundings = Surroundings.here()
 
-    own, actors = ({"CPU": cpus, "GPU": gpus} for cpus, gpus in (slots.own, slots.actors))
-    bundles = [own | _A_TOKEN, *[actors] * any(slots.actors)]
+    def pack(argument: Any) -> bytes:
+        return cloudpickle.dumps((cloudpickle.dumps((work, argument)), surroundings))
+
+    own, actors = slots.group
+    bundles = [_A_TOKEN | own, *[actors] * bool(actors)]
     tuner = tune.Tuner(
         tune.with_resources(Leg, tune.PlacementGroupFactory(bundles)),
         tune_config=tune.TuneConfig(
@@ -120,7 +124,7 @@ def fit(
             name="legs",
             storage_path=scratch,
             verbose=0,
-            callbacks=[_Watching(driver)],
+            callbacks=[_Watching(driver, room)],
             checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
         ),
     )
@@ -128,7 +132,7 @@ def fit(
         tuner.fit()
     except Exception as error:  # Tune wraps what the driver raises.
         cause: BaseException | None = error
-        while cause and not isinstance(cause, InputError):
+        while cause and not isinstance(cause, InputError | Failure):
             cause = cause.__cause__ or cause.__context__
         if cause:
             raise cause from None

@@ -6,7 +6,6 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rlplatform import catalog
 from rlplatform.config import changes
 from rlplatform.config.base import Config, accepted_types, budget, flatten, leaves, on_resume
 from rlplatform.config.settings import Settings
@@ -254,15 +253,15 @@ def _evaluated_names(plan: Plan) -> list[str]:
     from rlplatform.seeding import seeded
     from rlplatform.stopping import Stop
 
-    kind = catalog.experiment_class(plan.config.experiment)
     if getattr(getattr(plan.config, "env", None), "exclusive", False):
         return []
-    plan = replace(plan, config=plan.config.model_copy(update={"workers": 1}))
+    here = "auto" if plan.config.device == "cuda" else plan.config.device  # A head may have none.
+    plan = replace(plan, config=plan.config.model_copy(update={"workers": 1, "device": here}))
     config = plan.config.model_copy(update={"runtime": "local"})
     log.info("Evaluating the untrained model once, to check the metric's name.")
     with (
         prepare(plan, "train", None) as prepared,
-        open_context(config, kind.resources(config), None, Stop()) as context,
+        open_context(config, Stop()) as context,
         seeded(0),
         closing(prepared.build(context)) as experiment,
     ):

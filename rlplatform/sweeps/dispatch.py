@@ -7,12 +7,13 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from rlplatform.runs import attempts, sweep
+from rlplatform.importing import defined_here
+from rlplatform.runs import history, sweep
 from rlplatform.runs.adoption import adopt
 from rlplatform.stopping import Stop
 from rlplatform.sweeps import report
 from rlplatform.sweeps.ledger import OPEN, Outcome, Trial
-from rlplatform.sweeps.legs import Leg, defined_here
+from rlplatform.sweeps.legs import Leg
 
 if TYPE_CHECKING:
     from rlplatform.sweeps.driver import SweepPlan
@@ -38,12 +39,7 @@ class Dispatcher:
         self.seconds, self.ticked, self.saved = stored["seconds"], time.monotonic(), 0.0
         self.defined = defined_here([each.model_dump() for each in plan.checked.examples])
         self.told = False
-
-    def has_work(self) -> bool:
-        self.tick()
-        if trial := self.ledger.next():
-            trial.status = "pending"
-        return trial is not None
+        self.died_at: dict[str, int] = {}  # the last checkpoint of each trial that has died
 
     def next(self) -> tuple[str, Any] | None:
         """A trial's name, and its leg."""
@@ -72,6 +68,10 @@ class Dispatcher:
         waiting = [
             t for t in self.ledger.counted(trial.configuration, "search") if t.status in OPEN
         ]
+        if outcome.end == "died":  # Only deaths in a row count, with no checkpoint between them.
+            saved = next((each.step for each in history.readable(self.folder / name)), 0)
+            trial.deaths *= saved <= self.died_at.get(name, saved)
+            self.died_at[name] = saved
         self.ledger.record(trial, outcome)
         self.save("running")
         if outcome.end == "died" and trial.status == "pending":
@@ -97,10 +97,9 @@ class Dispatcher:
             self.save("running")
 
     def save(self, status: str) -> None:
-        attempts.require_ownership(sweep.owner(self.folder), self.attempt)
         state = {"status": status, "seconds": round(self.seconds, 3)}
         state["best"] = report.best_of(self.ledger, self.folder)
-        sweep.write(self.folder, state | self.constants | self.ledger.as_record())
+        sweep.write(self.folder, self.attempt, state | self.constants | self.ledger.as_record())
         self.saved = time.monotonic()
 
     def conclude(self, status: str) -> None:

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from rlplatform.config.request import Source
@@ -58,7 +57,7 @@ def plan_sweep(source: Source, overrides: Mapping[str, Any]) -> SweepPlan:
     definition = define(source, overrides)
     folder = Store.open(str(definition.config.storage)) / str(definition.config.name)
     seen, stored = attempts.ids(sweep.owner(folder)), sweep.read(folder)
-    if not stored and (folder.names() or Path(folder.root).is_file()):
+    if not stored and (folder.names() or folder.is_file()):
         raise InputError(f"{folder.root} exists and is not a sweep. Use another name or storage.")
     trials = stored["trials"] if stored else []
     started = any(read_attempts(folder / trial["name"]) for trial in trials)
@@ -82,6 +81,7 @@ def plan_sweep(source: Source, overrides: Mapping[str, Any]) -> SweepPlan:
             or _is_mended(trial, ledger, folder / trial.name)
         ):
             trial.status = "pending"
+    folder = folder.patient(checked.examples[0]._recovery().storage_seconds)
     return SweepPlan(folder, seen, stored, checked, ledger)
 
 
@@ -117,26 +117,29 @@ def dry_run(plan: SweepPlan) -> tuple[SweepResult, str]:
 
 
 def carry_out(plan: SweepPlan, stop: Stop, log_file: LogFile) -> SweepResult:
-    from rlplatform.runtime.slots import slots_for
-    from rlplatform.runtime.tune import run_legs
+    from rlplatform.runtime.tune import run_legs, slots_in_reach
     from rlplatform.sweeps.dispatch import Dispatcher
     from rlplatform.sweeps.legs import run_leg
 
     folder, owner, first = plan.folder, sweep.owner(plan.folder), plan.checked.examples[0]
-    slots = slots_for(plan.checked.examples, plan.ledger.config.budget)
     if records := attempts.records(owner):
         attempts.refuse_if_live(owner, records[-1], folder)
-    with stop.listening():
+    examples, budget = plan.checked.examples, plan.ledger.config.budget
+    with (
+        slots_in_reach(examples, budget, folder, plan.ledger.has_work()) as slots,
+        stop.listening(),
+    ):
         attempt = Attempt(owner, plan.seen, {"config": {}})
         driver, status, tracker = Dispatcher(plan, attempt.id, stop), "failed", None
         try:
             driver.save("running")
-            log_file.run = folder
+            log_file.attach(folder, attempt.require_ownership)
             log.info("%s: %s", "Continuing" if plan.stored else "Starting", folder.root)
             log.info("%s", report.outline(plan.ledger))
             tracker = Tracker(folder, attempt.id, first.tracking.uri)
-            if driver.has_work():
-                run_legs(driver, run_leg, slots, owner / f"tune-{attempt.id}")
+            driver.tick()
+            if plan.ledger.has_work():
+                run_legs(driver, run_leg, slots, first._placement().wait_seconds)
             else:
                 log.info("Nothing is left to do. Raise the budget, or use another name.")
             none = not any(trial.status in ("finished", *OPEN) for trial in plan.ledger.trials)

@@ -7,6 +7,7 @@ configuration's next milestone, where the scheduler judges the configuration on 
 import math
 from collections import defaultdict
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import dataclass, field
 from random import Random
 from statistics import fmean
@@ -98,6 +99,11 @@ class Ledger:
         if trial:
             trial.status = "running"
         return trial
+
+    def has_work(self) -> bool:
+        copy = Ledger(self.definition, self.milestones, deepcopy(self.as_record()))
+        copy.searching = self.searching
+        return copy.next() is not None
 
     def pause_of(self, trial: Trial) -> int | None:
         ahead = self.milestones[trial.passed :] if trial.stage == "search" else []

@@ -1,7 +1,7 @@
 """One leg of a trial, in the process that Tune gives it. To the run, it is an ordinary start."""
 
 import gc
-import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,12 +14,15 @@ from rlplatform import catalog
 from rlplatform.config.request import Request
 from rlplatform.config.settings import Settings, validate
 from rlplatform.console import logging_to_console
-from rlplatform.errors import InputError
+from rlplatform.errors import Failure, InputError, Outage
+from rlplatform.importing import define
 from rlplatform.launch import plan_run
 from rlplatform.runs import sweep
+from rlplatform.runs.buckets import Unreachable
 from rlplatform.runs.metrics import read_rows
 from rlplatform.runs.score import score
 from rlplatform.runs.store import Store
+from rlplatform.runtime.losses import NoRoom, is_a_loss
 from rlplatform.stopping import Stop
 from rlplatform.sweeps.config import Goal
 from rlplatform.sweeps.ledger import Outcome
@@ -45,43 +48,38 @@ class _Told(Stop):
         super().__init__()
         self._folder, self._attempt = folder, leg.attempt
         self._deadline = time.monotonic() + (float("inf") if leg.seconds is None else leg.seconds)
-        self._looked, self._told = 0.0, False
+        self._told, self._ended = False, threading.Event()
 
     @property
     def requested(self) -> bool:
-        if not self._told and (now := time.monotonic()) > self._looked + 0.5:
-            self._looked = now
-            self._told = now > self._deadline or sweep.is_stopping(self._folder, self._attempt)
         return self._told
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        yield
+        """In a thread, as a look into a bucket would hold training up."""
+        self._look()
+        threading.Thread(target=self._keep_looking, name="told", daemon=True).start()
+        try:
+            yield
+        finally:
+            self._ended.set()
 
+    def _keep_looking(self) -> None:
+        while not self._ended.wait(5 if self._folder.remote else 0.5):
+            self._look()
 
-def defined_here(settings: list[Settings]) -> dict[str, Any]:
-    """The classes of `__main__`, and the environments, that settings name."""
-    found: dict[str, Any] = {}
-    registry = getattr(sys.modules.get("gymnasium"), "registry", {})
-    words: list[Any] = list(settings)
-    while words:
-        if isinstance(word := words.pop(), dict | list):
-            words += word.values() if isinstance(word, dict) else word
-        elif isinstance(word, str) and word in registry:
-            found[word] = registry[word]
-            words.append(registry[word].entry_point)
-        elif isinstance(word, str) and word.startswith("__main__:"):
-            found[word] = getattr(sys.modules["__main__"], word.partition(":")[2], None)
-    return found
+    def _look(self) -> None:
+        late = time.monotonic() > self._deadline
+        self._told = self._told or late or sweep.is_stopping(self._folder, self._attempt)
 
 
 def run_leg(leg: Leg) -> Outcome:
     try:
         return _run(leg)
     except (Exception, SystemExit) as error:
-        lost = type(error).__module__ == "ray.exceptions" and not hasattr(error, "cause")
+        lost = is_a_loss(error) or isinstance(error, Outage | Unreachable | NoRoom)
         cause = getattr(error, "cause", None) or error  # Ray wraps what an actor raises.
-        kind = "" if isinstance(cause, InputError) else f"{type(cause).__name__}: "
+        kind = "" if isinstance(cause, InputError | Failure) else f"{type(cause).__name__}: "
         return Outcome("died" if lost else "failed", error=f"{kind}{cause}"[:1000])
     finally:
         gc.collect()  # The process goes on to another trial.
@@ -90,21 +88,17 @@ def run_leg(leg: Leg) -> Outcome:
 
 
 def _run(leg: Leg) -> Outcome:
-    for name, value in leg.defined.items():
-        if name.startswith("__main__:"):
-            setattr(sys.modules["__main__"], name.partition(":")[2], value)
-        else:
-            import gymnasium
+    from rlplatform.runtime.surroundings import relocate
 
-            gymnasium.registry.setdefault(name, value)
-    config = validate(catalog.config_class(leg.settings["experiment"]), leg.settings)
+    define(leg.defined)
+    config = validate(catalog.config_class(leg.settings["experiment"]), relocate(leg.settings))
     if catalog.experiment_class(config.experiment).resources(config).ranks == 1:
         config = config.model_copy(update={"runtime": "local"})  # This process is that rank.
     plan = plan_run(Request(config, leg.preset, sorted({*leg.settings, "runtime"})))
     pause = leg.pause and max(leg.pause, leg.since + 1)  # A copy may be past the next milestone.
     stop = _Told(Store.open(config.storage), leg)
     with logging_to_console(screen=False) as log_file:
-        result = execute(plan, stop, log_file, pause=pause, tracked=False)
+        result = execute(plan, stop, log_file, pause=pause, in_a_trial=True)
     if result.status != "finished" and stop._told:
         return Outcome("interrupted", result.step)
     name, mode = str(leg.goal.name), str(leg.goal.mode)

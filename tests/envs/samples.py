@@ -1,8 +1,11 @@
 """Small environments with one oddity each."""
 
+import contextlib
 import itertools
+import os
 import random
 import signal
+import time
 from pathlib import Path
 
 import gymnasium as gym
@@ -140,3 +143,51 @@ class Numbered(gym.Env):
         self.time += 1
         seen = {"state": np.float32([self.time, -self.time]), "top": picture(self.time)}
         return seen, -1, False, False, {"success": self.time >= 9}
+
+
+class Mishaps(Reach):
+    """Has a mishap at the third step of an episode, for as long as a file is named after it.
+
+    A file that holds `once` is removed first.
+    """
+
+    def reset(self, **arguments):
+        self.count = 0
+        return super().reset(**arguments)
+
+    def step(self, action):
+        self.count += 1
+        for file in Path().glob("mishap-*") if self.count == 3 else ():
+            with contextlib.suppress(FileNotFoundError):  # Another collector has taken it.
+                if file.read_text() == "once":
+                    file.unlink()
+                getattr(self, file.name.removeprefix("mishap-"))()
+        return super().step(action)
+
+    def crash(self):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def sleep(self):
+        time.sleep(1000)
+
+    def spin(self):
+        sum(range(10**15))  # in C, where no signal handler runs
+
+    def error(self):
+        raise ZeroDivisionError("the motor is on fire")
+
+
+class Slow(Reach):
+    """Takes `seconds` a step. With `varied`, some episodes take five times as long."""
+
+    def __init__(self, seconds=0.01, varied=False, **arguments):
+        super().__init__(**arguments)
+        self.seconds, self.varied = seconds, varied
+
+    def reset(self, *, seed=None, options=None):
+        self.pause = self.seconds * (5 if self.varied and seed % 4 == 0 else 1)
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        time.sleep(self.pause)
+        return super().step(action)

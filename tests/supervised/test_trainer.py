@@ -22,9 +22,7 @@ def load(step, part):
 def trainer(load=load, loss=lambda model, batch: model(batch["x"])[:, 0] ** 2, **settings):
     torch.manual_seed(0)
     config, model = SupervisedConfig(experiment="x", batch_size=7, **settings), nn.Linear(3, 1)
-    return closing(
-        Trainer(config, LocalContext(CPU, None, Stop()), model, [(model, 0.01)], load, loss)
-    )
+    return closing(Trainer(config, LocalContext(CPU, Stop()), model, [(model, 0.01)], load, loss))
 
 
 def test_accumulating_uneven_parts_equals_one_batch():
@@ -84,5 +82,5 @@ def test_divergence_fails_with_a_remedy():
 
 
 def test_an_odd_set_is_mapped_once_and_in_order():
-    found = map_sharded(torch.from_numpy, np.arange(11), 4, LocalContext(CPU, None, Stop()))
+    found = map_sharded(torch.from_numpy, np.arange(11), 4, LocalContext(CPU, Stop()))
     assert found.tolist() == list(range(11))

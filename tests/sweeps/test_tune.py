@@ -26,7 +26,7 @@ def ray():
         patch = stack.enter_context(pytest.MonkeyPatch.context())
         patch.setenv("RAY_OVERRIDE_RESOURCES", json.dumps({"CPU": 2, "GPU": 1}))
         patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-        stack.enter_context(session.connected(rlplatform.Resources(), 1, torch.device("cpu")))
+        stack.enter_context(session.connected(rlplatform.Resources(), 1, "cpu"))
         import ray
 
         yield ray

@@ -17,7 +17,10 @@ class BaselineConfig(Config):
         True, "Film one episode of each evaluation, if it can be rendered.", resume="operational"
     )
     hidden: Widths = setting(
-        [256, 256], "Widths of each network's hidden layers.", min_length=1, max_length=16
+        [256, 256],
+        "Widths of each network's hidden layers. RLlib adds layers of 256 to SAC's critics.",
+        min_length=1,
+        max_length=16,
     )
     discount: float = setting(0.99, "For each decision.", resume="tunable", gt=0, le=1)
     lr: float = setting(3e-4, "Adam's learning rate.", resume="tunable", gt=0)

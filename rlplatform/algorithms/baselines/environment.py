@@ -38,7 +38,7 @@ class Flattened(gym.Env[np.ndarray, Any]):
                 break
         flat = self._flat(observation)
         if not (np.isfinite(flat).all() and np.isfinite(total)):
-            raise RuntimeError(f"{self._factory.id} gave NaN or infinity.")
+            raise RuntimeError(f"{self._factory.id} gave NaN or infinity, {self._env.moment()}.")
         return flat, total, bool(terminated), bool(truncated), {}
 
     def close(self) -> None:

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 class Baseline(Experiment):
     metric = Metric("eval/return", "max")
     phase = "online"
+    _has_alike_workers = True
 
     @classmethod
     @contextmanager

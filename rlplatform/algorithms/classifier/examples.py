@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
-from pathlib import Path
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from rlplatform.algorithms.classifier.config import ClassifierConfig
 from rlplatform.algorithms.classifier.folders import class_folders, from_folders
 from rlplatform.algorithms.classifier.labels import read_labels
 from rlplatform.data import cache
+from rlplatform.data.downloads import local_copy
 from rlplatform.data.formats.detect import is_dataset, open_dataset
 from rlplatform.data.frames import CameraFrames
 from rlplatform.data.sources import Source, as_input
@@ -32,7 +32,7 @@ def open_examples(
         known: A trained model's classes, not all of which have to occur.
         labelled: False takes every frame of a dataset for the first class.
     """
-    root = Path(str(config.dataset.path))
+    root = local_copy(str(config.dataset.path))
     if root.is_dir() and not is_dataset(root) and (classes := class_folders(root)):
         yield from_folders(root, classes, config, known)
     else:

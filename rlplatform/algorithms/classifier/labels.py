@@ -10,6 +10,7 @@ import numpy as np
 from rlplatform.algorithms.classifier.config import LabelledConfig
 from rlplatform.data import survey as roles
 from rlplatform.data.dataset import name_episodes
+from rlplatform.data.downloads import local_copy
 from rlplatform.data.sheets import read_sheet, whole_number
 from rlplatform.data.survey import Survey, named
 from rlplatform.errors import InputError, brief
@@ -31,7 +32,7 @@ class Unlabelled(InputError):
 def read_labels(survey: Survey, config: LabelledConfig) -> tuple[dict[int, np.ndarray], str]:
     """The labelled episodes' values, one a frame, and where they came from."""
     if config.labels:
-        values, source = _from_sheet(survey, Path(config.labels)), config.labels
+        values, source = _from_sheet(survey, local_copy(config.labels)), config.labels
     else:
         values, source = _from_column(survey, config)
     if not config.label_shift:

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,6 +22,7 @@ from rlplatform.algorithms.diffusion.denoiser import Sizes
 from rlplatform.algorithms.diffusion.planner import SECONDS
 from rlplatform.data import cache
 from rlplatform.data.dataset import Unreadable
+from rlplatform.data.downloads import local_copy
 from rlplatform.errors import InputError, brief, fold
 from rlplatform.experiment import Occasion
 from rlplatform.pretrained import Backbone, fetch_backbone, stored_backbone
@@ -169,7 +169,7 @@ def _embeddings(config: DiffusionConfig, procedures: Procedures) -> np.ndarray |
     if config.noise.mask == "none":
         return None
     if file := config.noise.embeddings or procedures.embeddings:
-        return features.read_embeddings(Path(file), len(procedures.actions))
+        return features.read_embeddings(local_copy(str(file)), len(procedures.actions))
     if procedures.kind == "synthetic":
         return synthesise()[2].astype(np.float32)
     raise InputError(

@@ -152,6 +152,20 @@ class TDMPCConfig(Config):
     envs_per_worker: int = setting(
         1, "Episodes that each collector plays side by side.", resume="tunable", ge=1, le=1024
     )
+    asynchronous: bool = setting(
+        False,
+        "Collectors go on acting while the learner trains. The run can then not be repeated or "
+        "resumed bit for bit.",
+        resume="tunable",
+    )
+    max_weight_age: int = setting(
+        2,
+        "With `asynchronous`: the most rounds, of one play by each collector, that the learner "
+        "may be ahead of the weights that an episode was played with.",
+        resume="tunable",
+        ge=1,
+        le=1000,
+    )
     collector_device: Literal["learner", "cpu"] = setting(
         "learner", "Whether collectors plan on `device` or on the CPU.", resume="operational"
     )
@@ -229,6 +243,11 @@ class TDMPCConfig(Config):
         if self.env.exclusive and self.workers * self.envs_per_worker > 1:
             raise ValueError(
                 "env.exclusive allows one instance. Set workers=1 and envs_per_worker=1"
+            )
+        if self.env.exclusive and self.asynchronous:
+            raise ValueError(
+                "env.exclusive keeps the robot in the learner's process, so the two take turns. "
+                "Set asynchronous=false"
             )
         return self
 

@@ -1,7 +1,6 @@
 """TD-MPC as an experiment: updates on a dataset, then rounds of collecting and learning."""
 
 import logging
-import math
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,12 +16,14 @@ from rlplatform.algorithms.tdmpc.config import TDMPCConfig
 from rlplatform.algorithms.tdmpc.learner import Learner
 from rlplatform.algorithms.tdmpc.policy import Policy
 from rlplatform.algorithms.tdmpc.setup import World, observation_bytes, open_world
+from rlplatform.config.base import budget
 from rlplatform.data.mixed_replay import MixedReplay
 from rlplatform.data.replay import Replay
 from rlplatform.data.shards import Shard, load_replay, save_replay
 from rlplatform.data.spaces import Spaces
-from rlplatform.envs.collector import Collector, Mode
+from rlplatform.envs.collector import Collector, Mode, Outcome
 from rlplatform.envs.pool import Pool, latency, summarise
+from rlplatform.envs.stream import Stream
 from rlplatform.errors import InputError
 from rlplatform.experiment import (
     Checkpoint,
@@ -36,8 +37,9 @@ from rlplatform.experiment import (
     Worker,
 )
 from rlplatform.runs.metrics import Means
-from rlplatform.runtime.devices import choose_device
+from rlplatform.runtime.devices import named_device
 from rlplatform.runtime.local import LocalWorker
+from rlplatform.runtime.placement import gpu_share
 from rlplatform.seeding import derive_seed
 
 log = logging.getLogger(__name__)
@@ -47,6 +49,7 @@ LARGEST_REWARD = 5  # after scaling, with reward_scale=auto
 class TDMPC(Experiment):
     Config = TDMPCConfig
     metric = Metric("eval/return", "max")
+    _has_alike_workers = True
 
     @classmethod
     @contextmanager
@@ -81,6 +84,9 @@ class TDMPC(Experiment):
     def __init__(self, config: TDMPCConfig, context: Context, world: World) -> None:
         self.config, self.context, self.world = config, context, world
         self.pool = _collectors(config, context, world)
+        self.stream = None
+        if self.pool and config.asynchronous:
+            self.stream = Stream(self.pool, config.max_weight_age)
         replay = config.replay
         settings = (replay.capacity, config.horizon, replay.alpha, replay.beta, config.model.frames)
         if world.dataset:
@@ -94,6 +100,7 @@ class TDMPC(Experiment):
         self.step = 0  # offline updates, and then the steps of whole rounds
         self.collected = 0  # steps, which is more than `step` while a round's updates are owed
         self.episodes = 0
+        self.dealt = 0  # episodes that have been given a seed, those under way included
         self.scaled = False  # whether states and rewards have been given their scale
         self.means = Means()  # of the round in progress
         self.shards: list[Shard] = []
@@ -136,6 +143,7 @@ class TDMPC(Experiment):
         counters = {"step": self.step, "collected": self.collected, "episodes": self.episodes}
         dataset = self.world.dataset
         progress = {
+            "dealt": self.dealt,
             "offline": min(self.step, self.config.offline_steps),
             "dataset": dataset and (dataset.fingerprint, dataset.source),
             "classifier": self.world.judge and self.world.judge.fingerprint,
@@ -151,6 +159,7 @@ class TDMPC(Experiment):
         progress = checkpoint.read("progress")
         self.step, self.collected = progress["step"], progress["collected"]
         self.episodes, self.means = progress["episodes"], Means(progress["means"])
+        self.dealt = progress.get("dealt", self.episodes)
         self.learner.load_state_dict(progress["learner"])
         self.shards = load_replay(self.replay, checkpoint, "replay")
 
@@ -200,18 +209,12 @@ class TDMPC(Experiment):
 
     def _collect(self) -> bool:
         """Add a round's episodes to replay. False if a stop cut it short, leaving no trace."""
-        assert self.pool
-        config, began = self.config, time.perf_counter()
-        numbers = range(self.episodes, self.episodes + config.workers * config.envs_per_worker)
-        seeds = [derive_seed(config.seed, "episode", number) for number in numbers]
-        at_random = self.step < config.warmup_steps and not (
-            config.init_from or config.offline_steps
-        )
-        mode: Mode = "random" if at_random else "explore"
+        config, began, dealt = self.config, time.perf_counter(), self.dealt
         try:
-            outcomes = self.pool.collect(self.policy, seeds, mode, config.envs_per_worker)
+            outcomes = self._play()
         except Exception:
             if self.context.stopping:  # The same signal may have ended a simulator's process.
+                self.dealt = dealt
                 return False
             raise
         episodes = [outcome.episode for outcome in outcomes if outcome.episode]
@@ -228,12 +231,35 @@ class TDMPC(Experiment):
                 log.info("A reward of size %.4g lowers reward_scale to fit it.", largest)
 
         steps = sum(outcome.steps for outcome in outcomes)
-        self.collected, self.episodes = self.collected + steps, numbers.stop
+        self.collected, self.episodes = self.collected + steps, self.episodes + len(outcomes)
         self.learner.owed += config.utd * sum(map(len, episodes))
         seconds = time.perf_counter() - began
         times = latency(outcomes) | {"time/collect": seconds / steps}
         self.means.add(summarise(outcomes, "train") | times)
         return True
+
+    def _play(self) -> list[Outcome]:
+        """A round of every collector's episodes or, asynchronously, those of the first to end."""
+        assert self.pool
+        config, each = self.config, self.config.envs_per_worker
+        trained = config.init_from or config.offline_steps
+        mode: Mode = "random" if self.step < config.warmup_steps and not trained else "explore"
+        if not self.stream:
+            return self.pool.collect(self.policy, self._deal(config.workers * each), mode, each)
+        fill = partial(
+            self.stream.fill, self.policy, self.learner.updates, partial(self._deal, each)
+        )
+        fill(mode)
+        outcomes, updates = self.stream.take()
+        if self.step + sum(outcome.steps for outcome in outcomes) < budget(config):
+            fill(mode)  # That collector acts again while these episodes are learned from.
+        self.means.add({"train/weight_age": self.learner.updates - updates})
+        return outcomes
+
+    def _deal(self, count: int) -> list[int]:
+        self.dealt += count
+        numbers = range(self.dealt - count, self.dealt)
+        return [derive_seed(self.config.seed, "episode", number) for number in numbers]
 
     def _fit_scales(self) -> None:
         """Done once: scales that went on moving would shift all that has been learned."""
@@ -254,7 +280,7 @@ class TDMPC(Experiment):
 
 
 def _collector_device(config: TDMPCConfig) -> torch.device:
-    return choose_device("cpu" if config.collector_device == "cpu" else config.device)
+    return named_device("cpu" if config.collector_device == "cpu" else config.device)
 
 
 def _collectors(config: TDMPCConfig, context: Context, world: World) -> Pool | None:
@@ -275,7 +301,7 @@ def _collectors(config: TDMPCConfig, context: Context, world: World) -> Pool | N
             log.warning("Set env.fps, to be told when planning is too slow for the robot.")
     else:
         where = str(device) if config.runtime == "local" else device.type  # Ray picks the index.
-        share = math.floor(1e4 * TDMPC.resources(config).gpus / config.workers) / 1e4
+        share = gpu_share(TDMPC.resources(config).gpus, config.workers)
         collectors = [
             context.spawn(
                 Collector,
@@ -289,4 +315,4 @@ def _collectors(config: TDMPCConfig, context: Context, world: World) -> Pool | N
             for _ in range(config.workers)
         ]
     film = world.traits.renders and config.eval_video
-    return Pool(collectors, context, film, config.env.exclusive, period)
+    return Pool(collectors, context, film, config.env.exclusive, period, config.recovery.restarts)

@@ -7,8 +7,6 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
-
 from rlplatform.algorithms.tdmpc.config import TDMPCConfig
 from rlplatform.data.matching import adopt
 from rlplatform.data.sources import Target
@@ -20,6 +18,7 @@ from rlplatform.envs.judge import Judge
 from rlplatform.errors import InputError
 from rlplatform.experiment import Occasion
 from rlplatform.nn.prepare import prepared_shapes
+from rlplatform.runtime import machine
 
 log = logging.getLogger(__name__)
 
@@ -140,7 +139,7 @@ def _warn_of_budget(config: TDMPCConfig, spaces: Spaces) -> None:
             "may end before it has learned anything."
         )
     rows = min(config.replay.capacity, config.steps // config.env.action_repeat)
-    needed, memory = rows * observation_bytes(config, spaces), psutil.virtual_memory().total
+    needed, memory = rows * observation_bytes(config, spaces), machine.memory()
     if needed > memory:
         log.warning(
             f"Replay will grow to {needed / 1e9:.0f} GB, and this machine has "

@@ -7,8 +7,10 @@ from contextlib import ExitStack, contextmanager
 from itertools import islice
 from pathlib import Path
 
+from rlplatform.addresses import is_address
 from rlplatform.data.config import SourceConfig
 from rlplatform.data.dataset import Dataset, Unreadable, describe
+from rlplatform.data.downloads import local_copy
 from rlplatform.errors import InputError, suggest
 
 _HDF5 = (".h5", ".hdf5", ".hdf")
@@ -22,12 +24,12 @@ _FORMATS = (
 def open_dataset(config: SourceConfig) -> Iterator[Dataset]:
     """It has at least one episode. A local path never leads to the network."""
     assert config.path
-    if "://" in config.path:
+    if "://" in config.path and not is_address(config.path):
         from rlplatform.data.hub import download
 
         path = download(config)
     else:
-        path = Path(config.path).expanduser().absolute()
+        path = local_copy(config.path).absolute()
     with ExitStack() as stack:
         try:
             dataset = _reader(path, config)(stack)

@@ -33,7 +33,7 @@ PPO = QUICK | {"steps": 128, "rollout": 64, "epochs": 1, "eval_every": 64}
 
 @pytest.fixture(scope="module", autouse=True)
 def ray():
-    with session.connected(rlplatform.Resources(cpus=2), 1, torch.device("cpu")):
+    with session.connected(rlplatform.Resources(cpus=2), 1, "cpu"):
         yield
 
 

@@ -2,15 +2,27 @@
 
 from pathlib import Path
 
+from rlplatform.addresses import is_address
 from rlplatform.algorithms.diffusion.config import ProceduresConfig
 from rlplatform.algorithms.diffusion.data import own, public
 from rlplatform.algorithms.diffusion.data.procedures import Kind, Procedures
+from rlplatform.data.downloads import local_copy
 from rlplatform.data.formats.detect import is_dataset
 from rlplatform.errors import InputError
+from rlplatform.runs.store import Store
 
 
-def holds_procedures(path: Path) -> bool:
-    if not path.is_dir():
+def located(location: str) -> Path:
+    """A sheet in a bucket comes with its folder, which holds the files that it names."""
+    if is_address(location):
+        sheet = Store.open(location)
+        if Path(sheet.name).suffix.lower() in own.SHEET_SUFFIXES:
+            return local_copy(sheet.parent.root) / sheet.name
+    return local_copy(location)
+
+
+def holds_procedures(location: str) -> bool:
+    if not (path := located(location)).is_dir():
         return path.suffix.lower() in own.SHEET_SUFFIXES
     if is_dataset(path):
         return False
@@ -19,7 +31,7 @@ def holds_procedures(path: Path) -> bool:
 
 def read_procedures(config: ProceduresConfig, horizon: int, labels_only: bool) -> Procedures:
     assert config.path
-    if not (path := Path(config.path)).exists():
+    if not (path := located(config.path)).exists():
         raise InputError(f"dataset.path: there is nothing at {path}. Check the path.")
     sheets = own.sheets_in(path) if path.is_dir() else [path]
     if found := public.find_public(path):

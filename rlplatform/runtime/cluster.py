@@ -1,0 +1,196 @@
+"""The nodes that a cluster has or can start, and waiting until they have room for a run."""
+
+import logging
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import ray
+import yaml
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from rlplatform.errors import InputError
+from rlplatform.runtime.losses import NoRoom
+
+log = logging.getLogger(__name__)
+Bundle = dict[str, float]  # what one process reserves, or what one node has
+REMINDER_SECONDS = 60
+_MOST_NODES = 1024  # of one type, that are counted
+
+
+@dataclass(frozen=True)
+class Cluster:
+    nodes: list[Bundle]
+    own: Bundle  # the node that this process is on
+    grows: bool
+    possible: list[Bundle]  # the workers that its autoscaler may start, where that is known
+
+    @staticmethod
+    def look() -> "Cluster":
+        nodes, possible = alive(), _autoscaled()
+        own = nodes.get(ray.get_runtime_context().get_node_id(), {})
+        # KubeRay runs its autoscaler in a container of its own, and so not Ray's usual monitor.
+        kuberay = "--no-monitor" in os.environ.get("KUBERAY_GEN_RAY_START_CMD", "")
+        bare = not any(node.get("CPU") for node in nodes.values())
+        return Cluster(list(nodes.values()), own, bool(possible) or kuberay or bare, possible)
+
+    @property
+    def is_spread(self) -> bool:
+        return self.grows or len(self.nodes) > 1
+
+    @property
+    def at_most(self) -> list[Bundle]:
+        return [self.own, *self.possible] if self.possible else self.nodes
+
+    def total(self, kind: str) -> float:
+        """The most of a resource that it has now, or can have."""
+        return max(_sum(each)[kind] for each in (self.nodes, self.at_most))
+
+    def refuse(self, bundles: Sequence[Bundle]) -> None:
+        """Ray would wait for ever for resources that the cluster will never have."""
+        if fits(bundles, self.nodes) or fits(bundles, self.at_most):
+            return
+        if self.grows and not self.possible:
+            return
+        remedy = "Lower `workers` or `threads`, change the device or `placement`, or add nodes."
+        has = "can grow to" if self.grows else "has"
+        for kind, amount in _sum(bundles).items():
+            if amount > self.total(kind) + 1e-6:
+                raise InputError(
+                    f"The workers need {_amount(kind, amount)}, and the Ray cluster {has} "
+                    f"{self.total(kind):g}. {remedy}"
+                )
+        raise InputError(
+            f"The workers need {describe(bundles)}, each on one node, and the cluster's nodes "
+            f"cannot hold that. {remedy}"
+        )
+
+
+class Room:
+    """What a run reserves. While the nodes lack it, the autoscaler is asked and the user told."""
+
+    def __init__(self, bundles: Sequence[Bundle], seconds: float) -> None:
+        self.bundles, self._seconds = [each for each in bundles if each], seconds
+        self._request: PlacementGroup | None = None
+        self._since = self._told = self._looked = 0.0
+
+    def wait(self, stopping: Callable[[], bool]) -> None:
+        try:
+            while not self.check():
+                if stopping():
+                    raise InterruptedError("The nodes had not come.")
+                time.sleep(0.2)
+        finally:
+            self.withdraw()
+
+    def check(self) -> bool:
+        """Whether the nodes could hold it, busy or not. It looks once a second at most."""
+        if (now := time.monotonic()) < self._looked + 1:
+            return not self._request
+        self._looked = now
+        if fits(self.bundles, list(alive().values())):
+            if self._request:
+                log.info("The nodes have come, after %.0f s.", now - self._since)
+            self.withdraw()
+            return True
+        if not self._request:
+            self._request, self._since, self._told = ray.util.placement_group(self.bundles), now, 0
+        if (left := self._since + self._seconds - now) <= 0:
+            self.withdraw()
+            raise NoRoom(
+                f"No nodes with {describe(self.bundles)} came in {self._seconds:g} s. `ray status` "
+                "may say why. Repeat the command to go on, with a larger placement.wait_seconds "
+                "if they are only slow."
+            )
+        if not self._told or now > self._told + REMINDER_SECONDS:
+            log.info("Waiting for nodes with %s, for %.0f s more.", describe(self.bundles), left)
+            self._told = now
+        return False
+
+    def withdraw(self) -> None:
+        if self._request:
+            ray.util.remove_placement_group(self._request)
+            self._request, self._looked = None, 0.0
+
+
+def alive() -> dict[str, Bundle]:
+    return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+
+
+def on_node(node: str | None = None) -> NodeAffinitySchedulingStrategy:
+    """By default, the one that this process is on."""
+    return NodeAffinitySchedulingStrategy(node or ray.get_runtime_context().get_node_id(), False)
+
+
+def as_options(bundle: Bundle) -> dict[str, object]:
+    rest = dict(bundle)
+    named = {"num_cpus": rest.pop("CPU", 0), "num_gpus": rest.pop("GPU", 0)}
+    return named | {"memory": rest.pop("memory", None), "resources": rest}
+
+
+def fits(bundles: Sequence[Bundle], nodes: Sequence[Bundle]) -> bool:
+    """Each bundle has to lie whole on one node. The most particular are placed first."""
+    free = [Counter(node) for node in nodes]
+    for bundle in sorted(bundles, key=lambda b: (len(b), b.get("GPU", 0), b.get("CPU", 0)))[::-1]:
+        room = (node for node in free if all(node[k] >= x - 1e-6 for k, x in bundle.items()))
+        if (node := next(room, None)) is None:
+            return False
+        node.subtract(bundle)
+    return True
+
+
+def say_if_busy(bundles: Sequence[Bundle]) -> None:
+    free = ray.available_resources()
+    for kind, amount in _sum(bundles).items():
+        if amount > free.get(kind, 0) + 1e-6:
+            log.info(
+                "Waiting for %s: other jobs hold some of the cluster's.", _amount(kind, amount)
+            )
+
+
+def describe(bundles: Sequence[Bundle]) -> str:
+    each = (" and ".join(_amount(*pair) for pair in bundle.items()) for bundle in bundles if bundle)
+    return ", and ".join(
+        f"{count} × " * (count > 1) + text for text, count in Counter(each).items()
+    )
+
+
+def _amount(kind: str, amount: float) -> str:
+    return f"{amount:g} {kind}" + "s" * (kind in ("CPU", "GPU") and amount != 1)
+
+
+def _sum(bundles: Sequence[Bundle]) -> Counter[str]:
+    total = Counter[str]()
+    for bundle in bundles:
+        total.update(bundle)
+    return total
+
+
+def _autoscaled() -> list[Bundle]:
+    """Ray does not publish its autoscaler's node types. On the head, its file can be read."""
+    port = ray.get_runtime_context().gcs_address.rpartition(":")[2]
+    for process in psutil.process_iter(["cmdline"]):
+        words = process.info["cmdline"] or []
+        flags = dict(word.split("=", 1) for word in words if word.startswith("--") and "=" in word)
+        if flags.get("--gcs-address", "").endswith(f":{port}") and "--autoscaling-config" in flags:
+            with suppress(OSError, yaml.YAMLError, KeyError):
+                file = Path(flags["--autoscaling-config"]).expanduser()
+                return _workers_in(yaml.safe_load(file.read_text()))
+    return []
+
+
+def _workers_in(config: dict) -> list[Bundle]:
+    """None at all if a type does not declare its resources, as then nothing can be ruled out."""
+    most, workers = min(config.get("max_workers", _MOST_NODES), _MOST_NODES), []
+    for name, kind in config["available_node_types"].items():
+        if name != config["head_node_type"]:
+            if not kind.get("resources"):
+                return []
+            workers += [kind["resources"]] * min(kind.get("max_workers", most), most)
+    return workers

@@ -1,0 +1,28 @@
+"""Telling the loss of a process or a node, which a restart may cure, from an error in the code."""
+
+import sys
+
+from rlplatform.errors import Failure, first_line
+
+
+class Lost(Failure):
+    """A process that the run needs has died."""
+
+
+class NoRoom(Failure):
+    """The nodes that the run waited for did not come."""
+
+
+def is_a_loss(error: BaseException) -> bool:
+    if (ray := sys.modules.get("ray.exceptions")) and isinstance(error, ray.RayError):
+        return not isinstance(error, ray.RayTaskError)  # That one carries what the code raised.
+    return isinstance(error, Lost)
+
+
+def cause_of(error: BaseException) -> str:
+    """Ray's own account runs to a page, and is kept for the log."""
+    if isinstance(error, Failure):
+        return first_line(error).rstrip(".")
+    if "OutOfMemory" in type(error).__name__:
+        return "A worker was ended because its node ran out of memory"
+    return "A worker died"

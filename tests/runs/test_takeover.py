@@ -1,0 +1,75 @@
+"""A writer that was taken for dead, and comes back."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+import rlplatform
+from rlplatform import training
+from rlplatform.runs import attempts, history, sweep
+from rlplatform.runs.checkpoint import verify
+from rlplatform.runs.metrics import read_rows
+from rlplatform.runs.store import Store
+from tests.helpers import TINY, assert_same_run, has_checkpoint, rows
+
+SETTINGS = {"steps": 240, "keep_checkpoints": 2, "utd": 0.1, "replay.capacity": 32}
+SETTINGS |= {"planner.enabled": False, "eval_every": 1000, "eval_episodes": 0}
+
+
+def test_held_up_before_any_write_or_delete_it_damages_nothing(monkeypatch):
+    """At that point another takes the run over and ends it. Then the first goes on as it was."""
+    monkeypatch.setattr(training, "learning_curve", lambda *arguments: b"")
+    monkeypatch.setattr(attempts, "is_live", lambda run, record: False)
+    monkeypatch.setattr(attempts, "HEARTBEAT_SECONDS", 1e6)
+    whole, plan, kinds = rlplatform.run(TINY, name="whole", **SETTINGS), {}, []
+
+    def watched(method):
+        def wrapper(store, name, *data):
+            kind = method.__name__, name.split("/")[0], name.endswith("manifest.json")
+            late = has_checkpoint(store.root, 100) and name != "log.txt"
+            if late and plan.get("name") and kind not in kinds:
+                kinds.append(kind)
+                rlplatform.run(TINY, name=plan.pop("name"), **SETTINGS)
+            method(store, name, *data)
+
+        return wrapper
+
+    for name in ("write", "append", "delete"):
+        monkeypatch.setattr(Store, name, watched(getattr(Store, name)))
+    while True:
+        plan["name"] = name = f"n{len(kinds)}"
+        with suppress(attempts.Superseded):
+            rlplatform.run(TINY, name=name, **SETTINGS)
+        if plan:
+            break
+        run = Store.open(f"runs/{name}")
+        verify(history.last(run), shards=True)
+        assert history.best(run).step == history.best(Store.open(whole)).step
+        assert [row["step"] for row in read_rows(run)] == [row["step"] for row in rows(whole)]
+        assert rlplatform.run(TINY, name=name, **SETTINGS).metrics == whole.metrics
+        assert_same_run(run.root, whole)
+    assert {("delete", "replay", False), ("write", "checkpoints", True)} < set(kinds)
+
+
+def test_its_late_upload_of_the_metrics_hides_no_row():
+    result = rlplatform.run(TINY, **SETTINGS)
+    whole, view = read_rows(Store.open(result)), Path(result, "metrics.jsonl")
+    view.write_text("".join(view.read_text().splitlines(keepends=True)[:2]))
+    assert read_rows(Store.open(result)) == whole
+    rlplatform.run(TINY, **SETTINGS)
+    assert rows(result, timings=True) == whole
+
+
+def test_its_late_upload_of_a_sweeps_record_undoes_no_decision():
+    folder, record = Store.open("sweep"), dict.fromkeys(sweep._KEYS, "finished")
+    owner = sweep.owner(folder)
+    (first := attempts.Attempt(owner, [], {"config": {}})).end("stopped")
+    sweep.write(folder, first.id, record | {"trials": "few"})
+    late = folder.read(sweep.FILE)
+    (second := attempts.Attempt(owner, [first.id], {"config": {}})).end("finished")
+    sweep.write(folder, second.id, record | {"trials": "all"})
+    folder.write(sweep.FILE, late)
+    assert sweep.read(folder)["trials"] == "all"
+    with pytest.raises(attempts.Superseded):
+        sweep.write(folder, first.id, record)

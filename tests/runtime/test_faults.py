@@ -1,0 +1,168 @@
+"""Processes that die, environments that hang or raise, and a disk that fills."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+import rlplatform
+from benchmarks import soak
+from rlplatform import watchdog
+from rlplatform.algorithms.tdmpc.experiment import TDMPC
+from rlplatform.errors import Failure
+from rlplatform.experiment import Resources
+from rlplatform.runs import attempts, history
+from rlplatform.runs.state import decode
+from rlplatform.runs.store import Store
+from rlplatform.runtime.session import connected
+from tests.cluster.nodes import can_mount, with_own_disk
+from tests.envs.samples import Mishaps
+from tests.helpers import ROOT, TINY, assert_same_run, rows, summary
+
+ON_RAY = {"runtime": "ray", "env.id": "tests.envs.samples:Mishaps", "env.timeout": 2}
+
+
+class Impatient(Mishaps):
+    def reset(self, **arguments):
+        watchdog.GRACE_SECONDS = 2
+        return super().reset(**arguments)
+
+
+@pytest.fixture(scope="module")
+def ray():
+    with connected(Resources(cpus=2), 1, "cpu"):
+        yield
+
+
+def before_rounds(monkeypatch, action):
+    """`action` is called with the step, as each round begins."""
+    advance = TDMPC.advance
+    monkeypatch.setattr(TDMPC, "advance", lambda self, to: action(self) or advance(self, to))
+
+
+def kill_replay(experiment):
+    import ray
+
+    pid = ray.get(experiment.replay._handle.__ray_call__.remote(lambda _: os.getpid()))
+    os.kill(pid, signal.SIGKILL)
+
+
+def test_a_short_soak_ends_bit_identical():
+    done = subprocess.run(
+        [sys.executable, "-m", "benchmarks.soak", "--kills", "4", "--only", "tdmpc"],
+        capture_output=True,
+        text=True,
+        cwd=ROOT,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert sum(json.loads(done.stdout)["kills"].values()) == 4
+    assert set(json.loads(done.stdout)["kills"]) == set(soak.VICTIMS["tdmpc"])
+
+
+def test_a_collector_that_dies_or_hangs_is_replaced_and_nothing_changes(ray, monkeypatch, capfd):
+    twin, mishaps = rlplatform.run(TINY, name="twin", workers=2), ["crash", "sleep", "spin"]
+
+    def cause_one(experiment):
+        if mishaps and experiment.step:
+            Path(f"mishap-{mishaps.pop()}").write_text("once")
+
+    before_rounds(monkeypatch, cause_one)
+    settings = ON_RAY | {"env.id": "tests.runtime.test_faults:Impatient", "workers": 2}
+    result = rlplatform.run(TINY, **settings)
+    assert capfd.readouterr().err.count("Another collector plays its episodes again") == 3
+    assert len(attempts.ids(Store.open(result))) == 1
+    assert_same_run(result, twin)
+
+
+def test_an_episode_that_always_kills_its_collector_ends_the_run_and_is_named(ray, call):
+    Path("mishap-crash").touch()
+    words = [f"{key}={value}" for key, value in ON_RAY.items()]
+    status, _, said = call("run", TINY, *words, "recovery.restarts=1")
+    assert status == 1
+    assert re.search(r"error: A collector died 2 time\(s\) in the episode that reset\(seed=", said)
+
+
+def test_a_dead_replay_restarts_the_run_up_to_a_limit_of_losses_in_a_row(ray, monkeypatch):
+    twin, struck = rlplatform.run(TINY, name="twin"), set()
+
+    def strike(experiment):  # Once after each of two checkpoints, and then again and again.
+        stage = experiment.step // 60
+        if stage and (stage not in struck or stage == 2):
+            struck.add(stage)
+            kill_replay(experiment)
+
+    with monkeypatch.context() as patch:
+        before_rounds(patch, strike)
+        with pytest.raises(Failure, match=r"did again after 1 restart.*Repeat the command"):
+            rlplatform.run(TINY, runtime="ray", recovery={"restarts": 1})
+    assert Path("runs/tiny/log.txt").read_text().count("started again from step") == 2
+    assert summary("runs/tiny")["status"] == "failed"
+    assert_same_run(rlplatform.run(TINY), twin)
+
+
+@pytest.mark.parametrize("runtime", ["local", "ray"])
+def test_an_environment_that_raises_is_reported_with_its_episode(ray, runtime, call):
+    Path("mishap-error").touch()
+    status, _, said = call("run", TINY, f"env.id={ON_RAY['env.id']}", f"runtime={runtime}")
+    where = r"raised this in step, at step 3 of the episode that reset\(seed=\d+\) starts"
+    assert status == 1 and "the motor is on fire" in said
+    assert re.search(where, said) and re.search(where, summary("runs/tiny")["error"])
+
+
+def test_an_environment_that_hangs_times_out_with_no_ray_too(call):
+    Path("mishap-sleep").touch()
+    status, _, said = call("run", TINY, f"env.id={ON_RAY['env.id']}", "env.timeout=0.5")
+    assert status == 1 and "Traceback" not in said
+    assert re.search(r"did not return from step in 0.5 s, at step 3 .*samples.py:\d+", said)
+
+
+def test_time_spent_suspended_does_not_count_as_a_hang():
+    code = (
+        "import os, signal, time; from rlplatform.watchdog import limited\n"
+        "limited(lambda: (os.kill(os.getpid(), signal.SIGSTOP), time.sleep(0.01)), 1, str)"
+    )
+    process = psutil.Popen([sys.executable, "-c", code])
+    os.waitpid(process.pid, os.WUNTRACED)
+    with pytest.raises(psutil.TimeoutExpired):
+        process.wait(1.5)
+    process.resume()
+    assert process.wait() == 0
+
+
+def test_a_full_disk_keeps_the_last_checkpoint_and_the_run_goes_on_elsewhere():
+    if not can_mount():
+        pytest.skip("a small disk cannot be mounted")
+    Path("disk").mkdir()
+    script = (
+        '"$0" -m rlplatform run "$1" storage=disk keep_checkpoints=99; echo $?; cp -r disk runs'
+    )
+    command = with_own_disk("disk", "400k", ["sh", "-c", script, sys.executable, TINY])
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.stdout.strip() == "1" and "Traceback" not in done.stderr
+    assert "No space left on device" in done.stderr and "Free some space" in done.stderr
+    run = Store.open("runs/tiny")
+    assert history.last(run).name == history.names(run)[0]
+    assert summary(run.root)["status"] == "failed"
+    result = rlplatform.run(TINY)
+    assert 0 < result.resumed_from < 200
+    assert_same_run(result, rlplatform.run(TINY, name="twin"))
+
+
+def test_no_checkpoint_writes_a_transition_again(monkeypatch):
+    written, write = [], Store.write
+
+    def noting(store, name, data):
+        if name.startswith("replay/"):
+            written.append(len(decode(data)["reward"]))
+        write(store, name, data)
+
+    monkeypatch.setattr(Store, "write", noting)
+    rlplatform.run(TINY, steps=100)
+    last = rows(rlplatform.run(TINY, steps=400))[-1]
+    assert len(written) > 8 and sum(written) == last["step"] + last["total/episodes"]
