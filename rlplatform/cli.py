@@ -75,6 +75,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         "[task=NAME] [samples=N] [top=N] [seed=N]",
     )
     _add_compare(commands)
+    _add_export(commands)
     _add_data(commands)
     ls = add("ls", _ls, "List runs and sweeps, or the trials of a sweep.")
     add("presets", _presets, "List the named configs.")
@@ -131,6 +132,15 @@ def _add_compare(commands: Any) -> None:
         metavar="KEY",
         help="a setting that tells tasks apart; default: env.id, or dataset.path",
     )
+
+
+def _add_export(commands: Any) -> None:
+    summary = "Write a run's model as files that need torch alone, or ONNX Runtime."
+    add = _add(commands, "export", _export, summary).add_argument
+    add("run", metavar="RUN", help="a run's folder")
+    add("--out", metavar="DIR", help="a local folder; default: exports/NAME, after the run")
+    add("--onnx", action="store_true", help="write model.onnx too")
+    add("--checkpoint", choices=["best", "last"], default="best", help="default: best")
 
 
 def _add_data(commands: Any) -> None:
@@ -274,6 +284,14 @@ def _compare(arguments: argparse.Namespace) -> Answer:
 
     options = (getattr(arguments, key) for key in ("out", "metric", "mode", "last", "task"))
     return *compare(arguments.runs, *options), 0
+
+
+def _export(arguments: argparse.Namespace) -> Answer:
+    from rlplatform.console import logging_to_console
+    from rlplatform.export.command import export
+
+    with logging_to_console():
+        return *export(arguments.run, arguments.out, arguments.checkpoint, arguments.onnx), 0
 
 
 def _data(arguments: argparse.Namespace) -> Answer:

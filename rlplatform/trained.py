@@ -32,11 +32,13 @@ def load(
 
 
 def predictor(store: Store, config: Config, checkpoint: str) -> "torch.nn.Module":
+    return predictor_of(config, choose(store, checkpoint))
+
+
+def choose(store: Store, checkpoint: str) -> StoredCheckpoint:
     if checkpoint == "best":
-        chosen = history.best(store)
-    else:
-        chosen = history.require(history.last(store, shards=False), store)
-    return predictor_of(config, chosen)
+        return history.best(store)
+    return history.require(history.last(store, shards=False), store)
 
 
 def predictor_of(config: Config, chosen: StoredCheckpoint) -> "torch.nn.Module":

@@ -1,18 +1,19 @@
 """What lies between an environment and any agent: observations in, bounded actions out."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rlplatform.data.spaces import Spaces
 from rlplatform.errors import InputError
+from rlplatform.nn.portable import Call, Portable
 from rlplatform.nn.prepare import Prepared, as_tensor, prepare_image, prepare_state, prepared_shapes
 
 
-class Controller(nn.Module, ABC):
+class Controller(Portable):
     """A policy as a robot uses it: raw observations in, the environment's actions out.
 
     A subclass supplies `decide`, a deterministic function of the noise that it is given.
@@ -90,6 +91,27 @@ class Controller(nn.Module, ABC):
         }
         observation = batch if self.spaces.inputs[0].path else batch["observation"]
         return observation, torch.zeros(2, self.state_size)
+
+    def _exported_call(self) -> Call:
+        spaces, batch, ranges = self.spaces, {}, {}
+        for each in spaces.inputs:
+            whole = torch.int64 if each.kind == "category" else None
+            pixels = torch.uint8 if (each.kind, each.dtype) == ("image", "uint8") else None
+            batch[each.name] = torch.zeros(2, *each.shape, dtype=whole or pixels or torch.float32)
+            if each.kind != "state":
+                ranges[f"observation/{each.name}" if each.path else each.name] = each.low, each.high
+        observation = batch if spaces.inputs[0].path else batch["observation"]
+        low, high = np.reshape([spaces.action_low, spaces.action_high], (2, *spaces.action_shape))
+        about = {
+            "state_shape": [1, self.state_size],
+            "action_repeat": self.action_repeat,
+            "action_low": low.tolist(),
+            "action_high": high.tolist(),
+        }
+        if spaces.pace and spaces.pace[0]:
+            about["dataset_fps"] = spaces.pace[0]
+        arguments = {"observation": observation, "state": torch.zeros(2, self.state_size)}
+        return Call(arguments, self, self, ("action", "next_state"), ranges, about=about)
 
 
 def to_environment(action: Tensor, spaces: Spaces) -> Tensor:

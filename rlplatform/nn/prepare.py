@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from rlplatform.data.spaces import Input, Spaces
 from rlplatform.errors import InputError
+from rlplatform.nn.portable import exporting
 
 # "state": [B, S] of float32, if there is any; "image0", "image1", ...: [B, C, h, w] of uint8.
 Prepared = dict[str, Tensor]
@@ -59,14 +60,17 @@ def prepare_image(x: Tensor, image: Input, sides: tuple[int, ...]) -> Tensor:
     if image.crop:
         top, left, height, width = image.crop
         x = x[..., top : top + height, left : left + width]
-    if x.dtype == torch.uint8 and (image.low, image.high) == (0, 255) and x.shape[2:] == sides:
+    # An exported model may leave the resolution open, and then it always resizes.
+    fits = all(isinstance(side, int) for side in x.shape[2:]) and x.shape[2:] == sides
+    if x.dtype == torch.uint8 and (image.low, image.high) == (0, 255) and fits:
         return x.contiguous()
-    if image.high == 255 and x.is_floating_point() and x.max() <= 1 and x.frac().any():
+    doubtful = image.high == 255 and x.is_floating_point() and not exporting()
+    if doubtful and x.max() <= 1 and x.frac().any():
         raise InputError(
             f"The image {image.name} has values between 0 and 1, but its space runs to 255, so it "
             "would be black. Give it as uint8, or declare the space as 0 to 1."
         )
     x = (x.float() - image.low) * (255 / (image.high - image.low))
-    if x.shape[2:] != sides:
+    if not fits:
         x = F.interpolate(x, sides, mode="bilinear", antialias=True)
     return x.round().clamp(0, 255).to(torch.uint8).contiguous()

@@ -1,6 +1,7 @@
 """The classifier: one backbone for every camera, and a head on their features side by side."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from rlplatform.data.spaces import Input, image_axes
 from rlplatform.errors import InputError
+from rlplatform.nn.portable import Call, Portable
 from rlplatform.nn.prepare import as_tensor, prepare_image
 
 
@@ -41,7 +43,7 @@ class Network(nn.Module):
         return self.head(torch.cat(features, 1), dropout)
 
 
-class Classifier(nn.Module):
+class Classifier(Portable):
     """What `rlplatform.load` returns. It takes raw uint8 frames, by camera name."""
 
     def __init__(
@@ -69,13 +71,40 @@ class Classifier(nn.Module):
         ]
         if len({len(batch) for batch in batches}) > 1:
             raise InputError("The cameras have different numbers of frames. Give each as many.")
-        # In float32, a probability near 1 has too few digits to be compared with the threshold.
-        probabilities = self.network(batches).cpu().double().softmax(1)
+        probabilities = self._probabilities(batches)
         return probabilities[0] if single else probabilities
 
     @torch.no_grad()
     def is_success(self, frames: Mapping[str, Any]) -> Tensor:
-        return self(frames)[..., self.classes.index(self.success_class)] > self.threshold
+        return self._passes(self(frames))
+
+    def _probabilities(self, batches: Sequence[Tensor]) -> Tensor:
+        # In float32, a probability near 1 has too few digits to be compared with the threshold.
+        return self.network(batches).cpu().double().softmax(1)
+
+    def _passes(self, probabilities: Tensor) -> Tensor:
+        threshold = torch.tensor(self.threshold, dtype=torch.float64)
+        return probabilities[..., self.classes.index(self.success_class)] > threshold
+
+    def _exported_call(self) -> Call:
+        def traced(frames: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+            batches = []
+            for each in self._inputs:
+                assert each.size
+                given = replace(each, axes="h w c", low=0, high=255)
+                batches.append(prepare_image(frames[each.name], given, each.size))
+            probabilities = self._probabilities(batches)
+            return probabilities, self._passes(probabilities)
+
+        return Call(
+            {"frames": self._example_inputs()},
+            traced,
+            lambda frames: (self(frames), self.is_success(frames)),
+            ("probabilities", "success"),
+            {f"frames/{name}": (0, 255) for name in self.cameras},
+            [f"frames/{each.name}" for each in self._inputs if not each.crop],
+            {key: getattr(self, key) for key in ("classes", "success_class", "threshold")},
+        )
 
     def _example_inputs(self, batch: int = 2) -> dict[str, Tensor]:
         shapes = {each.name: (batch, *each.picture_shape[1:], 3) for each in self._inputs}

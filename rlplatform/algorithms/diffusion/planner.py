@@ -17,6 +17,7 @@ from rlplatform.algorithms.diffusion.draws import Draws
 from rlplatform.algorithms.diffusion.process import cosine_schedule, ddim, ddpm
 from rlplatform.errors import InputError, brief, fold, suggest
 from rlplatform.nn.backbones import Pretrained
+from rlplatform.nn.portable import Call, Portable
 from rlplatform.nn.prepare import as_tensor
 
 if TYPE_CHECKING:
@@ -79,10 +80,7 @@ class PictureEncoder(nn.Module):
     @torch.no_grad()
     def forward(self, pictures: Sequence[Any]) -> Tensor:
         whole = (as_tensor(x).to(self.backbone.mean.device).permute(2, 0, 1) for x in pictures)
-        square = (self.size, self.size)
-        small = [
-            F.interpolate(x[None].float(), square, mode="bilinear", antialias=True) for x in whole
-        ]
+        small = [self.shrink(x[None]) for x in whole]
         try:
             return self.backbone.pooled(torch.cat(small))
         except (RuntimeError, ValueError) as error:
@@ -90,6 +88,11 @@ class PictureEncoder(nn.Module):
                 f"The backbone cannot take pictures of {self.size} pixels ({error}). Change "
                 "model.image_size."
             ) from None
+
+    def shrink(self, pictures: Tensor) -> Tensor:
+        """[B, 3, h, w] to the square that the backbone sees."""
+        square = (self.size, self.size)
+        return F.interpolate(pictures.float(), square, mode="bilinear", antialias=True)
 
 
 @dataclass(frozen=True)
@@ -99,7 +102,7 @@ class Plan:
     task: str
 
 
-class Planner(nn.Module):
+class Planner(Portable):
     """Call it on batches of features for step numbers, or ask `plans` about one start and goal."""
 
     _mean: Tensor
@@ -135,11 +138,7 @@ class Planner(nn.Module):
         start, goal = (self._batch(x, name) for x, name in ((start, "start"), (goal, "goal")))
         if len(start) != len(goal):
             raise InputError(f"There are {len(start)} starts and {len(goal)} goals. Pair them.")
-        task = self._classify(start, goal) if task is None else self._numbers(task, len(start))
-        shape = (start.shape[0], *self._noise_mean.shape)
-        return self._predict(
-            task.to(start.device), start, goal, lambda: torch.randn(shape, device=start.device)
-        ).argmax(2)
+        return self._plan(start, goal, None if task is None else self._numbers(task, len(start)))
 
     @torch.no_grad()
     def plans(
@@ -166,6 +165,35 @@ class Planner(nn.Module):
             Plan([self.steps[each] for each in plan], count / samples, self.tasks[int(chosen)])
             for plan, count in counts.most_common()
         ]
+
+    def _plan(self, start: Tensor, goal: Tensor, task: Tensor | None = None) -> Tensor:
+        task = self._classify(start, goal) if task is None else task
+        shape = (start.shape[0], *self._noise_mean.shape)
+        return self._predict(
+            task.to(start.device), start, goal, lambda: torch.randn(shape, device=start.device)
+        ).argmax(2)
+
+    def _exported_call(self) -> Call:
+        """It takes pictures if it has their encoder, since nothing else could make its features."""
+        about = {"tasks": self.tasks, "steps": self.steps}
+        task = {} if self._networks.classifier else {"task": torch.zeros(2, dtype=torch.int64)}
+        ranges = dict.fromkeys(task, (0, len(self.tasks) - 1))
+        if not (encoder := self._encoder):
+            ends = dict.fromkeys(("start", "goal"), torch.zeros(2, self._sizes.observation))
+            return Call(ends | task, self._plan, self, ("plan",), ranges, about=about)
+
+        def traced(start: Tensor, goal: Tensor, *task: Tensor) -> Tensor:
+            small = (encoder.shrink(x.permute(0, 3, 1, 2)) for x in (start, goal))
+            start, goal = (encoder.backbone.pooled(x).repeat(1, SECONDS) for x in small)
+            return self._plan(start, goal, *task)
+
+        def source(start: Tensor, goal: Tensor, *task: Tensor) -> Tensor:
+            return self(*(encoder(x).repeat(1, SECONDS) for x in (start, goal)), *task)
+
+        pictures = torch.zeros(2, encoder.size, encoder.size, 3, dtype=torch.uint8)
+        ends = dict.fromkeys(("start", "goal"), pictures)
+        ranges |= dict.fromkeys(ends, (0, 255))
+        return Call(ends | task, traced, source, ("plan",), ranges, tuple(ends), about)
 
     def _standard(self, observations: Tensor) -> Tensor:
         return (observations - self._mean) / self._std

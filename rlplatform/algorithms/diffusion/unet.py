@@ -16,12 +16,13 @@ from torch.nn import functional as F
 
 from rlplatform.algorithms.diffusion.denoiser import Condition, Denoiser, Sizes
 from rlplatform.algorithms.diffusion.draws import Draws
+from rlplatform.nn.portable import exporting
 
 
 class Convolution(nn.Conv1d):
     def forward(self, x: Tensor) -> Tensor:
         # The outer taps would meet only padding. Picking out the middle one pays from 8 plans on.
-        if x.shape[2] == 1 and self.kernel_size == (3,) and x.shape[0] >= 8:
+        if x.shape[2] == 1 and self.kernel_size == (3,) and (exporting() or x.shape[0] >= 8):
             return F.linear(x[..., 0], self.weight[..., 1], self.bias)[..., None]
         return super().forward(x)
 

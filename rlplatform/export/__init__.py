@@ -1,0 +1,1 @@
+"""`rlplatform export`: a trained model as files that run without rlplatform."""

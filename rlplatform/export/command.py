@@ -1,0 +1,80 @@
+"""The command: find the model, make the files, check them, and only then write them."""
+
+import json
+import logging
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from rlplatform import catalog, trained
+from rlplatform.export import check, description, destination, onnx_model, program
+from rlplatform.export.failures import explained
+from rlplatform.export.signature import call_of, named_outputs, rows
+from rlplatform.nn.portable import Call
+from rlplatform.runs import folder
+
+log = logging.getLogger(__name__)
+_FIX_MODEL = "Change that part of the model, or have predictor return a module without it"
+
+
+def export(run: str, out: str | None, checkpoint: str, onnx: bool) -> tuple[dict[str, Any], str]:
+    """The answer as JSON and as text."""
+    if onnx:
+        onnx_model.require_packages()
+    store = folder.open_run(run)
+    config, chosen = folder.stored_config(store), trained.choose(store, checkpoint)
+    target, summary = destination.choose(out, str(config.name)), folder.summarise(store)
+
+    with torch.random.fork_rng(devices=[]):
+        model, examples = catalog.experiment_class(config.experiment).predictor(config, chosen)
+        model.eval().requires_grad_(False)
+        torch.default_generator.manual_seed(0)  # The check's verdict is then repeatable.
+        with torch.no_grad():
+            files, usage, checks = _convert(model, call_of(model, examples), onnx)
+
+    about = {
+        "format_version": description.FORMAT_VERSION,
+        "experiment": config.experiment,
+        "run": config.name,
+        "run_id": summary["id"],
+        "checkpoint": checkpoint,
+        "step": chosen.step,
+        "versions": description.versions("torch", *onnx_model.PACKAGES * onnx),
+        "caveats": summary["caveats"],
+    }
+    files["model.json"] = json.dumps(about | usage, indent=1).encode() + b"\n"
+    destination.write(target, files)
+
+    answer = {"run": store.root, "step": chosen.step, "out": str(target), "files": sorted(files)}
+    answer |= {"checks": checks} | ({"caveats": summary["caveats"]} if summary["caveats"] else {})
+    lines = [
+        f"{name} is within {found['largest_difference']:.1g} of the run's model on "
+        f"{found['agreed']} of {found['rows']} random inputs."
+        for name, found in checks.items()
+    ]
+    lines += [*summary["caveats"].values(), f"Exported step {chosen.step} to {target}"]
+    return answer, "\n".join(lines)
+
+
+def _convert(
+    model: nn.Module, call: Call, onnx: bool
+) -> tuple[dict[str, bytes], dict[str, Any], dict[str, Any]]:
+    """The models' files, how to call them, and how each compares with the source."""
+    files, checks = {}, {}
+    log.info("Making model.pt2.")
+    with explained("model.pt2", _FIX_MODEL):
+        one = pytree.tree_map(lambda x: rows(x, 1), tuple(call.arguments.values()))
+        outputs = named_outputs(call, call.source(*one))
+        usage = description.describe_call(call, outputs)
+        draws = onnx_model.noise_size(call) if onnx else 0
+        files["model.pt2"] = program.to_bytes(model, call)
+        checks["model.pt2"] = check.check_program(files["model.pt2"], call)
+    if onnx:
+        log.info("Making model.onnx.")
+        with explained("model.onnx", "Leave out --onnx, or change that part of the model"):
+            files["model.onnx"] = onnx_model.to_bytes(model, call, draws, list(outputs))
+            checks["model.onnx"] = check.check_onnx(files["model.onnx"], call)
+        usage["onnx"] = {"opset": onnx_model.OPSET, "noise_shape": [1, draws] if draws else None}
+    return files, usage, checks

@@ -1,0 +1,58 @@
+"""The diffusion planner."""
+
+import numpy as np
+import pytest
+import torch
+
+import rlplatform
+from tests.algorithms.classifier.samples import backbone
+from tests.algorithms.diffusion.samples import own_videos, picture, train
+from tests.export.samples import seeded
+
+RANDOM = {"sampler.deterministic": False, "sampler.steps": 2}
+UNET = {"model.multipliers": [1, 2], "model.denoiser": "pdpp", "model.width": 64, "horizon": 2}
+UNET |= {"steps": 60, "eval_every": 60}  # Before that, it gives one plan whatever it is asked.
+
+
+@pytest.mark.parametrize(
+    ("settings", "draws"),
+    [
+        ({"sampler.steps": 3}, 0),
+        (RANDOM | {"sampler.method": "ddpm", "noise.levels": 4, "oracle": "ends"}, 4),
+        (RANDOM | UNET | {"oracle": "task", "sampler.clamp": True, "sampler.steps": 1}, 1),
+        (RANDOM | {"model.denoiser": "examples.denoiser:Attending", "sampler.steps": 1}, 1),
+    ],
+    ids=["deterministic", "ddpm", "unet", "own"],
+)
+def test_the_same_noise_gives_the_same_plans(settings, draws, export):
+    run = train(**settings)
+    files, planner = export(run, "--onnx"), rlplatform.load(run)
+    assert (files.about["steps"], files.about["tasks"]) == (planner.steps, planner.tasks)
+    assert files.about["caveats"] == run.caveats
+    assert ("oracle" in files.about["caveats"]) == ("oracle" in settings)
+    shape = planner.horizon, len(planner.steps)
+    assert files.about["onnx"]["noise_shape"] == ([1, draws * np.prod(shape)] if draws else None)
+
+    for batch in (1, 20):
+        inputs = {
+            x: torch.randn(batch, files.about["inputs"][0]["shape"][1]) for x in ("start", "goal")
+        }
+        if "oracle" in settings:
+            inputs["task"] = torch.randint(len(planner.tasks), (batch,))
+        expected = seeded(planner, *inputs.values())
+        assert seeded(files.module, *inputs.values()).equal(expected)
+        torch.manual_seed(7)
+        if noise := [torch.randn(batch, *shape).flatten(1) for _ in range(draws)]:
+            inputs["noise"] = torch.cat(noise, 1)
+        assert files.onnx(inputs)[0].equal(expected)
+    assert len(expected.unique(dim=0)) > 1
+
+
+def test_a_run_on_videos_plans_from_pictures(export):
+    own_videos()
+    settings = {"model.backbone": backbone(), "model.image_size": 32, "sampler.steps": 2}
+    settings |= {"dataset.path": "own/steps.csv", "steps": 200, "eval_every": 200}
+    files = export(train(**settings, classifier_lr=0.01, lr=0.01), "--onnx")
+    start, goal = (torch.from_numpy(picture(step))[None] for step in (5, 7))
+    for plan in (files.module(start, goal), *files.onnx({"start": start, "goal": goal})):
+        assert [files.about["steps"][step] for step in plan[0]] == ["heat", "butter", "eat"]

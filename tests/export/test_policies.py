@@ -1,0 +1,157 @@
+"""TD-MPC, SAC and PPO."""
+
+import json
+import subprocess
+import sys
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from torch.testing import assert_close
+
+import rlplatform
+from rlplatform.algorithms.baselines.policy import Actor
+from rlplatform.algorithms.tdmpc.policy import Policy
+from rlplatform.envs.spaces import describe_spaces
+from rlplatform.export import check, onnx_model, program
+from rlplatform.export.signature import call_of
+from tests.export.samples import seeded
+from tests.helpers import ROOT, TINY, record, tdmpc_config
+
+PENDULUM = {"env.id": "Pendulum-v1", "env.kwargs": {}, "env.action_repeat": 2, "steps": 100}
+ACTIONS = spaces.Box(np.float64([[-1, 0], [5, 2]]), np.float64([[3, 0.1], [6, 2]]), dtype=float)
+ALONE = """
+import json, sys
+sys.modules.update(dict.fromkeys(["rlplatform", "ray", "einops", "gymnasium", "transformers"]))
+import numpy as np, onnxruntime, torch
+
+about = json.load(open("exports/tiny/model.json"))
+model = torch.export.load("exports/tiny/model.pt2").module()
+session = onnxruntime.InferenceSession("exports/tiny/model.onnx")
+state, other, actions = torch.zeros(about["state_shape"]), np.zeros(about["state_shape"], "f"), []
+for step, observation in enumerate(np.load("observations.npy")):
+    torch.manual_seed(step)
+    action, state = model(torch.from_numpy(observation), state)
+    torch.manual_seed(step)
+    noise = torch.randn(about["onnx"]["noise_shape"]).numpy()
+    inputs = {"observation": observation.astype("f"), "state": other, "noise": noise}
+    second, other = session.run(["action", "next_state"], inputs)
+    actions.append([action.numpy().tolist(), second.tolist()])
+print(json.dumps(actions))
+"""
+
+
+def converted(model):
+    """Both files of a model that no run holds, each checked as the command checks it."""
+    with torch.no_grad():
+        call = call_of(model.eval().requires_grad_(False), model.example_inputs())
+        first = program.to_bytes(model, call)
+        second = onnx_model.to_bytes(model, call, onnx_model.noise_size(call), list(call.outputs))
+        check.check_program(first, call), check.check_onnx(second, call)
+    return program.from_bytes(first), onnx_model.from_bytes(second)
+
+
+def test_an_episode_is_the_same_where_rlplatform_cannot_be_imported(export):
+    run = rlplatform.run(TINY, **PENDULUM)
+    files = export(run, "--onnx", "--checkpoint", "last")
+    assert (files.about["action_repeat"], files.about["state_shape"][0]) == (2, 1)
+    assert (files.about["action_low"], files.about["action_high"]) == ([-2], [2])
+    assert [(x["name"], x["shape"], x["dtype"]) for x in files.about["inputs"]] == [
+        ("observation", [1, 3], "float32"),
+        ("state", files.about["state_shape"], "float32"),
+    ]
+
+    observations = np.random.default_rng(0).normal(size=(5, 1, 3))  # float64
+    np.save("observations.npy", observations)
+    found = json.loads(subprocess.check_output([sys.executable, "-c", ALONE]))
+    policy, state = rlplatform.load(run, "last"), None
+    for step, (observation, (first, second)) in enumerate(zip(observations, found, strict=True)):
+        torch.manual_seed(step)
+        action, state = policy(observation, state)
+        assert first == action.tolist()
+        np.testing.assert_allclose(second, action, atol=1e-4)
+
+    with zipfile.ZipFile(files.folder / "model.pt2") as archive:
+        contents = [archive.read(name) for name in archive.namelist()]
+    contents += [(files.folder / name).read_bytes() for name in ("model.json", "model.onnx")]
+    for place in (ROOT, sys.prefix, files.folder.parent.parent):
+        assert not any(f"{place}/".encode() in content for content in contents)
+
+
+def test_an_untrained_planner_exports_though_all_its_candidates_are_level(export):
+    files = export(rlplatform.run(TINY, steps=0, planner={"samples": 64}), "--onnx")
+    assert files.about["step"] == 0
+
+
+def test_a_run_on_a_dataset_alone_crops_resizes_and_stacks_its_pictures(export):
+    record("set", 3, **{"env.camera": 32})
+    settings = {"dataset.path": "set", "dataset.crop.pixels": [2, 0, 24, 32], "dataset.stride": 2}
+    settings |= {"env.id": None, "env.kwargs": {}, "offline_steps": 10, "steps": 0}
+    run = rlplatform.run(TINY, **settings, model={"frames": 2, "image_size": 20})
+    files, policy = export(run, "--onnx"), rlplatform.load(run)
+    assert files.about["action_repeat"] == 2
+
+    state = torch.zeros(4, *files.about["state_shape"][1:])
+    for _ in range(3):
+        inputs = {
+            x["name"]: (200 * torch.rand(4, *x["shape"][1:])).to(getattr(torch, x["dtype"]))
+            for x in files.about["inputs"][:-1]
+        }
+        observation = {name.removeprefix("observation/"): x for name, x in inputs.items()}
+        expected = seeded(policy, observation, state)
+        assert_close(seeded(files.module, observation, state), expected, rtol=0, atol=0)
+        action, _ = files.onnx(inputs | {"state": state, "noise": seeded(files.noise, 4)})
+        assert_close(action, expected[0], rtol=0, atol=1e-3)
+        state = expected[1]
+
+    with pytest.raises(RuntimeError, match="dtype"):
+        files.module({name: x / 255 for name, x in observation.items()}, state)
+    with pytest.raises((AssertionError, RuntimeError), match="state"):
+        files.module(observation, state[:, 1:])
+
+
+@pytest.mark.parametrize("planner", [{"uncertainty": 1.0}, {"enabled": False}])
+def test_every_kind_of_observation_gives_the_same_actions(planner):
+    space = spaces.Dict(
+        arm=spaces.Tuple([spaces.Box(-1, 1, (2, 2), np.float64), spaces.Discrete(3, start=1)]),
+        state=spaces.MultiBinary(2),
+        depth=spaces.Box(0, 255, (2, 20, 12, 1)),
+        grey=spaces.Box(0, 255, (9, 9), np.uint8),
+    )
+    config = tdmpc_config(
+        horizon=2,
+        model={"latent": 4, "hidden": 8, "image_size": 16, "layer_norm": "enabled" not in planner},
+        planner={"samples": 8, "policy_samples": 2, "elites": 2, "iterations": 1} | planner,
+    )
+    torch.manual_seed(0), space.seed(0)
+    policy = Policy(config, describe_spaces(space, ACTIONS, "Test-v0"))
+    for parameter in policy.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    module, session = converted(policy)
+
+    sample = space.sample()
+    arrays = {each.name: np.asarray(each.pick(sample))[None] for each in policy.spaces.inputs}
+    observation = {name: torch.from_numpy(arrays[name]) for name in reversed(arrays)}
+    state = torch.zeros(1, policy.state_size)
+    expected = seeded(policy, observation, state)
+    assert_close(seeded(module, observation, state), expected, rtol=0, atol=0)
+    assert ACTIONS.contains(expected[0][0].numpy())
+
+    observation |= {name: observation[name].float() for name in ("arm/0", "state")}
+    inputs = {f"observation/{name}": x for name, x in observation.items()}
+    found = session(inputs | {"state": state, "noise": seeded(torch.randn, 1, policy.noise_size)})
+    assert_close(tuple(found), expected, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("actions", [ACTIONS, spaces.Discrete(4, start=-1)], ids=["sac", "ppo"])
+def test_a_baseline_has_the_same_call_with_an_empty_state(actions):
+    described = describe_spaces(spaces.Box(-1, 1, (3,)), actions, "Test-v0", discrete=True)
+    actor = Actor(described, [16], 1, squashed=actions is ACTIONS)
+    module, session = converted(actor)
+    observation, state = 5 * torch.randn(50, 3), torch.zeros(50, 0)
+    expected = actor(observation)
+    assert_close(module(observation, state), expected, rtol=0, atol=0)
+    found = session({"observation": observation, "state": state})
+    assert_close(tuple(found), expected, rtol=0, atol=1e-5)
