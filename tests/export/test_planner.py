@@ -11,7 +11,7 @@ from tests.export.samples import seeded
 
 RANDOM = {"sampler.deterministic": False, "sampler.steps": 2}
 UNET = {"model.multipliers": [1, 2], "model.denoiser": "pdpp", "model.width": 64, "horizon": 2}
-UNET |= {"steps": 60, "eval_every": 60}  # Before that, it gives one plan whatever it is asked.
+UNET |= {"steps": 60, "eval_every": 60, "lr": 0.005}  # Before that, it has but one plan.
 
 
 @pytest.mark.parametrize(
@@ -26,7 +26,7 @@ UNET |= {"steps": 60, "eval_every": 60}  # Before that, it gives one plan whatev
 )
 def test_the_same_noise_gives_the_same_plans(settings, draws, export):
     run = train(**settings)
-    files, planner = export(run, "--onnx"), rlplatform.load(run)
+    files, planner = export(run, "--onnx", "--checkpoint", "last"), rlplatform.load(run, "last")
     assert (files.about["steps"], files.about["tasks"]) == (planner.steps, planner.tasks)
     assert files.about["caveats"] == run.caveats
     assert ("oracle" in files.about["caveats"]) == ("oracle" in settings)
