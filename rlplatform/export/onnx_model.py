@@ -71,13 +71,13 @@ def to_bytes(model: nn.Module, call: Call, draws: int, outputs: list[str]) -> by
     for name, value in zip(inputs, converted.model.graph.inputs, strict=True):
         for axis in free_axes(call, name):
             labels[str(value.shape[axis])] = ("batch", f"{name}/height", f"{name}/width")[axis]  # type: ignore[index]
+    for node in converted.model.graph.all_nodes():
+        node.metadata_props.clear()  # The exporter's notes, which name this machine's files.
     proto = converted.model_proto
     for value in (*proto.graph.input, *proto.graph.output, *proto.graph.value_info):
         for side in value.type.tensor_type.shape.dim:
             if side.dim_param in labels:
                 side.dim_param = labels[side.dim_param]
-    for node in proto.graph.node:
-        del node.metadata_props[:]  # The exporter's notes, which name this machine's files.
     return proto.SerializeToString()
 
 

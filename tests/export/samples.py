@@ -1,6 +1,8 @@
 """Experiments whose predictors have one oddity each, and the files as a user opens them."""
 
 import json
+import sys
+import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +12,7 @@ from torch import nn
 
 import rlplatform
 from examples.regression import Regression, Settings
-from tests.helpers import SINE
+from tests.helpers import ROOT, SINE
 
 
 class Answer(NamedTuple):
@@ -72,6 +74,13 @@ class Files:
         names = [each["name"] for each in self.about["outputs"]]
         found = session.run(names, {name: np.asarray(x) for name, x in inputs.items()})
         return tuple(map(torch.from_numpy, found))
+
+    def assert_no_paths(self):
+        with zipfile.ZipFile(self.folder / "model.pt2") as archive:
+            contents = [archive.read(name) for name in archive.namelist()]
+        contents += [(self.folder / name).read_bytes() for name in ("model.json", "model.onnx")]
+        for place in (ROOT, sys.prefix, Path.cwd()):
+            assert not any(f"{place}/".encode() in content for content in contents)
 
     def noise(self, batch):
         return torch.randn(batch, self.about["onnx"]["noise_shape"][1])

@@ -5,13 +5,13 @@ import pytest
 import torch
 
 import rlplatform
+from rlplatform.algorithms.diffusion import looped, process
 from tests.algorithms.classifier.samples import backbone
 from tests.algorithms.diffusion.samples import own_videos, picture, train
 from tests.export.samples import seeded
 
 RANDOM = {"sampler.deterministic": False, "sampler.steps": 2}
 UNET = {"model.multipliers": [1, 2], "model.denoiser": "pdpp", "model.width": 64, "horizon": 2}
-UNET |= {"steps": 60, "eval_every": 60, "lr": 0.005}  # Before that, it has but one plan.
 
 
 @pytest.mark.parametrize(
@@ -19,13 +19,15 @@ UNET |= {"steps": 60, "eval_every": 60, "lr": 0.005}  # Before that, it has but 
     [
         ({"sampler.steps": 3}, 0),
         (RANDOM | {"sampler.method": "ddpm", "noise.levels": 4, "oracle": "ends"}, 4),
-        (RANDOM | UNET | {"oracle": "task", "sampler.clamp": True, "sampler.steps": 1}, 1),
+        (RANDOM | UNET | {"oracle": "task", "sampler.clamp": True}, 1),
         (RANDOM | {"model.denoiser": "examples.denoiser:Attending", "sampler.steps": 1}, 1),
     ],
     ids=["deterministic", "ddpm", "unet", "own"],
 )
-def test_the_same_noise_gives_the_same_plans(settings, draws, export):
-    run = train(**settings)
+def test_the_same_noise_gives_the_same_plans(settings, draws, export, monkeypatch):
+    with monkeypatch.context() as patch:  # From zeros, a U-Net long has one plan for everything.
+        patch.setattr(torch.nn.init, "zeros_", lambda x: torch.nn.init.normal_(x, std=0.1))
+        run = train(**settings)
     files, planner = export(run, "--onnx", "--checkpoint", "last"), rlplatform.load(run, "last")
     assert (files.about["steps"], files.about["tasks"]) == (planner.steps, planner.tasks)
     assert files.about["caveats"] == run.caveats
@@ -46,6 +48,26 @@ def test_the_same_noise_gives_the_same_plans(settings, draws, export):
             inputs["noise"] = torch.cat(noise, 1)
         assert files.onnx(inputs)[0].equal(expected)
     assert len(expected.unique(dim=0)) > 1
+    files.assert_no_paths()
+
+
+@pytest.mark.parametrize("steps", [None, 1, 7], ids=["ddpm", "ddim-1", "ddim-7"])
+def test_the_looped_samplers_are_the_papers(steps):
+    alpha_bar, x = process.cosine_schedule(30), torch.randn(3, 2, 5)
+
+    def denoise(x, level):
+        return (3 * x + level).sin() / 4
+
+    def normal():
+        return torch.randn(x.shape)
+
+    if steps:
+        expected = process.ddim(denoise, x, alpha_bar, steps)
+        updates = looped.ddim_updates(alpha_bar, steps)
+    else:
+        expected = seeded(process.ddpm, denoise, x, alpha_bar, normal)
+        updates = looped.ddpm_updates(alpha_bar)
+    torch.testing.assert_close(seeded(looped.sample, denoise, x, updates, normal), expected)
 
 
 def test_a_run_on_videos_plans_from_pictures(export):

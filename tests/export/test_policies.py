@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-import zipfile
 
 import numpy as np
 import pytest
@@ -18,7 +17,7 @@ from rlplatform.envs.spaces import describe_spaces
 from rlplatform.export import check, onnx_model, program
 from rlplatform.export.signature import call_of
 from tests.export.samples import seeded
-from tests.helpers import ROOT, TINY, record, tdmpc_config
+from tests.helpers import TINY, record, tdmpc_config
 
 PENDULUM = {"env.id": "Pendulum-v1", "env.kwargs": {}, "env.action_repeat": 2, "steps": 100}
 ACTIONS = spaces.Box(np.float64([[-1, 0], [5, 2]]), np.float64([[3, 0.1], [6, 2]]), dtype=float)
@@ -72,12 +71,7 @@ def test_an_episode_is_the_same_where_rlplatform_cannot_be_imported(export):
         action, state = policy(observation, state)
         assert first == action.tolist()
         np.testing.assert_allclose(second, action, atol=1e-4)
-
-    with zipfile.ZipFile(files.folder / "model.pt2") as archive:
-        contents = [archive.read(name) for name in archive.namelist()]
-    contents += [(files.folder / name).read_bytes() for name in ("model.json", "model.onnx")]
-    for place in (ROOT, sys.prefix, files.folder.parent.parent):
-        assert not any(f"{place}/".encode() in content for content in contents)
+    files.assert_no_paths()
 
 
 def test_an_untrained_planner_exports_though_all_its_candidates_are_level(export):

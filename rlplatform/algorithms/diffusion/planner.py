@@ -12,12 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from rlplatform.algorithms.diffusion import looped
 from rlplatform.algorithms.diffusion.denoiser import Denoiser, Sizes
 from rlplatform.algorithms.diffusion.draws import Draws
 from rlplatform.algorithms.diffusion.process import cosine_schedule, ddim, ddpm
 from rlplatform.errors import InputError, brief, fold, suggest
 from rlplatform.nn.backbones import Pretrained
-from rlplatform.nn.portable import Call, Portable
+from rlplatform.nn.portable import Call, Portable, exporting
 from rlplatform.nn.prepare import as_tensor
 
 if TYPE_CHECKING:
@@ -125,6 +126,10 @@ class Planner(Portable):
         self._networks, self._sizes = networks, sizes
         self._sampler, self._given_ends = config.sampler, config.oracle == "ends"
         self._alpha_bar = cosine_schedule(config.noise.levels)
+        # A few copies of the MLP export sooner than a loop. A user's denoiser is copied too, since
+        # a loop's body has stricter rules than the rest of a graph.
+        kind, every_level = config.model.denoiser, config.sampler.method == "ddpm"
+        self._looped = every_level if kind == "mlp" else ":" not in kind
         self._encoder: PictureEncoder | None = None
         self.register_buffer("_mean", torch.zeros(sizes.observation))
         self.register_buffer("_std", torch.ones(sizes.observation))
@@ -211,15 +216,26 @@ class Planner(Portable):
     ) -> Tensor:
         """x̂₀ [B, T, A], where `normal` draws that shape. The rest have a batch of B or of 1."""
         denoiser, sampler = self._networks.denoiser, self._sampler
+        clamp = sampler.clamp
         x = self._noise_mean + self._noise_std * normal()
         task = F.one_hot(task, self._sizes.tasks).float()
         condition = denoiser.condition(task, self._standard(start), self._standard(goal))
         condition = [each.expand(x.shape[0], *each.shape[1:]) for each in condition]
 
-        def denoise(x: Tensor, level: int) -> Tensor:
-            x0 = denoiser(x, torch.full((1,), level, device=x.device), condition)
-            return x0.clamp(-1.0, 1.0) if sampler.clamp else x0
+        def denoise_at(x: Tensor, level: Tensor) -> Tensor:
+            x0 = denoiser(x, level, condition)
+            return x0.clamp(-1.0, 1.0) if clamp else x0
 
+        def denoise(x: Tensor, level: int) -> Tensor:
+            return denoise_at(x, torch.full((1,), level, device=x.device))
+
+        if exporting() and self._looped:
+            updates = (
+                looped.ddpm_updates(self._alpha_bar)
+                if sampler.method == "ddpm"
+                else looped.ddim_updates(self._alpha_bar, sampler.steps)
+            )
+            return looped.sample(denoise_at, x, updates, normal)
         if sampler.method == "ddpm":
             return ddpm(denoise, x, self._alpha_bar, normal)
         return ddim(denoise, x, self._alpha_bar, sampler.steps)
