@@ -207,11 +207,12 @@ def _conclude(
 ) -> None:
     try:
         newest = next(history.readable(run), None) if attempts.is_owner(run, attempt.id) else None
-        if newest:
+        # What little room a full disk has goes to the status.
+        if newest and not outcome.get("error", "").startswith(Outage.__name__):
             metric = attempt.record["metric"]["name"]
             title = run.name
             title += "".join(f" ({word})" for word in attempt.record["caveats"])
-            with suppress(OSError):  # On a full disk, the status may still fit.
+            with suppress(OSError):
                 run.write(CURVE, learning_curve(read_rows(run), metric, title))
         outcome = outcome | {"step": newest.step if newest else 0}
     finally:

@@ -8,11 +8,11 @@ from torch.nn import functional as F
 class EnsembleLinear(nn.Module):
     """E affine layers applied in one call: [E, N, inputs] → [E, N, outputs]."""
 
-    def __init__(self, members: int, inputs: int, outputs: int) -> None:
+    def __init__(self, members: int, inputs: int, outputs: int, orthogonal: bool = True) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(members, inputs, outputs))
         self.bias = nn.Parameter(torch.zeros(members, 1, outputs))
-        for member in self.weight.data:
+        for member in self.weight.data if orthogonal else ():
             nn.init.orthogonal_(member)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -3,9 +3,10 @@
 import json
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -18,7 +19,17 @@ from rlplatform.runtime.placement import place
 from rlplatform.runtime.slots import slots_for
 from rlplatform.sweeps.config import Budget
 from tests.cluster.nodes import can_mount, cluster
-from tests.helpers import COMMAND, TINY, cli, record, rows, started, summary
+from tests.helpers import (
+    COMMAND,
+    TINY,
+    cli,
+    has_checkpoint,
+    record,
+    rows,
+    started,
+    summary,
+    wait_until,
+)
 
 HEAD, GPU_NODE = {"memory": 1e9}, {"CPU": 8, "GPU": 1}
 CLOUD = Cluster([HEAD], HEAD, True, [GPU_NODE] * 2)
@@ -155,6 +166,24 @@ def test_jobs_whose_learners_alone_would_fill_the_gpus_take_turns(nodes):
         commands = ([*COMMAND, *words, f"name={name}"] for name in "ab")
         jobs = [stack.enter_context(started(each, env=nodes.joining)) for each in commands]
         assert [job.wait(timeout=240) for job in jobs] == [0, 0]
+
+
+def test_a_learner_elsewhere_is_started_again_when_killed_and_saves_when_told(nodes):
+    command = [*COMMAND, "run", TINY, "runtime=ray", "device=auto", "steps=99999", "--json"]
+    with started(
+        [*command, "checkpoint_every=99999", "eval_every=99999"], env=nodes.joining
+    ) as job:
+        wait_until(lambda: has_checkpoint("runs/tiny", 0))
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):
+                if process.cmdline()[:1] == ["ray::Learner.run"]:
+                    process.kill()
+        wait_until(lambda: "started again" in Path("runs/tiny/log.txt").read_text())
+        before = len(Path("runs/tiny/log.txt").read_text())
+        wait_until(lambda: "train/loss" in Path("runs/tiny/log.txt").read_text()[before:])
+        job.terminate()
+        answer = json.loads(job.communicate()[0])
+    assert (job.returncode, answer["status"], answer["step"] > 0) == (143, "stopped", True)
 
 
 def test_ranks_go_to_a_gpu_node_each(nodes):

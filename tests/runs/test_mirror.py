@@ -3,8 +3,7 @@
 import signal
 import subprocess
 import sys
-import urllib.request
-from contextlib import suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
@@ -12,9 +11,11 @@ import pytest
 from mlflow import MlflowClient
 
 import rlplatform
+from examples.regression import Regression
 from rlplatform.runs.mirror import _legal
 from tests import helpers
 from tests.helpers import COMMAND, SINE, TINY, checkpoints, free_port, rows, summary, wait_until
+from tests.servers import answers, mlflow_server
 
 
 def history(client, run, key):
@@ -24,11 +25,6 @@ def history(client, run, key):
 
 def logged(run, key):
     return [(row["step"], row[key]) for row in rows(run) if key in row]
-
-
-def answers(url):
-    with suppress(OSError):
-        return urllib.request.urlopen(url, timeout=5).status == 200
 
 
 def test_a_resumed_run_stays_one_mlflow_run_and_ui_serves_it(tmp_path):
@@ -52,12 +48,15 @@ def test_a_resumed_run_stays_one_mlflow_run_and_ui_serves_it(tmp_path):
     media = {Path(each.path).name for each in client.list_artifacts(run.info.run_id, "media")}
     assert {"learning_curve.png", "step000000000-eval.mp4"} <= media
 
+    untracked = rlplatform.run(SINE, storage="my runs")
     port = free_port()
     with helpers.started([*COMMAND, "ui", "my runs", "--port", port]) as ui:
         url = f"http://127.0.0.1:{port}"
         wait_until(lambda: answers(f"{url}/health"))
         assert MlflowClient(url).get_run(run.info.run_id).info.run_name == "tiny"
         assert answers(f"{url}/get-artifact?path=media/learning_curve.png&run_id={run.info.run_id}")
+        (added,) = MlflowClient(url).search_runs(["1"], "attributes.run_name = 'sine'")
+        assert added.data.metrics["eval/loss"] == rows(untracked)[-1]["eval/loss"]
         family = psutil.Process(ui.pid).children(recursive=True)
         sockets = [each for process in family for each in process.net_connections()]
         assert {each.laddr.ip for each in sockets} == {"127.0.0.1"}
@@ -66,21 +65,33 @@ def test_a_resumed_run_stays_one_mlflow_run_and_ui_serves_it(tmp_path):
         wait_until(lambda: not helpers.alive(family), seconds=20)
 
 
-def test_a_server_that_is_down_stops_nothing_and_catches_up_later(tmp_path, capsys):
+def test_a_server_that_is_down_stops_nothing_and_catches_up(tmp_path, monkeypatch, capsys):
     port = free_port()
     url = f"http://127.0.0.1:{port}"
-    result = rlplatform.run(SINE, tracking={"uri": url})
-    assert result.status == "finished"
+    early = rlplatform.run(SINE, name="early", tracking={"uri": url})
+    assert early.status == "finished"
     assert "MLflow's copy of this run is incomplete" in capsys.readouterr().err
 
-    server = [sys.executable, "-m", "mlflow", "server", "--workers", "1", "--port", port]
-    server += ["--backend-store-uri", f"sqlite:///{tmp_path}/server.db"]
-    with helpers.started(["env", "MLFLOW_SERVER_ENABLE_JOB_EXECUTION=false", *server]):
-        wait_until(lambda: answers(f"{url}/health"))
-        rlplatform.run(SINE, tracking={"uri": url})
-        client = MlflowClient(url)
-        assert history(client, result, "train/loss") == logged(result, "train/loss")
-        assert client.list_artifacts(summary(result)["mlflow_id"], "media")
+    advance, client = Regression.advance, MlflowClient(url)
+
+    def has_step_20():
+        found = client.search_runs([each.experiment_id for each in client.search_experiments()])
+        return found and len(client.get_metric_history(found[0].info.run_id, "eval/loss")) == 3
+
+    def advancing(self, target):  # The server comes up in the middle of this run.
+        if self.step == 20:
+            wait_until(lambda: "not taking updates" in Path("runs/sine/log.txt").read_text())
+            stack.enter_context(mlflow_server(tmp_path, port))
+            wait_until(has_step_20)
+        return advance(self, target)
+
+    monkeypatch.setattr(Regression, "advance", advancing)
+    with ExitStack() as stack:
+        late = rlplatform.run(SINE, tracking={"uri": url})
+        rlplatform.run(SINE, name="early", tracking={"uri": url})
+        for result in (early, late):
+            assert history(client, result, "train/loss") == logged(result, "train/loss")
+            assert client.list_artifacts(summary(result)["mlflow_id"], "media")
 
 
 def test_runs_that_start_together_share_a_new_database(tmp_path):

@@ -2,7 +2,7 @@
 
 `variant="fowm"` learns V by expectile regression and the policy by advantage-weighted regression
 (Feng et al., 2023). `variant="original"` bootstraps from Q and has the policy maximise it (Hansen
-et al., 2022). A batch is B windows of H transitions, time first.
+et al., 2022). `agent2.py` has TD-MPC2's losses. A batch is B windows of H transitions, time first.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from rlplatform.algorithms.tdmpc.model import WorldModel
+from rlplatform.algorithms.tdmpc.model import LatentModel
 from rlplatform.algorithms.tdmpc.schedule import value_at
 from rlplatform.nn.augment import random_shift
 from rlplatform.nn.layers import ema_update
@@ -38,11 +38,14 @@ class Batch:
 
 
 class Agent:
-    def __init__(self, config: TDMPCConfig, model: WorldModel) -> None:
+    model: Any  # the variant's
+    followed: tuple[str, ...] = ("encoder", "q")  # the networks that have a target
+
+    def __init__(self, config: TDMPCConfig, model: LatentModel) -> None:
         self.config, self.model = config, model
         self.fowm = config.variant == "fowm"
-        self.target_encoder = deepcopy(model.encoder).requires_grad_(False)
-        self.target_q = deepcopy(model.q).requires_grad_(False)
+        self.targets = {n: deepcopy(getattr(model, n)).requires_grad_(False) for n in self.followed}
+        self.target_q = self.targets["q"]
         self.policy_parameters = list(model.policy.parameters())
         self.model_parameters = [
             p for name, p in model.named_parameters() if not name.startswith("policy.")
@@ -76,8 +79,8 @@ class Agent:
 
         self.applied += 1
         if self.applied % self.config.ema_every == 0:
-            ema_update(self.target_encoder, self.model.encoder, self.config.ema_rate)
-            ema_update(self.target_q, self.model.q, self.config.ema_rate)
+            for name, target in self.targets.items():
+                ema_update(target, getattr(self.model, name), self.config.ema_rate)
         metrics |= {"loss": loss, "grad_norm": norm}
         numbers = dict(zip(metrics, torch.stack(list(metrics.values())).tolist(), strict=True))
         return priority, numbers | ({"expectile": expectile} if self.fowm else {})
@@ -89,7 +92,7 @@ class Agent:
         modelled = self._absorb(batch) if self.config.absorbing else batch
         expectile = value_at(self.config.loss.expectile, step)
         loss, z, _, metrics = self.model_loss(modelled, expectile, training=False)
-        error = (self.model.policy(z[0]) - batch.action[0]).square().mean()
+        error = (self.model.mean_action(z[0]) - batch.action[0]).square().mean()
         metrics |= {
             "loss": loss,
             "policy_loss": self.policy_loss(z, batch)[0],
@@ -107,33 +110,28 @@ class Agent:
 
         with torch.no_grad():
             later = {key: x[1:] for key, x in seen.items()}
-            z_target, z_next = self.target_encoder(later), model.encoder(later)
+            z_target, z_next = self.targets["encoder"](later), model.encoder(later)
             if self.fowm:
                 bootstrap = model.V(z_next)
             else:
                 bootstrap = self._min_of_two(self.target_q(z_next, self._pi(z_next)))
             y = reward + config.discount * ~batch.terminated * bootstrap
 
-        latents = [model.encoder({key: x[0] for key, x in seen.items()})]
-        for a_t in a:
-            latents.append(model.dynamics(torch.cat([latents[-1], a_t], -1)))
-        z = torch.stack(latents)
+        z = self._unroll(seen, a)
         q = model.q(z[:-1], a)  # [E, H, B]
         terms = {  # each [H, B]
-            "consistency": (z[1:] - z_target).square().mean(-1),
+            "consistency": self._consistency(z, z_target, batch),
             "reward": (model.reward(torch.cat([z[:-1], a], -1)).squeeze(-1) - reward).square(),
             "q": (q - y).square().sum(0),
         }
-        if batch.unseen is not None:
-            terms["consistency"] = terms["consistency"] * (batch.unseen.cumsum(0) == 0)
-        metrics = {"q": _masked_mean(q.detach().mean(0), batch.mask)}
+        metrics = {"q": masked_mean(q.detach().mean(0), batch.mask)}
         if self.fowm:
             with torch.no_grad():
                 q_target = self._min_of_two(self.target_q(z[:-1], a))
             v = model.V(z[:-1])
             u = q_target - v
             terms["value"] = torch.where(u > 0, expectile, 1 - expectile) * u.square()
-            metrics["value"] = _masked_mean(v.detach(), batch.mask)
+            metrics["value"] = masked_mean(v.detach(), batch.mask)
 
         decay = self.rho[:-1] * batch.mask
         windows = {name: (decay * term).sum(0) for name, term in terms.items()}  # each [B]
@@ -156,40 +154,42 @@ class Agent:
         """From detached latents [H+1, B, L]."""
         model, a = self.model, batch.action
         if not self.fowm:
-            # A latent counts if the agent could act there: it was reached, and is not terminal.
-            acting = torch.cat([batch.mask[:1], batch.mask & ~batch.terminated])
             q = self._min_of_two(model.q(z, self._pi(z)))
-            return -(self.rho * acting * q).mean(1).sum(), {}
+            return -(self.rho * self._acting(batch) * q).mean(1).sum(), {}
         z = z[:-1]
         with torch.no_grad():
             advantage = self._min_of_two(self.target_q(z, a)) - model.V(z)
             weight = (self.config.loss.advantage_scale * advantage).exp().clamp(max=100)
         log_prob = -0.5 * ((model.policy(z) - a).square() + math.log(2 * math.pi)).sum(-1)
         loss = -(self.rho[:-1] * batch.mask * weight * log_prob).mean()
-        return loss, {"advantage": _masked_mean(advantage, batch.mask)}
+        return loss, {"advantage": masked_mean(advantage, batch.mask)}
 
     @torch.no_grad()
-    def rescale_rewards(self, factor: float) -> None:
-        """Change the unit of reward, and every prediction with it, so that nothing is unlearned."""
+    def rescale_rewards(self, factor: float) -> bool:
+        """Change the unit of reward, and every prediction with it, and say whether it could."""
         model = self.model
         model.reward_scale *= factor
         for head in (model.reward, model.q.layers, self.target_q.layers, model.value):
             for parameter in head[-1].parameters() if head else ():
                 parameter.mul_(factor)
+        return True
+
+    def reset_targets(self) -> None:
+        for name, target in self.targets.items():
+            target.load_state_dict(getattr(self.model, name).state_dict())
 
     def state_dict(self) -> dict[str, Any]:
         """All but the online model."""
         return {
-            "target_encoder": self.target_encoder.state_dict(),
-            "target_q": self.target_q.state_dict(),
+            **{f"target_{name}": target.state_dict() for name, target in self.targets.items()},
             "model_optimizer": self.model_optimizer.state_dict()["state"],
             "policy_optimizer": self.policy_optimizer.state_dict()["state"],
             "applied": self.applied,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.target_encoder.load_state_dict(state["target_encoder"])
-        self.target_q.load_state_dict(state["target_q"])
+        for name, target in self.targets.items():
+            target.load_state_dict(state[f"target_{name}"])
         for name in ("model_optimizer", "policy_optimizer"):
             optimizer = getattr(self, name)  # It keeps its learning rate, which may be a new one.
             optimizer.load_state_dict(optimizer.state_dict() | {"state": state[name]})
@@ -227,16 +227,38 @@ class Agent:
                 seen[key] = random_shift(seen[key], min(seen[key].shape[-2:]) // 21, self.generator)
         return seen
 
-    def _pi(self, z: Tensor) -> Tensor:
+    def _unroll(self, seen: dict[str, Tensor], actions: Tensor) -> Tensor:
+        """The latents [H+1, B, L] that the dynamics predict from the first observation."""
+        latents = [self.model.encoder({key: x[0] for key, x in seen.items()})]
+        for a in actions:
+            latents.append(self.model.dynamics(torch.cat([latents[-1], a], -1)))
+        return torch.stack(latents)
+
+    @staticmethod
+    def _consistency(z: Tensor, target: Tensor, batch: Batch) -> Tensor:
+        error = (z[1:] - target).square().mean(-1)
+        return error if batch.unseen is None else error * (batch.unseen.cumsum(0) == 0)
+
+    @staticmethod
+    def _acting(batch: Batch) -> Tensor:
+        """[H+1, B]: the latents at which the agent could act, which were reached and go on."""
+        return torch.cat([batch.mask[:1], batch.mask & ~batch.terminated])
+
+    def _eps(self, z: Tensor) -> Tensor:
         shape = (*z.shape[:-1], self.model.action_size)
-        noise = torch.randn(shape, generator=self.generator).to(self.device)
-        return self.model.pi(z, self.config.policy_std * noise)
+        return torch.randn(shape, generator=self.generator).to(self.device)
+
+    def _pi(self, z: Tensor) -> Tensor:
+        return self.model.pi(z, self.config._noise_scale() * self._eps(z))
+
+    def _pair(self, members: int) -> list[int]:
+        return torch.randperm(members, generator=self.generator)[:2].tolist()
 
     def _min_of_two(self, q: Tensor) -> Tensor:
         """Q⁻: the minimum of two distinct members of [E, ...], drawn afresh for each call."""
-        first, second = torch.randperm(len(q), generator=self.generator)[:2].tolist()
+        first, second = self._pair(len(q))
         return torch.minimum(q[first], q[second])
 
 
-def _masked_mean(x: Tensor, mask: Tensor) -> Tensor:
+def masked_mean(x: Tensor, mask: Tensor) -> Tensor:
     return (x * mask).sum() / mask.sum()

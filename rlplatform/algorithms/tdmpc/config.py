@@ -37,12 +37,16 @@ Scale = Annotated[float | Literal["auto", "return_range"], BeforeValidator(_scal
 class ModelConfig(Section):
     latent: int = setting(50, "Width L of the latent state.", ge=2, le=8192)
     hidden: int = setting(512, "Width M of the hidden layers.", ge=2, le=8192)
-    encoder_hidden: int = setting(256, "Width of the state encoder's hidden layer.", ge=1, le=8192)
+    encoder_hidden: int = setting(256, "Width of the state encoder's hidden layers.", ge=1, le=8192)
+    encoder_layers: int = setting(2, "Layers of the state encoder, its last included.", ge=2, le=16)
     q_count: int = setting(5, "Members of the Q ensemble.", ge=2, le=64)
     layer_norm: bool = setting(
         True,
         "FOWM's networks, with LayerNorm, Mish and latents in (0, 1). "
-        "Otherwise the original's, with ELU and unbounded latents.",
+        "Otherwise the original's, with ELU and unbounded latents. TD-MPC2 has its own.",
+    )
+    termination: bool = setting(
+        False, "Learn where episodes terminate, and plan no reward beyond. TD-MPC2 only."
     )
     normalize_states: bool = setting(
         False, "Standardise states by the mean and deviation of the data before the first update."
@@ -98,6 +102,9 @@ class LossConfig(Section):
     rho: float = setting(0.5, "Step t of a window weighs ρᵗ.", resume="tunable", gt=0, le=1)
     expectile: Fraction = setting(
         0.9, "Expectile κ of Q that V learns; a schedule. FOWM only.", resume="tunable"
+    )
+    entropy: float = setting(
+        1e-4, "Weight of the policy's entropy. TD-MPC2 only.", resume="tunable", ge=0
     )
     advantage_scale: float = setting(
         3.0, "The policy's data weighs exp(β·advantage). FOWM only.", resume="tunable", ge=0
@@ -178,8 +185,8 @@ class TDMPCConfig(Config):
     eval_video: bool = setting(
         True, "Film one episode of each evaluation, if it can be rendered.", resume="operational"
     )
-    variant: Literal["fowm", "original"] = setting(
-        "fowm", "Whose TD target and policy loss: FOWM's, or the original TD-MPC's."
+    variant: Literal["fowm", "original", "tdmpc2"] = setting(
+        "fowm", "Whose losses: FOWM's, the original TD-MPC's, or TD-MPC2's, with its networks."
     )
     horizon: int = setting(5, "Decisions H in a training window.", ge=1, le=100)
     discount: float = setting(0.9, "γ, per decision.", resume="tunable", ge=0, le=1)
@@ -213,7 +220,10 @@ class TDMPCConfig(Config):
     )
     ema_every: int = setting(2, "Updates between those moves.", resume="tunable", ge=1)
     policy_std: float = setting(
-        0.05, "Noise σ on the policy's actions, cut off at ±0.3.", resume="tunable", ge=0
+        0.05,
+        "Noise σ on the policy's actions, cut off at ±0.3. TD-MPC2 learns its own.",
+        resume="tunable",
+        ge=0,
     )
     shift: bool = setting(
         True, "In training, move images at random by up to 1/21 of their side.", resume="tunable"
@@ -250,6 +260,21 @@ class TDMPCConfig(Config):
                 "Set asynchronous=false"
             )
         return self
+
+    @model_validator(mode="after")
+    def _networks_fit_the_variant(self) -> Self:
+        if self.variant == "tdmpc2" and self.model.latent % 8:
+            raise ValueError(
+                f"model.latent is {self.model.latent}, and TD-MPC2's latents come in groups of 8. "
+                f"Use {self.model.latent + 8 - self.model.latent % 8}"
+            )
+        if self.variant != "tdmpc2" and self.model.termination:
+            raise ValueError("model.termination needs variant=tdmpc2. Otherwise use absorbing=true")
+        return self
+
+    def _noise_scale(self) -> float:
+        """What standard normal noise is multiplied by, on its way to the model's `pi`."""
+        return 1.0 if self.variant == "tdmpc2" else self.policy_std
 
     def _phase_ends(self) -> tuple[int, ...]:
         return self.offline_steps, self.offline_steps + (self.steps if self.env.id else 0)

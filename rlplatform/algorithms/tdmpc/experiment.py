@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from rlplatform.algorithms.tdmpc.agent import Agent
+from rlplatform.algorithms.tdmpc.agent2 import Agent2
 from rlplatform.algorithms.tdmpc.config import TDMPCConfig
 from rlplatform.algorithms.tdmpc.learner import Learner
 from rlplatform.algorithms.tdmpc.policy import Policy
@@ -94,7 +95,8 @@ class TDMPC(Experiment):
         else:
             self.replay = context.spawn(Replay, *settings)
         self.policy = Policy(config, world.spaces).to(context.device)
-        self.agent = Agent(config, self.policy.model)
+        agent: Any = Agent2 if config.variant == "tdmpc2" else Agent
+        self.agent: Agent = agent(config, self.policy.model)
         self.learner = Learner(self.agent, self.replay, observation_bytes(config, world.spaces))
 
         self.step = 0  # offline updates, and then the steps of whole rounds
@@ -175,8 +177,7 @@ class TDMPC(Experiment):
             )
         self.policy.load_state_dict(saved["weights"])
         self.scaled = saved["scaled"]
-        self.agent.target_encoder.load_state_dict(self.policy.model.encoder.state_dict())
-        self.agent.target_q.load_state_dict(self.policy.model.q.state_dict())
+        self.agent.reset_targets()
 
     def parameter_counts(self) -> Mapping[str, int]:
         parts = {"total": self.policy.model, **dict(self.policy.model.named_children())}
@@ -226,8 +227,8 @@ class TDMPC(Experiment):
         if self.scaled and config.reward_scale == "auto":
             # A bonus that the warm-up never met can dwarf the rewards that set the scale.
             largest = max(float(np.abs(episode.rewards).max()) for episode in episodes)
-            if (scaled := largest * float(self.policy.model.reward_scale)) > 5 * LARGEST_REWARD:
-                self.agent.rescale_rewards(LARGEST_REWARD / scaled)
+            scaled = largest * float(self.policy.model.reward_scale)
+            if scaled > 5 * LARGEST_REWARD and self.agent.rescale_rewards(LARGEST_REWARD / scaled):
                 log.info("A reward of size %.4g lowers reward_scale to fit it.", largest)
 
         steps = sum(outcome.steps for outcome in outcomes)

@@ -5,8 +5,9 @@ Widths: L latent, M hidden, A action, E members of the Q ensemble.
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -19,30 +20,21 @@ if TYPE_CHECKING:
 Shapes = Mapping[str, tuple[int, ...]]
 
 
-class WorldModel(nn.Module):
+class LatentModel(nn.Module, ABC):
+    """What the planner and the update need of any variant's networks."""
+
+    encoder: Encoder
+    dynamics: nn.Sequential
+    policy: nn.Sequential
+    q: Any  # (z, a) to every member's value: [E, ...]
     state_mean: Tensor
     state_std: Tensor
     reward_scale: Tensor
 
-    def __init__(self, config: ModelConfig, shapes: Shapes, actions: int, with_value: bool) -> None:
+    def __init__(self, shapes: Shapes, actions: int) -> None:
         """`shapes` are those of one prepared observation, before its images are stacked."""
         super().__init__()
-        L, M = config.latent, config.hidden
         self.action_size = actions
-        self.encoder = Encoder(config, shapes)
-        self.dynamics = nn.Sequential(*_block(config, L + actions, L), *_squash(config))
-        self.reward = nn.Sequential(*_block(config, L + actions, 1))
-        self.policy = nn.Sequential(*_block(config, L, actions), nn.Tanh())
-        self.q = QEnsemble(config.q_count, L + actions, M)
-        self.value = None
-        if with_value:
-            self.value = nn.Sequential(
-                *(nn.Linear(L, M), nn.LayerNorm(M), nn.Tanh()),
-                *(nn.Linear(M, M), nn.ELU(), nn.Linear(M, 1)),
-            )
-        self.apply(orthogonal_init)
-        for head in (self.reward, self.q.layers):
-            nn.init.zeros_(head[-1].get_parameter("weight"))
         self.register_buffer("state_mean", torch.zeros(shapes.get("state", 0)))
         self.register_buffer("state_std", torch.ones(shapes.get("state", 0)))
         self.register_buffer("reward_scale", torch.ones(()))
@@ -57,8 +49,48 @@ class WorldModel(nn.Module):
     def encode(self, seen: Mapping[str, Tensor]) -> Tensor:
         return self.encoder(self.scale(seen))
 
+    @abstractmethod
     def next(self, z: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
         """d(z, a) as [..., L], and R(z, a) as [...]."""
+
+    @abstractmethod
+    def pi(self, z: Tensor, noise: Tensor) -> Tensor:
+        """A draw from the policy: [..., A]."""
+
+    @abstractmethod
+    def mean_action(self, z: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def value_of_pair(self, q: Tensor) -> Tensor:
+        """What a plan makes of two members' values: [2, ...] to [...]."""
+
+    def goes_on(self, z: Tensor) -> Tensor | None:
+        """Whether the episode is thought to go on from z, if there is a head that says."""
+        return None
+
+
+class WorldModel(LatentModel):
+    """The networks of FOWM and of the original."""
+
+    def __init__(self, config: ModelConfig, shapes: Shapes, actions: int, with_value: bool) -> None:
+        super().__init__(shapes, actions)
+        L, M = config.latent, config.hidden
+        self.encoder = Encoder({key: _encoder(config, key, shape) for key, shape in shapes.items()})
+        self.dynamics = nn.Sequential(*_block(config, L + actions, L), *_squash(config))
+        self.reward = nn.Sequential(*_block(config, L + actions, 1))
+        self.policy = nn.Sequential(*_block(config, L, actions), nn.Tanh())
+        self.q = QEnsemble(config.q_count, L + actions, M)
+        self.value = None
+        if with_value:
+            self.value = nn.Sequential(
+                *(nn.Linear(L, M), nn.LayerNorm(M), nn.Tanh()),
+                *(nn.Linear(M, M), nn.ELU(), nn.Linear(M, 1)),
+            )
+        self.apply(orthogonal_init)
+        for head in (self.reward, self.q.layers):
+            nn.init.zeros_(head[-1].get_parameter("weight"))
+
+    def next(self, z: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
         za = torch.cat([z, a], -1)
         return self.dynamics(za), self.reward(za).squeeze(-1)
 
@@ -66,6 +98,12 @@ class WorldModel(nn.Module):
         """μ(z) plus `noise`, which is σε, both clipped. Gradients pass the outer clip."""
         a = self.policy(z) + noise.clamp(-0.3, 0.3)
         return a + (a.clamp(-1 + 1e-6, 1 - 1e-6) - a).detach()
+
+    def mean_action(self, z: Tensor) -> Tensor:
+        return self.policy(z)
+
+    def value_of_pair(self, q: Tensor) -> Tensor:
+        return q.amin(0)
 
     def V(self, z: Tensor) -> Tensor:
         assert self.value is not None
@@ -75,18 +113,9 @@ class WorldModel(nn.Module):
 class Encoder(nn.Module):
     """The mean of one latent for the state and one for each camera: [..., L]."""
 
-    def __init__(self, config: ModelConfig, shapes: Shapes) -> None:
+    def __init__(self, parts: Mapping[str, nn.Module]) -> None:
         super().__init__()
-        self.parts = nn.ModuleDict()
-        for key, shape in shapes.items():
-            if key == "state":
-                width = config.encoder_hidden
-                layers = [nn.Linear(shape[0], width), nn.ELU()]
-            else:
-                layers, width = _convolutions(shape[0] * config.frames, *shape[1:])
-            self.parts[key] = nn.Sequential(
-                *layers, nn.Linear(width, config.latent), *_squash(config)
-            )
+        self.parts = nn.ModuleDict(parts)
 
     def forward(self, x: Mapping[str, Tensor]) -> Tensor:
         latents = []
@@ -119,6 +148,18 @@ class QEnsemble(nn.Module):
         return self.layers(za).reshape(self.members, *z.shape[:-1])
 
 
+def _encoder(config: ModelConfig, key: str, shape: tuple[int, ...]) -> nn.Module:
+    layers: list[nn.Module] = []
+    if key == "state":
+        width = shape[0]
+        for _ in range(config.encoder_layers - 1):
+            layers += [nn.Linear(width, config.encoder_hidden), nn.ELU()]
+            width = config.encoder_hidden
+    else:
+        layers, width = convolutions(shape[0] * config.frames, *shape[1:])
+    return nn.Sequential(*layers, nn.Linear(width, config.latent), *_squash(config))
+
+
 def _block(config: ModelConfig, inputs: int, outputs: int) -> list[nn.Module]:
     M = config.hidden
 
@@ -133,11 +174,11 @@ def _squash(config: ModelConfig) -> list[nn.Module]:
     return [nn.LayerNorm(config.latent), nn.Sigmoid()] if config.layer_norm else []
 
 
-def _convolutions(channels: int, height: int, width: int) -> tuple[list[nn.Module], int]:
+def convolutions(channels: int, *sides: int, last_stride: int = 2) -> tuple[list[nn.Module], int]:
     """The papers' four layers, and the features they end in. A small image gets those that fit."""
     layers: list[nn.Module] = []
-    for kernel in (7, 5, 3, 3):
-        if min(height, width) >= kernel:
-            layers += [nn.Conv2d(channels, 32, kernel, stride=2), nn.ReLU(inplace=True)]
-            channels, height, width = 32, (height - kernel) // 2 + 1, (width - kernel) // 2 + 1
-    return [*layers, nn.Flatten()], channels * height * width
+    for kernel, stride in ((7, 2), (5, 2), (3, 2), (3, last_stride)):
+        if min(sides) >= kernel:
+            layers += [nn.Conv2d(channels, 32, kernel, stride), nn.ReLU(inplace=True)]
+            channels, sides = 32, tuple((side - kernel) // stride + 1 for side in sides)
+    return [*layers, nn.Flatten()], channels * sides[0] * sides[1]

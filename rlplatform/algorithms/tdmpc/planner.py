@@ -14,7 +14,7 @@ from einops import rearrange
 from torch import Tensor
 from torch.nn import functional as F
 
-from rlplatform.algorithms.tdmpc.model import WorldModel
+from rlplatform.algorithms.tdmpc.model import LatentModel
 
 if TYPE_CHECKING:
     from rlplatform.algorithms.tdmpc.config import TDMPCConfig
@@ -37,7 +37,7 @@ def noise_shapes(config: TDMPCConfig, horizon: int, actions: int) -> dict[str, t
 
 
 def score(
-    model: WorldModel,
+    model: LatentModel,
     config: TDMPCConfig,
     z: Tensor,
     actions: Tensor,
@@ -45,6 +45,8 @@ def score(
     pair: Tensor,
 ) -> Tensor:
     """G = Σₜ γᵗ(R − λu) + γᴴ(Q⁻ − λu), where u is the deviation of the Q ensemble.
+
+    TD-MPC2 has the pair's mean for Q⁻, and counts nothing after a termination that it predicts.
 
     Args:
         z: [B, L]. actions: [B, H, N, A]. last_action_noise: [B, N, A].
@@ -56,21 +58,23 @@ def score(
     penalty, H, N = config.planner.uncertainty, actions.shape[1], actions.shape[2]
     z = z[:, None].expand(-1, N, -1)
     G = torch.zeros_like(z[..., 0])
+    alive = torch.ones_like(G)
     for t in range(H):
         next_z, reward = model.next(z, actions[:, t])
         if penalty:
             reward = reward - penalty * model.q(z, actions[:, t]).std(0)
-        G = G + config.discount**t * reward
-        z = next_z
-    q = model.q(z, model.pi(z, config.policy_std * last_action_noise))  # [E, B, N]
-    value = q.gather(0, pair.T[..., None].expand(-1, -1, N)).amin(0)
+        G = G + config.discount**t * alive * reward
+        if (goes_on := model.goes_on(z := next_z)) is not None:
+            alive = alive * goes_on
+    q = model.q(z, model.pi(z, config._noise_scale() * last_action_noise))  # [E, B, N]
+    value = model.value_of_pair(q.gather(0, pair.T[..., None].expand(-1, -1, N)))
     if penalty:
         value = value - penalty * q.std(0)
-    return G + config.discount**H * value
+    return G + config.discount**H * alive * value
 
 
 def plan(
-    model: WorldModel,
+    model: LatentModel,
     config: TDMPCConfig,
     z: Tensor,
     mean: Tensor,
@@ -84,7 +88,7 @@ def plan(
 
     guesses, state = [], z[:, None].expand(-1, planner.policy_samples, -1)
     for t in range(H):
-        guesses.append(model.pi(state, config.policy_std * eps["policy"][:, t]))
+        guesses.append(model.pi(state, config._noise_scale() * eps["policy"][:, t]))
         if t < H - 1:
             state = model.dynamics(torch.cat([state, guesses[-1]], -1))
     from_policy = torch.stack(guesses, 1)  # [B, H, P, A]

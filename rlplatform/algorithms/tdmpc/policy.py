@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from rlplatform.algorithms.tdmpc import planner, schedule
-from rlplatform.algorithms.tdmpc.model import WorldModel
+from rlplatform.algorithms.tdmpc.model import LatentModel, WorldModel
+from rlplatform.algorithms.tdmpc.model2 import WorldModel2
 from rlplatform.data.spaces import Spaces
 from rlplatform.nn.controller import Controller
 from rlplatform.nn.prepare import Prepared
@@ -29,7 +30,11 @@ class Policy(Controller):
         super().__init__(spaces, config.model.image_size, repeat)
         self.config = config
         A = spaces.action_size
-        self.model = WorldModel(config.model, self.shapes, A, with_value=config.variant == "fowm")
+        self.model: LatentModel = (
+            WorldModel2(config.model, self.shapes, A)
+            if config.variant == "tdmpc2"
+            else WorldModel(config.model, self.shapes, A, with_value=config.variant == "fowm")
+        )
 
         self._horizons = config.planner.horizon or config.horizon
         self._longest = int(max(schedule.parse(self._horizons)[:2]))
@@ -72,7 +77,7 @@ class Policy(Controller):
             )
             mean = F.pad(mean, (0, 0, 0, self._longest - self._horizon)).flatten(1)
         else:
-            action = self.model.pi(z, (self.config.policy_std if explore else 0.0) * noise)
+            action = self.model.pi(z, (self.config._noise_scale() if explore else 0.0) * noise)
         return action, torch.cat([mean, torch.ones_like(started), *history], 1)
 
 

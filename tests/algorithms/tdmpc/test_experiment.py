@@ -112,7 +112,7 @@ def test_init_from_takes_weights_and_refuses_a_model_that_does_not_fit():
 
 
 @pytest.mark.parametrize(
-    "preset", [n for n in presets.names() if "paper" in n and "fowm-paper-" not in n]
+    "preset", [n for n in presets.names() if "paper" in n and "fowm-paper-" not in n] + ["tdmpc2"]
 )
 def test_the_papers_presets_train(preset):
     env = {"id": "examples.reach:Reach-v0", "max_episode_steps": 4}

@@ -43,7 +43,7 @@ def parameters(agent):
     model = agent.model
     heads = {name: getattr(model, name) for name in ("dynamics", "reward", "policy", "value")}
     online = views(model.encoder, model.q, **heads)
-    target = views(agent.target_encoder, agent.target_q)
+    target = views(agent.targets["encoder"], agent.target_q)
     return {f"online.{k}": v for k, v in online.items()} | {
         f"target.{k}": v for k, v in target.items()
     }
