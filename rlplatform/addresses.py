@@ -7,6 +7,8 @@ from urllib.parse import unquote
 from rlplatform.errors import InputError, brief
 
 SCHEMES = {"s3": "s3", "gs": "gs", "gcs": "gs"}
+# A node's copy of a job's --working-dir. Its name changes with each edit, and each cluster.
+UPLOAD = re.compile(r".*/runtime_resources/working_dir_files/[^/]+")
 _OPTIONS = ("endpoint_override", "scheme", "region", "anonymous")
 _CREDENTIALS = (
     "Give every machine credentials of its own: a role or a service account, AWS_ACCESS_KEY_ID and "

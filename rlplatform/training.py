@@ -119,8 +119,8 @@ def _persevere(work: Work, venue: Venue, attempt: Attempt, tracker: Tracker, sto
             if (losses := 1 if step > before else losses + 1) > limit:
                 again = f", and did again after {limit} restart(s)" * bool(limit)
                 raise Failure(
-                    f"{cause}{again}. If memory ran out, lower batch_size, `workers` or the size "
-                    "of replay. Repeat the command to go on from the last checkpoint."
+                    f"{cause}{again}. The run's log.txt has the details. If memory ran out, lower "
+                    "batch_size, `workers` or the size of replay. Repeat the command to go on."
                 ) from error
         log.warning("%s, so the run has started again from step %d.", cause, step)
         work = replace(work, attempt=attempt.id, start=start)

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from os.path import relpath
 from typing import Any
 
+from rlplatform.addresses import UPLOAD
 from rlplatform.config.base import Config, OnResume, flatten, is_path, leaves, on_resume
 from rlplatform.config.request import Request
 from rlplatform.config.settings import Settings, validate
@@ -44,8 +45,12 @@ def differences(before: Config, after: Config, kind: OnResume) -> Changes:
     return {
         key: (old.get(key), new[key])
         for key, field in leaves(type(after))
-        if on_resume(field) == kind and key in new and old.get(key) != new[key]
+        if on_resume(field) == kind and key in new and _meant(old.get(key)) != _meant(new[key])
     }
+
+
+def _meant(value: Any) -> Any:
+    return UPLOAD.sub(".", value) if isinstance(value, str) else value
 
 
 def refuse_fixed(before: Config, after: Config, remedy: str, allow: Collection[str] = ()) -> None:

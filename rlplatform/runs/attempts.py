@@ -8,6 +8,7 @@ import os
 import re
 import secrets
 import socket
+import tempfile
 import threading
 import time
 from contextlib import suppress
@@ -26,6 +27,10 @@ STALE_SECONDS = 60.0
 _FILE = re.compile(r"\d+-[0-9a-f]+\.json")
 
 Record = dict[str, Any]
+
+
+class Busy(InputError):
+    """Another process is training the run."""
 
 
 class Superseded(InputError):
@@ -72,6 +77,8 @@ def is_live(run: Store, record: Record) -> bool:
         return False
     if record["process"]["machine"] != _machine():
         return time.time() - _heartbeat(run, record) < STALE_SECONDS
+    if _farewell(record).exists():
+        return False
     try:
         process = psutil.Process(record["process"]["pid"])
         # A process born after the attempt began has only inherited its number.
@@ -96,7 +103,7 @@ def refuse_if_live(run: Store, record: Record, shown: Store | None = None) -> No
         if not beating and time.monotonic() < deadline:
             time.sleep(0.1)
         elif beating or process["machine"] == _machine():
-            raise InputError(
+            raise Busy(
                 f"{(shown or run).root} is being trained by process {process['pid']} on "
                 f"{process['host']}. Wait for it or stop it, or use another name."
             )
@@ -137,8 +144,12 @@ class Attempt:
     def end(self, status: str, **fields: Any) -> None:
         self._ended.set()
         self._heart.join()
-        self._run.delete(f"attempts/{self.id}.heartbeat")
-        self.update(status=status, ended=time.time(), **fields)
+        try:
+            self._run.delete(f"attempts/{self.id}.heartbeat")
+            self.update(status=status, ended=time.time(), **fields)
+        except OSError:
+            _farewell(self.record).touch()
+            raise
 
     def _claim(self, number: int, fields: Record) -> None:
         name = f"{number:04d}-{secrets.token_hex(3)}"
@@ -157,6 +168,11 @@ class Attempt:
         while not self._ended.wait(HEARTBEAT_SECONDS):
             with suppress(OSError):  # The next beat may get through.
                 run.write_json(f"attempts/{self.id}.heartbeat", {"time": time.time()})
+
+
+def _farewell(record: Record) -> Path:
+    """Says that an attempt has ended, when the storage took no more and its process lives on."""
+    return Path(tempfile.gettempdir(), f"rlplatform-ended-{record['id']}-{record['started']}")
 
 
 def _superseded(run: Store) -> Superseded:

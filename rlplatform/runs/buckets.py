@@ -202,11 +202,12 @@ def _client(bucket: Address, settings: tuple[tuple[str, str], ...], process: int
     if bucket.scheme == "gs":
         return fs.GcsFileSystem(retry_time_limit=timedelta(seconds=10), **common)
     region = options.get("region")
-    if host:  # With no region, the SDK would ask a cloud's metadata service for one.
-        region = region or variables.get("AWS_REGION") or variables.get("AWS_DEFAULT_REGION")
-        region = region or "us-east-1"
+    if not (region or host):
+        with suppress(OSError):  # The bucket knows best, where it can be asked.
+            region = fs.resolve_s3_region(bucket.key)
+    region = region or variables.get("AWS_REGION") or variables.get("AWS_DEFAULT_REGION")
     return fs.S3FileSystem(
-        region=region or fs.resolve_s3_region(bucket.key),
+        region=region or "us-east-1",  # With none, the SDK would ask a metadata service.
         connect_timeout=5,
         request_timeout=30,
         allow_delayed_open=True,  # A small file is then one request, which lands whole or not.

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import psutil
@@ -33,7 +34,7 @@ class Cluster:
 
     @staticmethod
     def look() -> "Cluster":
-        nodes, possible = alive(), _autoscaled()
+        nodes, possible = alive(), _autoscaled(ray.get_runtime_context().gcs_address, _session())
         own = nodes.get(ray.get_runtime_context().get_node_id(), {})
         # KubeRay runs its autoscaler in a container of its own, and so not Ray's usual monitor.
         kuberay = "--no-monitor" in os.environ.get("KUBERAY_GEN_RAY_START_CMD", "")
@@ -172,9 +173,15 @@ def _sum(bundles: Sequence[Bundle]) -> Counter[str]:
     return total
 
 
-def _autoscaled() -> list[Bundle]:
+def _session() -> tuple[str, str]:
+    context = ray.get_runtime_context()
+    return context.get_node_id(), context.get_job_id()
+
+
+@lru_cache(1)
+def _autoscaled(address: str, session: object) -> list[Bundle]:
     """Ray does not publish its autoscaler's node types. On the head, its file can be read."""
-    port = ray.get_runtime_context().gcs_address.rpartition(":")[2]
+    port = address.rpartition(":")[2]
     for process in psutil.process_iter(["cmdline"]):
         words = process.info["cmdline"] or []
         flags = dict(word.split("=", 1) for word in words if word.startswith("--") and "=" in word)

@@ -15,7 +15,8 @@ class NoRoom(Failure):
 
 def is_a_loss(error: BaseException) -> bool:
     if (ray := sys.modules.get("ray.exceptions")) and isinstance(error, ray.RayError):
-        return not isinstance(error, ray.RayTaskError)  # That one carries what the code raised.
+        in_the_code = isinstance(error, ray.RayTaskError | ray.GetTimeoutError)
+        return not (in_the_code or getattr(error, "actor_init_failed", False))
     return isinstance(error, Lost)
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from rlplatform import catalog
 from rlplatform.config.base import Config
+from rlplatform.errors import InputError
 from rlplatform.experiment import Resources
 from rlplatform.runtime.devices import named_device
 
@@ -47,6 +48,11 @@ def place(config: Config, cluster: "Cluster | None", in_a_trial: bool = False) -
     learner: Bundle | None = None
     if needed.ranks and config.runtime == "ray":
         learner = {"CPU": config.threads, "GPU": int(device.startswith("cuda"))} | extra
+        if needed.ranks > 1 and learner["GPU"] % 1:
+            raise InputError(
+                "placement.learner gives each rank part of a GPU, and NCCL refuses two ranks on "
+                "one. Give each a whole GPU, or set workers=1."
+            )
     elif spread and not (wired or in_a_trial) and (on_a_gpu or extra or on_a_bare_head):
         left = round(1 - needed.gpus % 1, 4)  # Its workers have the rest of that GPU.
         learner = {"CPU": config.threads, "GPU": left * on_a_gpu} | extra

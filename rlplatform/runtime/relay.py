@@ -14,7 +14,7 @@ import ray
 from ray import cloudpickle
 from ray.exceptions import RayError
 
-from rlplatform.errors import Failure, InputError
+from rlplatform.errors import InputError
 from rlplatform.runtime.cluster import Room, on_node
 from rlplatform.runtime.losses import Lost, cause_of, is_a_loss
 from rlplatform.runtime.surroundings import Surroundings
@@ -151,13 +151,13 @@ class Link(logging.Handler, Stop):
 
 def _portable(error: BaseException, where: str) -> BaseException:
     """The error as the driver will raise it, with this process's traceback as a note."""
-    if is_a_loss(error):
-        return Lost(cause_of(error))
     trace = "".join(traceback.format_exception(error))
     try:
-        copy = cloudpickle.loads(cloudpickle.dumps(error))
+        copy = cloudpickle.loads(
+            cloudpickle.dumps(Lost(cause_of(error)) if is_a_loss(error) else error)
+        )
     except Exception:
         copy = RuntimeError(repr(error))
-    if not isinstance(copy, InputError | Failure):
+    if not isinstance(copy, InputError):
         copy.add_note(f"In {where}:\n{trace}")
     return copy

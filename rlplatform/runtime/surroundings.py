@@ -3,7 +3,6 @@
 import hashlib
 import io
 import os
-import re
 import sys
 import tempfile
 import zipfile
@@ -16,11 +15,12 @@ from typing import Any
 
 import ray
 
+from rlplatform.addresses import UPLOAD
 from rlplatform.data.cache import cache_root
 from rlplatform.runs.provenance import user_modules
+from rlplatform.runtime.cluster import Cluster
 
 MOST_BYTES = 64 * 2**20  # of users' packages. Beyond it, only their Python files are sent.
-_UPLOAD = re.compile(r".*/working_dir_files/[^/]+")  # a node's copy of a job's --working-dir
 _entered: "Surroundings | None" = None
 
 
@@ -39,7 +39,7 @@ class Surroundings:
             return _entered
         where = list(sys.path), str(Path.cwd()), ray.get_runtime_context().get_node_id()
         found = {name: file for name, file in user_modules().items() if not is_uploaded(str(file))}
-        if len(ray.nodes()) == 1 or not found:
+        if not (found and Cluster.look().is_spread):
             return Surroundings(*where)
         sources = {str(file): _hash(file) for file in found.values()}
         roots = frozenset(_root(name, file) for name, file in found.items())
@@ -58,7 +58,7 @@ class Surroundings:
 
 
 def is_uploaded(path: str) -> bool:
-    return bool(_UPLOAD.match(path))
+    return bool(UPLOAD.match(path))
 
 
 def relocate(value: Any) -> Any:
@@ -67,7 +67,7 @@ def relocate(value: Any) -> Any:
         return {key: relocate(each) for key, each in value.items()}
     if isinstance(value, list):
         return list(map(relocate, value))
-    if isinstance(value, str) and (match := _UPLOAD.match(value)):
+    if isinstance(value, str) and (match := UPLOAD.match(value)):
         ours = (each for each in sys.path if Path(each).name == Path(match[0]).name)
         return next(ours, match[0]) + value[match.end() :]
     return value

@@ -9,16 +9,19 @@ import os
 import secrets
 import tempfile
 import threading
+import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import ray
+from ray.exceptions import RayActorError
 from ray.train import FailureConfig, LoggingConfig, RunConfig, ScalingConfig
 from ray.train._internal.utils import get_address_and_port
 from ray.train.backend import Backend
 from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.v2._internal.execution.callback import ControllerCallback
 
 from rlplatform.config.base import Config
 from rlplatform.runtime import ranks, relay
@@ -55,13 +58,33 @@ class _MeetingConfig(TorchConfig):
         return _Meeting
 
 
+class _Abandoning(ControllerCallback):
+    """Once the driver has given up, the controller would go on asking for nodes."""
+
+    def __init__(self, mailbox: Any) -> None:
+        self._mailbox = mailbox
+
+    def after_controller_start(self, train_run_context: Any) -> None:
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def _watch(self) -> None:
+        with suppress(RayActorError):
+            while True:
+                ray.get(self._mailbox.is_concluded.remote())
+                time.sleep(1)
+        ray.get_runtime_context().current_actor.abort.remote()
+
+
 class _Trainer(TorchTrainer):
+    mailbox: Any
+
     def _create_default_callbacks(self) -> list[Any]:
         """Without the cleaner of placement groups, which needs a dashboard.
 
         A group belongs to the controller and the job, and is freed with them.
         """
         callbacks = super()._create_default_callbacks()  # type: ignore[misc]
+        callbacks.append(_Abandoning(self.mailbox))
         return [each for each in callbacks if "PlacementGroupCleaner" not in type(each).__name__]
 
 
@@ -98,6 +121,7 @@ def train_on_ranks(
                 failure_config=FailureConfig(max_failures=0),
             ),
         )
+        trainer.mailbox = job.mailbox
         failures: list[BaseException] = []
 
         def fit() -> None:

@@ -60,10 +60,12 @@ class Venue:
             from rlplatform.runtime.cluster import Cluster
 
             Cluster.look().refuse(placed.bundles)  # Ray may not see a GPU that torch does.
+        if self._cluster:
+            self._room().wait(lambda: stop.requested)
         if not placed.learner:
             with context_here(config, placed, stop) as context:
                 return work(context, tell)
-        (room := self._room()).wait(lambda: stop.requested)
+        room = self._room()
         if placed.needed.ranks:
             from rlplatform.runtime.train import train_on_ranks
 

@@ -18,6 +18,7 @@ from rlplatform.errors import Failure, InputError, Outage
 from rlplatform.importing import define
 from rlplatform.launch import plan_run
 from rlplatform.runs import sweep
+from rlplatform.runs.attempts import Busy
 from rlplatform.runs.buckets import Unreachable
 from rlplatform.runs.metrics import read_rows
 from rlplatform.runs.score import score
@@ -77,7 +78,7 @@ def run_leg(leg: Leg) -> Outcome:
     try:
         return _run(leg)
     except (Exception, SystemExit) as error:
-        lost = is_a_loss(error) or isinstance(error, Outage | Unreachable | NoRoom)
+        lost = is_a_loss(error) or isinstance(error, Outage | Unreachable | NoRoom | Busy)
         cause = getattr(error, "cause", None) or error  # Ray wraps what an actor raises.
         kind = "" if isinstance(cause, InputError | Failure) else f"{type(cause).__name__}: "
         return Outcome("died" if lost else "failed", error=f"{kind}{cause}"[:1000])
@@ -88,15 +89,19 @@ def run_leg(leg: Leg) -> Outcome:
 
 
 def _run(leg: Leg) -> Outcome:
+    from rlplatform.runtime.sharing import unshared
     from rlplatform.runtime.surroundings import relocate
 
+    folder = Store.open(leg.settings["storage"])
+    if not sweep.owner(folder).exists(f"attempts/{leg.attempt}.json"):  # A node that came later.
+        raise unshared("storage", folder.parent.root)
     define(leg.defined)
     config = validate(catalog.config_class(leg.settings["experiment"]), relocate(leg.settings))
     if catalog.experiment_class(config.experiment).resources(config).ranks == 1:
         config = config.model_copy(update={"runtime": "local"})  # This process is that rank.
     plan = plan_run(Request(config, leg.preset, sorted({*leg.settings, "runtime"})))
     pause = leg.pause and max(leg.pause, leg.since + 1)  # A copy may be past the next milestone.
-    stop = _Told(Store.open(config.storage), leg)
+    stop = _Told(folder, leg)
     with logging_to_console(screen=False) as log_file:
         result = execute(plan, stop, log_file, pause=pause, in_a_trial=True)
     if result.status != "finished" and stop._told:

@@ -11,13 +11,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rlplatform.config.changes import differences
 from rlplatform.config.request import resolve
 from rlplatform.errors import InputError
 from rlplatform.runtime import machine
 from rlplatform.runtime.cluster import Cluster, fits
 from rlplatform.runtime.placement import place
 from rlplatform.runtime.slots import slots_for
-from rlplatform.sweeps.config import Budget
+from rlplatform.sweeps.config import Budget, Goal
+from rlplatform.sweeps.legs import Leg, run_leg
 from tests.cluster.nodes import can_mount, cluster
 from tests.helpers import (
     COMMAND,
@@ -30,6 +32,7 @@ from tests.helpers import (
     summary,
     wait_until,
 )
+from tests.sweeps.samples import BASE
 
 HEAD, GPU_NODE = {"memory": 1e9}, {"CPU": 8, "GPU": 1}
 CLOUD = Cluster([HEAD], HEAD, True, [GPU_NODE] * 2)
@@ -91,6 +94,8 @@ def test_auto_asks_for_the_gpus_that_an_autoscaler_can_start():
     assert placed("diffusion", workers=2, threads=4).bundles == [{"CPU": 4, "GPU": 1}] * 2
     assert placed("diffusion", device="cpu").bundles == [{"CPU": 1}]
     assert placed("diffusion", placement={"learner": {"gpu": 0.25}}).learner["GPU"] == 0.25
+    with pytest.raises(InputError, match="NCCL refuses two ranks on one"):
+        placed("diffusion", workers=2, placement={"learner": {"GPU": 0.5}})
     with pytest.raises(InputError, match="need 3 GPUs, and the Ray cluster can grow to 2"):
         CLOUD.refuse(placed("diffusion", workers=3).bundles)
 
@@ -241,3 +246,20 @@ def test_an_autoscaler_is_waited_for_until_the_limit(tmp_path):
     assert done.returncode == 0, done.stderr
     assert "Waiting for nodes with 1 CPU and 1 GPU" in done.stderr
     assert (summary("runs/tiny")["status"], rows("runs/tiny")[0]["step"]) == ("finished", 0)
+
+
+def test_a_path_in_the_uploaded_folder_is_the_same_after_an_edit_or_on_a_new_cluster():
+    upload = "/tmp/ray/session_{0}/runtime_resources/working_dir_files/_ray_pkg_{0}/{1}"
+    old, new, other = (
+        resolve(TINY, {"init_from": upload.format(*each)}).config
+        for each in (("a", "pre"), ("b", "pre"), ("b", "another"))
+    )
+    assert not differences(old, new, "fixed")
+    assert list(differences(old, other, "fixed")) == ["init_from"]
+
+
+def test_a_trial_on_a_node_without_the_sweeps_folder_fails_with_the_remedy():
+    settings = BASE | {"storage": str(Path("absent/hill").absolute()), "name": "c000"}
+    outcome = run_leg(Leg(settings, None, Goal(), None, 0, None, "0001-abcdef", {}))
+    assert (outcome.end, "cannot see. Use s3://" in outcome.error) == ("failed", True)
+    assert not Path("absent").exists()

@@ -136,7 +136,6 @@ def test_uploads_are_retried_and_a_long_outage_keeps_the_last_checkpoint(s3, mon
     with pytest.raises(OSError, match=r"has failed for 1 s.*last checkpoint there stands"):
         rlplatform.run(settings, **{"recovery.storage_seconds": 1})
     s3.start()
-    monkeypatch.setattr("rlplatform.runs.attempts.is_live", lambda run, record: False)  # It is us.
     assert rlplatform.run(settings).resumed_from == 30
     assert_same_run(s3.download(run.root, "fetched"), twin, STATES)
 
