@@ -74,3 +74,12 @@ def refuse_credentials(text: str, subject: str) -> None:
             f"{subject} has an option other than {', '.join(_OPTIONS)}. Leave it out. "
             + _CREDENTIALS
         )
+
+
+def refuse_one_slash(text: str, subject: str) -> None:
+    """It is what `pathlib` makes of an address, and would be a folder on a disk that may go."""
+    if match := re.match(r"(s3|gs|gcs):/(?!/)", text, re.IGNORECASE):
+        raise InputError(
+            f"{subject} starts with {match[0]}, which has one slash. Write {match[0]}/BUCKET, as "
+            "text and not as a Path."
+        )

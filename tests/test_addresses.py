@@ -1,7 +1,10 @@
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import rlplatform
 from rlplatform.addresses import parse
 from rlplatform.errors import InputError
 from rlplatform.runs.store import Store
@@ -54,3 +57,10 @@ def test_credentials_in_an_address_are_refused_and_not_repeated(address, call):
     for command in (*commands, ("ls", address), ("resume", address), ("data", "inspect", address)):
         status, _, said = call(*command)
         assert (status, "credentials of its own" in said, SECRET in said) == (2, True, False)
+
+
+def test_an_address_that_pathlib_has_mangled_is_not_taken_for_a_folder():
+    mangled = Path("s3://lab/runs")
+    for action in (lambda: rlplatform.run(TINY, storage=mangled), lambda: rlplatform.load(mangled)):
+        with pytest.raises(InputError, match="has one slash"):
+            action()

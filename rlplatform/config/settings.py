@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
-from rlplatform.addresses import refuse_credentials
+from rlplatform.addresses import refuse_credentials, refuse_one_slash
 from rlplatform.config.base import Section, accepted_types, is_path, leaves, section_of
 from rlplatform.config.text import MAX_DEPTH, Plain, untyped
 from rlplatform.errors import InputError, brief, suggest
@@ -144,6 +144,7 @@ def _typed(key: str, value: Any, field: FieldInfo, beside: Path) -> Any:
     if is_path(field) and "://" in natural:
         refuse_credentials(natural, key)
     elif is_path(field):
+        refuse_one_slash(natural, key)
         return _absolute(natural, beside)
     return natural
 

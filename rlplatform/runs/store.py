@@ -30,6 +30,7 @@ class Store:
             from rlplatform.runs.buckets import Bucket
 
             return Bucket(addresses.parse(text))
+        addresses.refuse_one_slash(text, "The folder")
         return Store(os.path.normpath(Path(text).expanduser().absolute()))
 
     def __truediv__(self, name: str) -> "Store":
