@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from rlplatform.algorithms.tdmpc.model import LatentModel
+from rlplatform.algorithms.tdmpc.model import LatentModel, as_convolved
 from rlplatform.algorithms.tdmpc.schedule import value_at
 from rlplatform.nn.augment import random_shift
 from rlplatform.nn.layers import ema_update
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from rlplatform.algorithms.tdmpc.config import TDMPCConfig
 
 LOSS_CAP = 1e4
+PICTURES_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -106,11 +107,10 @@ class Agent:
         """The weighted loss, the unrolled latents [H+1, B, L], priorities [B] and metrics."""
         model, config, a = self.model, self.config, batch.action
         reward = batch.reward * model.reward_scale
-        seen = model.scale(self._stack_and_shift(batch.observations, training))
+        seen = self._stack_and_shift(batch.observations, training)
 
         with torch.no_grad():
-            later = {key: x[1:] for key, x in seen.items()}
-            z_target, z_next = self.targets["encoder"](later), model.encoder(later)
+            z_target, z_next = self._encode_later(seen, self.targets["encoder"], model.encoder)
             if self.fowm:
                 bootstrap = model.V(z_next)
             else:
@@ -127,7 +127,8 @@ class Agent:
         metrics = {"q": masked_mean(q.detach().mean(0), batch.mask)}
         if self.fowm:
             with torch.no_grad():
-                q_target = self._min_of_two(self.target_q(z[:-1], a))
+                self._target_values = self.target_q(z[:-1], a)  # The policy's loss needs them too.
+                q_target = self._min_of_two(self._target_values)
             v = model.V(z[:-1])
             u = q_target - v
             terms["value"] = torch.where(u > 0, expectile, 1 - expectile) * u.square()
@@ -151,14 +152,14 @@ class Agent:
         return (batch.weight * total).mean(), z, priority, metrics
 
     def policy_loss(self, z: Tensor, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        """From detached latents [H+1, B, L]."""
+        """From the latents [H+1, B, L] that `model_loss` has just given, detached."""
         model, a = self.model, batch.action
         if not self.fowm:
             q = self._min_of_two(model.q(z, self._pi(z)))
             return -(self.rho * self._acting(batch) * q).mean(1).sum(), {}
         z = z[:-1]
         with torch.no_grad():
-            advantage = self._min_of_two(self.target_q(z, a)) - model.V(z)
+            advantage = self._min_of_two(self._target_values) - model.V(z)
             weight = (self.config.loss.advantage_scale * advantage).exp().clamp(max=100)
         log_prob = -0.5 * ((model.policy(z) - a).square() + math.log(2 * math.pi)).sum(-1)
         loss = -(self.rho[:-1] * batch.mask * weight * log_prob).mean()
@@ -227,9 +228,25 @@ class Agent:
                 seen[key] = random_shift(seen[key], min(seen[key].shape[-2:]) // 21, self.generator)
         return seen
 
+    def _encode_later(self, seen: dict[str, Tensor], *encoders: nn.Module) -> list[Tensor]:
+        """Each encoder's latents [H, B, L] for all observations but the first.
+
+        On a CPU, pictures go a few at a time, so that the layers work in the cache.
+        """
+        later = {key: x[1:].flatten(0, 1) for key, x in seen.items()}
+        count = len(next(iter(later.values())))
+        size = PICTURES_AT_ONCE if later.keys() - {"state"} and self.device.type == "cpu" else count
+        pieces = []
+        for start in range(0, count, size):
+            piece = {key: as_convolved(x[start : start + size]) for key, x in later.items()}
+            scaled = self.model.scale(piece)
+            pieces.append([encoder(scaled) for encoder in encoders])
+        H = self.config.horizon
+        return [torch.cat(each).unflatten(0, (H, -1)) for each in zip(*pieces, strict=True)]
+
     def _unroll(self, seen: dict[str, Tensor], actions: Tensor) -> Tensor:
         """The latents [H+1, B, L] that the dynamics predict from the first observation."""
-        latents = [self.model.encoder({key: x[0] for key, x in seen.items()})]
+        latents = [self.model.encode({key: x[0] for key, x in seen.items()})]
         for a in actions:
             latents.append(self.model.dynamics(torch.cat([latents[-1], a], -1)))
         return torch.stack(latents)

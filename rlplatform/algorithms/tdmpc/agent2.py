@@ -42,10 +42,10 @@ class Agent2(Agent):
     ) -> tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]:
         model, config, a = self.model, self.config, batch.action
         reward = batch.reward * model.reward_scale
-        seen = model.scale(self._stack_and_shift(batch.observations, training))
+        seen = self._stack_and_shift(batch.observations, training)
 
         with torch.no_grad():
-            z_next = model.encoder({key: x[1:] for key, x in seen.items()})
+            (z_next,) = self._encode_later(seen, model.encoder)
             bootstrap = self._min_of_two(self.target_q(z_next, self._pi(z_next)))
             y = reward + config.discount * ~batch.terminated * bootstrap
 

@@ -84,6 +84,11 @@ class PlannerConfig(Section):
     uncertainty: float = setting(
         1.0, "Penalty λ on the deviation of the Q ensemble.", resume="tunable", ge=0
     )
+    int8: bool = setting(
+        False,
+        "On a CPU, score plans with 8-bit hidden layers. It is faster, and picks other actions.",
+        resume="tunable",
+    )
 
     @model_validator(mode="after")
     def _enough_candidates(self) -> Self:

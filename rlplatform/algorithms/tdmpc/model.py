@@ -123,7 +123,7 @@ class Encoder(nn.Module):
             if key == "state":
                 latents.append(part(x[key]))
             else:
-                images = x[key].flatten(0, -4).contiguous(memory_format=torch.channels_last)
+                images = as_convolved(x[key].flatten(0, -4))
                 latents.append(part(images).unflatten(0, x[key].shape[:-3]))
         return latents[0] if len(latents) == 1 else torch.stack(latents).mean(0)
 
@@ -146,6 +146,18 @@ class QEnsemble(nn.Module):
     def forward(self, z: Tensor, a: Tensor) -> Tensor:
         za = torch.cat([z, a], -1).flatten(0, -2).expand(self.members, -1, -1)
         return self.layers(za).reshape(self.members, *z.shape[:-1])
+
+    def stack(self) -> list[nn.Module]:
+        return list(self.layers)
+
+    @staticmethod
+    def value(output: Tensor) -> Tensor:
+        return output.squeeze(-1)
+
+
+def as_convolved(x: Tensor) -> Tensor:
+    """Pictures [N, C, h, w] in the layout that convolutions are fastest in. States stay."""
+    return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
 
 
 def _encoder(config: ModelConfig, key: str, shape: tuple[int, ...]) -> nn.Module:

@@ -101,6 +101,11 @@ class QEnsemble2(nn.Module):
             x = x * (kept / (1 - DROPOUT))
         return self.rest(x).reshape(self.members, *z.shape[:-1], BINS)
 
+    def stack(self) -> list[nn.Module]:
+        return [self.first, *self.rest]
+
+    value = staticmethod(expected_value)
+
 
 def _mlp(*widths: int) -> list[nn.Module]:
     layers: list[nn.Module] = []

@@ -7,7 +7,9 @@ noise. H is the horizon, N and P the Gaussian and the policy's sequences, K the 
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from einops import rearrange
@@ -20,6 +22,12 @@ if TYPE_CHECKING:
     from rlplatform.algorithms.tdmpc.config import TDMPCConfig
 
 MAX_STD = 2.0
+
+
+class Rollout(NamedTuple):
+    G: Tensor  # [B, N]
+    alive: Tensor  # [B, N]
+    z: Tensor  # [B, N, L], after the last action
 
 
 def noise_shapes(config: TDMPCConfig, horizon: int, actions: int) -> dict[str, tuple[int, ...]]:
@@ -55,6 +63,12 @@ def score(
     Returns:
         [B, N].
     """
+    rollout = roll_out(model, config, z, actions)
+    return conclude(model, config, rollout, actions.shape[1], last_action_noise, pair)
+
+
+def roll_out(model: LatentModel, config: TDMPCConfig, z: Tensor, actions: Tensor) -> Rollout:
+    """The score's sum over t."""
     penalty, H, N = config.planner.uncertainty, actions.shape[1], actions.shape[2]
     z = z[:, None].expand(-1, N, -1)
     G = torch.zeros_like(z[..., 0])
@@ -66,9 +80,17 @@ def score(
         G = G + config.discount**t * alive * reward
         if (goes_on := model.goes_on(z := next_z)) is not None:
             alive = alive * goes_on
-    q = model.q(z, model.pi(z, config._noise_scale() * last_action_noise))  # [E, B, N]
-    value = model.value_of_pair(q.gather(0, pair.T[..., None].expand(-1, -1, N)))
-    if penalty:
+    return Rollout(G, alive, z)
+
+
+def conclude(
+    model: LatentModel, config: TDMPCConfig, rollout: Rollout, H: int, noise: Tensor, pair: Tensor
+) -> Tensor:
+    """That sum, and the score's last term."""
+    G, alive, z = rollout
+    q = model.q(z, model.pi(z, config._noise_scale() * noise))  # [E, B, N]
+    value = model.value_of_pair(q.gather(0, pair.T[..., None].expand(-1, -1, G.shape[1])))
+    if penalty := config.planner.uncertainty:
         value = value - penalty * q.std(0)
     return G + config.discount**H * alive * value
 
@@ -81,9 +103,11 @@ def plan(
     min_std: float,
     noise: Tensor,
     explore: bool,
+    scorer: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The action [B, A] for latents [B, L], and the final mean, from the starting one [B, H, A]."""
     planner, (_, H, A) = config.planner, mean.shape
+    scorer = scorer or partial(score, model, config)
     eps = _cut(noise, noise_shapes(config, H, A))
 
     guesses, state = [], z[:, None].expand(-1, planner.policy_samples, -1)
@@ -98,7 +122,7 @@ def plan(
         sampled = (mean[:, :, None] + std[:, :, None] * eps["samples"][:, i]).clamp(-1.0, 1.0)
         actions = torch.cat([sampled, from_policy], 2)
         pair = eps["pair"][:, i].topk(2).indices
-        G = score(model, config, z, actions, eps["last_action"][:, i], pair)
+        G = scorer(z, actions, eps["last_action"][:, i], pair)
         G = G.nan_to_num(nan=-1e30, posinf=-1e30, neginf=-1e30)  # A broken score ranks last.
 
         best, index = G.topk(planner.elites)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from typing import TYPE_CHECKING
 
@@ -12,12 +13,17 @@ from torch.nn import functional as F
 from rlplatform.algorithms.tdmpc import planner, schedule
 from rlplatform.algorithms.tdmpc.model import LatentModel, WorldModel
 from rlplatform.algorithms.tdmpc.model2 import WorldModel2
+from rlplatform.algorithms.tdmpc.scorer import Scorer, is_worthwhile
 from rlplatform.data.spaces import Spaces
 from rlplatform.nn.controller import Controller
+from rlplatform.nn.frozen import has_int8
+from rlplatform.nn.portable import Call, exporting
 from rlplatform.nn.prepare import Prepared
 
 if TYPE_CHECKING:
     from rlplatform.algorithms.tdmpc.config import TDMPCConfig
+
+log = logging.getLogger(__name__)
 
 
 class Policy(Controller):
@@ -36,6 +42,9 @@ class Policy(Controller):
             else WorldModel(config.model, self.shapes, A, with_value=config.variant == "fowm")
         )
 
+        self._int8 = config.planner.int8 and has_int8()
+        if config.planner.int8 and not self._int8:
+            log.warning("This build of torch has no int8 layers, so the planner uses float32.")
         self._horizons = config.planner.horizon or config.horizon
         self._longest = int(max(schedule.parse(self._horizons)[:2]))
         shapes = planner.noise_shapes(config, self._longest, A).values()
@@ -73,12 +82,22 @@ class Policy(Controller):
         if self.config.planner.enabled:
             start = planner.warm_start(mean.unflatten(1, (self._longest, -1)), self._horizon)
             action, mean = planner.plan(
-                self.model, self.config, z, start, self._min_std, noise, explore
+                self.model, self.config, z, start, self._min_std, noise, explore, self._scorer(z)
             )
             mean = F.pad(mean, (0, 0, 0, self._longest - self._horizon)).flatten(1)
         else:
             action = self.model.pi(z, (self.config._noise_scale() if explore else 0.0) * noise)
         return action, torch.cat([mean, torch.ones_like(started), *history], 1)
+
+    def _scorer(self, z: Tensor) -> Scorer | None:
+        plain = exporting() or (z.device.type, z.dtype) != ("cpu", torch.float32)
+        if plain or not (self._int8 or is_worthwhile(self.config)):
+            return None
+        return Scorer(self.model, self.config, self._int8)
+
+    def _exported_call(self) -> Call:
+        self._int8 = False  # An export plans in float32, and is checked against that.
+        return super()._exported_call()
 
 
 def _follow_step(policy: Policy, incompatible_keys: object) -> None:

@@ -1,0 +1,240 @@
+"""One side of a row of `speed.py`, in a process of its own: `contestants.py WHO CASE`.
+
+For each line that it reads, it does the work once and prints the CPU seconds that took. A peer
+first tries its modes, and goes on with the fastest.
+"""
+
+import json
+import os
+import sys
+import tempfile
+import time
+import types
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+import torch
+
+Work = Callable[[], object]
+IMAGE, STATE, ACTIONS = (3, 84, 84), 4, 4  # FOWM's xArm
+WALKER_STATE, WALKER_ACTIONS = 24, 6
+BATCH, HORIZON = 256, 5
+SOLVED, LOOK_EVERY, MOST_STEPS = -200, 200, 20_000
+
+
+def seconds(work: Work) -> float:
+    began = time.process_time()
+    work()
+    return time.process_time() - began
+
+
+def shaken(module: torch.nn.Module) -> torch.nn.Module:
+    """So that no head is all zeros, as it is before training."""
+    for parameter in module.parameters():
+        parameter.data += 0.01 * torch.randn_like(parameter)
+    return module
+
+
+def ours(case: str) -> dict[str, Callable[[], Work]]:
+    from gymnasium.spaces import Box, Dict
+
+    from rlplatform.algorithms.tdmpc.agent import Agent, Batch
+    from rlplatform.algorithms.tdmpc.policy import Policy
+    from rlplatform.config.request import resolve
+    from rlplatform.envs.spaces import describe_spaces
+
+    settings = {"env.id": "none", "planner.int8": case == "plan_int8"}
+    config = resolve("tdmpc2" if case == "plan2" else "fowm-paper", settings).config
+    seen = Dict(image=Box(0, 255, IMAGE, np.uint8), state=Box(-1, 1, (STATE,)))
+    spaces = seen, Box(-1, 1, (ACTIONS,))
+    if case == "plan2":
+        spaces = Box(-1, 1, (WALKER_STATE,)), Box(-1, 1, (WALKER_ACTIONS,))
+    policy = shaken(Policy(config, describe_spaces(*spaces, "none")))
+    if case != "update":
+        samples = [policy.batch_of_one(spaces[0].sample()) for _ in range(envs_in(case))]
+        batch = {key: torch.cat([each[key] for each in samples]) for key in samples[0]}
+        observation = batch.get("observation", batch)
+        return {"default": lambda: lambda: policy(observation)}
+    agent, yes = Agent(config, policy.model), torch.ones(HORIZON, BATCH, dtype=torch.bool)
+    images = torch.randint(256, (HORIZON + 1, BATCH, *IMAGE), dtype=torch.uint8)
+    observations = {"image0": images, "state": torch.rand(HORIZON + 1, BATCH, STATE)}
+    steps = torch.rand(HORIZON, BATCH, ACTIONS), torch.rand(HORIZON, BATCH)
+    windows = Batch(observations, *steps, ~yes, yes, torch.ones(BATCH))
+    return {"default": lambda: lambda: agent.update(windows, 0, 0)}
+
+
+def envs_in(case: str) -> int:
+    return 16 if case == "plan_16" else 1
+
+
+def lerobot(case: str) -> dict[str, Callable[[], Work]]:
+    # These need torchvision or `datasets`, and the policy uses nothing of theirs.
+    policies = sys.modules["lerobot.policies"] = types.ModuleType("lerobot.policies")
+    policies.__path__ = [str(Path(import_module("lerobot").__file__).with_name("policies"))]
+    for name in ("configs.train", "datasets.utils", "utils.io_utils"):
+        empty = sys.modules[f"lerobot.{name}"] = types.ModuleType(f"lerobot.{name}")
+        empty.__getattr__ = lambda key: None if key[0] != "_" else getattr(object, key)
+    from lerobot.configs.types import FeatureType, NormalizationMode, PolicyFeature
+    from lerobot.policies.tdmpc.modeling_tdmpc import TDMPCConfig, TDMPCPolicy
+
+    config = TDMPCConfig(
+        input_features={
+            "observation.image": PolicyFeature(FeatureType.VISUAL, IMAGE),
+            "observation.state": PolicyFeature(FeatureType.STATE, (STATE,)),
+        },
+        output_features={"action": PolicyFeature(FeatureType.ACTION, (ACTIONS,))},
+        n_action_repeats=1,
+        device="cpu",
+    )
+    config.normalization_mapping["ACTION"] = NormalizationMode.IDENTITY
+    policy = shaken(TDMPCPolicy(config))
+    lead = (BATCH, HORIZON + 1) if case == "update" else (envs_in(case),)
+    batch = {"observation.image": torch.rand(*lead, *IMAGE)}
+    batch["observation.state"] = torch.rand(*lead, STATE)
+
+    def plan() -> None:
+        with torch.inference_mode():
+            policy.select_action(dict(batch))
+
+    def update() -> None:
+        policy.forward(dict(batch))[0].backward()
+        torch.nn.utils.clip_grad_norm_(policy.parameters(), 10)
+        optimizer.step()
+        optimizer.zero_grad()
+        policy.update()
+
+    if case == "update":
+        optimizer = torch.optim.Adam(policy.model.parameters(), 3e-4, fused=True)
+        batch |= {"action": torch.rand(BATCH, HORIZON, ACTIONS), "index": torch.arange(BATCH)}
+        batch["next.reward"] = torch.rand(BATCH, HORIZON)
+        for key in ("observation.state", "action", "next.reward"):
+            batch[f"{key}_is_pad"] = torch.zeros(batch[key].shape[:2], dtype=torch.bool)
+    work = update if case == "update" else plan
+
+    def compiled() -> Work:
+        for model in (policy.model, policy.model_target):
+            heads = [model._dynamics, model._reward, model._pi, model._V, *model._Qs]
+            for stack in heads + [model._encoder.image_enc_layers] * (case == "update"):
+                stack.forward = torch.compile(stack.forward, dynamic=False)
+        return work
+
+    return {"eager": lambda: work, "compiled": compiled}
+
+
+def torchrl(case: str) -> dict[str, Callable[[], Work]]:
+    from tensordict import TensorDict
+    from torchrl.modules import TdMpc2Planner
+    from torchrl.trainers.algorithms.configs import modules
+
+    sizes = {"latent_dim": 512, "action_dim": WALKER_ACTIONS}
+    planner = TdMpc2Planner(
+        shaken(modules._make_tdmpc2_world_model(observation_dim=WALKER_STATE, **sizes)),
+        shaken(modules._make_tdmpc2_policy_prior(**sizes)),
+        shaken(modules._make_tdmpc2_q_ensemble(**sizes)),
+    )
+
+    def plan() -> None:
+        with torch.no_grad():
+            planner(TensorDict({"observation": torch.rand(1, WALKER_STATE)}, [1]))
+
+    def compiled() -> Work:
+        planner._estimate_value = torch.compile(planner._estimate_value, dynamic=False)
+        return plan
+
+    return {"eager": lambda: plan, "compiled": compiled}
+
+
+class Solved(Exception):
+    pass
+
+
+class Stopwatch:
+    """Training's CPU seconds until 30 fixed episodes average −200. Playing those is left out."""
+
+    def __init__(self) -> None:
+        import gymnasium as gym
+
+        self.envs, self.spent = gym.make_vec("Pendulum-v1", num_envs=30), 0.0
+        self.since = time.process_time()
+
+    def look(self, act: Callable, repeat: int) -> None:
+        self.spent += time.process_time() - self.since
+        observation, state, total = self.envs.reset(seed=1000)[0], None, 0.0
+        for step in range(200):
+            if step % repeat == 0:
+                action, state = act(observation, state)
+            observation, reward, *_ = self.envs.step(np.asarray(action))
+            total += reward.mean()
+        if total >= SOLVED:
+            raise Solved(self.spent)
+        self.since = time.process_time()
+
+
+def solve_with_ours(seed: int) -> None:
+    import rlplatform
+    from rlplatform.algorithms.tdmpc.experiment import TDMPC
+
+    def evaluate(self: TDMPC, seed: int) -> dict[str, float]:
+        watch.look(self.policy, self.policy.action_repeat)
+        return {"eval/return": -1e9 - self.step}
+
+    TDMPC.evaluate = evaluate
+    import_module("rlplatform.training")
+    torch.optim.Adam([torch.zeros(1)])  # The first optimiser imports much of torch.
+    with tempfile.TemporaryDirectory() as storage:
+        settings = {"runtime": "local", "tracking.uri": "off", "storage": storage, "seed": seed}
+        watch = Stopwatch()
+        rlplatform.run("tdmpc-pendulum", steps=MOST_STEPS, eval_every=LOOK_EVERY, **settings)
+
+
+def solve_with_sb3(seed: int) -> None:
+    from stable_baselines3 import SAC
+
+    torch.optim.Adam([torch.zeros(1)])
+    watch = Stopwatch()
+    model = SAC("MlpPolicy", "Pendulum-v1", learning_rate=1e-3, seed=seed, device="cpu")
+    for _ in range(MOST_STEPS // LOOK_EVERY):
+        model.learn(LOOK_EVERY, reset_num_timesteps=False)
+        watch.look(lambda observation, _: model.predict(observation, deterministic=True), 1)
+
+
+def fastest(contestant: Callable, case: str) -> tuple[Work, dict]:
+    works, tried = {}, {}
+    for name in contestant(case):
+        try:
+            works[name] = work = contestant(case)[name]()  # Each mode has networks of its own.
+            began = time.monotonic()
+            first, waited = seconds(work), time.monotonic() - began
+            later = min(seconds(work) for _ in range(1 if case == "plan_16" else 2))
+            tried[name] = {"seconds": later, "first_call_seconds": max(first, waited)}
+        except Exception as error:  # There may be no compiler.
+            print(f"The mode {name} does not work: {error!r:.300}", file=sys.stderr)
+    mode = min(tried, key=lambda name: tried[name]["seconds"])
+    return works[mode], {"mode": mode, "tried": tried}
+
+
+def main(who: str, case: str) -> None:
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    if case == "solve":
+        print(json.dumps({"mode": "default"}), file=answers)
+        for seed, _ in enumerate(sys.stdin):
+            try:
+                {"ours": solve_with_ours, "sb3": solve_with_sb3}[who](seed)
+                sys.exit(f"{who} did not solve Pendulum-v1 in {MOST_STEPS} steps.")
+            except Solved as solved:
+                print(solved.args[0], file=answers)
+        return
+    import_module("torch._dynamo").config.recompile_limit = 64  # Every head shares one `forward`.
+    work, about = fastest(globals()[who], case)
+    print(json.dumps(about), file=answers)
+    for _ in sys.stdin:
+        print(seconds(work), file=answers)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,122 @@
+"""rlplatform beside LeRobot, TorchRL and Stable-Baselines3: `python benchmarks/speed.py [--json]`.
+
+The peers are installed once, into the cache. Each side of a row has a process and one thread, and
+the two take turns. A ratio is the peer's median CPU time over ours.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+
+from rlplatform.data.cache import cache_root, digest
+
+PEERS = {
+    "sb3": "stable-baselines3==2.9.2",
+    "lerobot": "lerobot==0.3.3 draccus==0.10.0 huggingface-hub==0.35.3 mergedeep toml termcolor "
+    "pyyaml-include==1.4.1 typing-inspect mypy-extensions",
+    "torchrl": "torchrl==0.15.0 tensordict==0.15.7 pyvers hoptorch orjson hydra-core==1.3.2 "
+    "omegaconf==2.3.0 antlr4-python3-runtime==4.9.3",
+}
+# For each group that takes turns: the peer, its case, the turns, and our case for each row.
+GROUPS = [
+    ("lerobot", "plan", 7, {"plan_vs_lerobot": "plan", "plan_int8_vs_lerobot": "plan_int8"}),
+    ("lerobot", "plan_16", 3, {"plan_16_envs_vs_lerobot": "plan_16"}),
+    ("lerobot", "update", 5, {"update_vs_lerobot": "update"}),
+    ("torchrl", "plan2", 7, {"plan_vs_torchrl": "plan2"}),
+    ("sb3", "solve", 3, {"solve_vs_sb3": "solve"}),
+]
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+
+
+def installed(peer: str) -> Path:
+    folder = cache_root() / "peers" / f"{peer}-{digest([PEERS[peer], sys.version])[:8]}"
+    if not (folder / "installed").exists():
+        print(f"Installing {peer} into {folder}.", file=sys.stderr)
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--upgrade"]
+        subprocess.run([*pip, "--target", folder, *PEERS[peer].split()], check=True, stdout=2)
+        (folder / "installed").touch()
+    return folder
+
+
+class Contestant:
+    def __init__(self, stack: ExitStack, who: str, case: str) -> None:
+        paths = [installed(who)] if who in PEERS else []
+        environment = os.environ | ONE_THREAD | {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "true"}
+        paths += filter(None, [os.environ.get("PYTHONPATH")])
+        environment["PYTHONPATH"] = os.pathsep.join(map(str, paths))
+        command = [sys.executable, "-P", Path(__file__).with_name("contestants.py"), who, case]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        self.process = stack.enter_context(subprocess.Popen(command, env=environment, **pipes))
+        self.name, self.times = f"{who} {case}", []
+        self.about = self._answer()
+
+    def take_turn(self) -> None:
+        print(file=self.process.stdin, flush=True)
+        self.times.append(self._answer())
+
+    def summary(self) -> dict:
+        spread = {"least": min(self.times), "most": max(self.times)}
+        return {"median": statistics.median(self.times), **spread, **self.about}
+
+    def _answer(self):
+        return json.loads(self.process.stdout.readline() or sys.exit(f"{self.name} has failed."))
+
+
+def matmul_peak() -> float:
+    """In GFLOP/s: the best of several large products, on one thread."""
+    torch.set_num_threads(1)
+    x, times = torch.rand(1536, 1536), []
+    for _ in range(8):
+        began = time.process_time()
+        x @ x
+        times.append(time.process_time() - began)
+    return 2 * len(x) ** 3 / min(times) / 1e9
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--only", nargs="+", metavar="CASE", choices=[group[1] for group in GROUPS])
+    parser.add_argument("--install", action="store_true", help="install the peers, and stop")
+    arguments = parser.parse_args()
+    for peer in PEERS:
+        installed(peer)
+    if arguments.install:
+        return
+    ratios, sides = {}, {}
+    for peer, case, turns, rows in GROUPS:
+        if arguments.only and case not in arguments.only:
+            continue
+        with ExitStack() as stack:
+            theirs = Contestant(stack, peer, case)
+            ours = {row: Contestant(stack, "ours", each) for row, each in rows.items()}
+            for _ in range(turns):
+                for each in (theirs, *ours.values()):
+                    each.take_turn()
+        sides |= {each.name: each.summary() for each in (theirs, *ours.values())}
+        for row, each in ours.items():
+            ratios[row] = round(sides[theirs.name]["median"] / sides[each.name]["median"], 2)
+            print(f"{row}: {ratios[row]}", file=sys.stderr if arguments.json else sys.stdout)
+    answer = {"ratios": ratios, "seconds": sides, "matmul_peak_gflops": round(matmul_peak(), 1)}
+    if arguments.json:
+        print(json.dumps(answer))
+        return
+    for name, side in sides.items():
+        first = {
+            mode: round(x["first_call_seconds"], 1) for mode, x in side.get("tried", {}).items()
+        }
+        print("{}, {mode}: {median:.3g} s ({least:.3g} to {most:.3g})".format(name, **side), end="")
+        print(f"; first calls, with any compiling: {first}" if first else "")
+    print(f"One core's matrix products reach {answer['matmul_peak_gflops']} GFLOP/s.")
+
+
+if __name__ == "__main__":
+    main()

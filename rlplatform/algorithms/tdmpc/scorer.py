@@ -1,0 +1,63 @@
+"""`planner.score` for large plans on a CPU: the same sums, with nothing computed twice."""
+
+from __future__ import annotations
+
+from copy import copy
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from rlplatform.algorithms.tdmpc import planner
+from rlplatform.algorithms.tdmpc.model import LatentModel
+from rlplatform.nn.frozen import Buffers, Frozen
+
+if TYPE_CHECKING:
+    from rlplatform.algorithms.tdmpc.config import TDMPCConfig
+
+SMALLEST = 2**14  # candidates × hidden units. Below it, the cost of a call outweighs the work.
+
+
+def is_worthwhile(config: TDMPCConfig) -> bool:
+    candidates = config.planner.samples + config.planner.policy_samples
+    return candidates * config.model.hidden >= SMALLEST
+
+
+class Scorer:
+    """For the rounds of one plan. Environments take turns, so that each stays in the cache."""
+
+    def __init__(self, model: LatentModel, config: TDMPCConfig, int8: bool) -> None:
+        self.config, self.model, buffers = config, copy(model), Buffers()
+        self.model._modules = dict(model._modules)  # The copy has its methods, on frozen heads.
+        for name in ("dynamics", "reward", "policy", "termination"):
+            if (head := getattr(model, name, None)) is not None:
+                setattr(self.model, name, Frozen(head, buffers, int8))
+        self.model.q = _Members(model.q, buffers, int8)
+        self._from_policy: dict[int, planner.Rollout] = {}
+
+    def __call__(self, z: Tensor, actions: Tensor, noise: Tensor, pair: Tensor) -> Tensor:
+        turns = zip(*(x.split(1) for x in (z, actions, noise, pair)), strict=True)
+        return torch.cat([self._score(index, *turn) for index, turn in enumerate(turns)])
+
+    def _score(self, index: int, z: Tensor, actions: Tensor, noise: Tensor, pair: Tensor) -> Tensor:
+        model, config, N = self.model, self.config, self.config.planner.samples
+        if known := self._from_policy.get(index):  # The policy's sequences never change.
+            drawn = planner.roll_out(model, config, z, actions[:, :, :N])
+            rollout = planner.Rollout(*(torch.cat(x, 1) for x in zip(drawn, known, strict=True)))
+        else:
+            rollout = planner.roll_out(model, config, z, actions)
+            self._from_policy[index] = planner.Rollout(*(x[:, N:] for x in rollout))
+        if not config.planner.uncertainty:  # Then only the pair's members are needed.
+            model.q.asked, pair = pair[0].tolist(), torch.tensor([[0, 1]])
+        return planner.conclude(model, config, rollout, actions.shape[1], noise, pair)
+
+
+class _Members(nn.Module):
+    def __init__(self, q: Any, buffers: Buffers, int8: bool) -> None:
+        super().__init__()
+        self._each = [Frozen(q.stack(), buffers, int8, member) for member in range(q.members)]
+        self._value, self.asked = q.value, list(range(q.members))
+
+    def forward(self, z: Tensor, a: Tensor) -> Tensor:
+        za = torch.cat([z, a], -1)
+        return self._value(torch.stack([self._each[member](za) for member in self.asked]))

@@ -1,0 +1,142 @@
+"""A stack of layers rewritten for inference on a CPU, from the weights that it has now.
+
+There, torch's Mish, tanh and ELU cost up to half as much as the matrix product before them. Each
+is exactly a few cheap passes around one sigmoid or exponential, done in buffers that stay in the
+cache, once a constant factor is moved into the layer before it and an offset into the one after.
+"""
+
+import warnings
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from rlplatform.nn.layers import EnsembleLayerNorm, EnsembleLinear
+
+Step = Callable[[Tensor], Tensor]
+NARROWEST_INT8 = 64  # Narrower layers gain nothing, and the first and last need their precision.
+_ONE = torch.ones(())
+_quantised: WeakKeyDictionary[nn.Module, dict[int, tuple[Tensor, Tensor, Any]]] = (
+    WeakKeyDictionary()
+)
+
+
+class Buffers:
+    """Scratch space for stacks that run one at a time."""
+
+    def __init__(self) -> None:
+        self._held: dict[tuple[str, int], Tensor] = {}
+
+    def get(self, name: str, rows: int, width: int) -> Tensor:
+        held = self._held.get((name, width))
+        if held is None or len(held) < rows:
+            held = self._held[name, width] = torch.empty(rows, width)
+        return held[:rows]
+
+
+class Frozen(nn.Module):
+    """Equals `layers` up to rounding, unless `int8`. Of an ensemble's layers, one `member`'s."""
+
+    def __init__(
+        self, layers: Iterable[nn.Module], buffers: Buffers, int8: bool, member: int = 0
+    ) -> None:
+        super().__init__()
+        stack, self._steps = list(layers), list[Step]()
+        last = max(
+            i for i, each in enumerate(stack) if isinstance(each, nn.Linear | EnsembleLinear)
+        )
+        gain, offset = 1.0, 0.0  # The true input of the next layer is gain·x + offset.
+        for i, layer in enumerate(stack):
+            rewritten = _REWRITTEN.get(type(stack[i + 1])) if i + 1 < last else None
+            factor = rewritten[1] if rewritten else 1.0
+            if isinstance(layer, nn.Linear | EnsembleLinear):
+                weight, bias = _of(layer, member)  # [inputs, outputs]
+                bias = factor * (bias + offset * weight.sum(0) if offset else bias)
+                if int8 and 0 < i < last and min(weight.shape) >= NARROWEST_INT8:
+                    self._steps.append(_in_int8(layer, member, factor * gain * weight, bias))
+                else:
+                    where = partial(buffers.get, f"product {i}") if i < last else None
+                    self._steps.append(partial(_affine, weight, bias, factor * gain, where))
+                gain, offset = 1.0, 0.0
+            elif isinstance(layer, nn.LayerNorm | EnsembleLayerNorm):
+                scale, shift = (factor * each for each in _of(layer, member))
+                self._steps.append(
+                    partial(F.layer_norm, normalized_shape=scale.shape, weight=scale, bias=shift)
+                )
+            elif i < last and type(layer) in _REWRITTEN:
+                function, _, gain, offset = _REWRITTEN[type(layer)]
+                self._steps.append(partial(function, buffers))
+            else:
+                self._steps.append(layer)
+
+    def forward(self, x: Tensor) -> Tensor:
+        flat = x.reshape(-1, x.shape[-1])
+        for step in self._steps:
+            flat = step(flat)
+        return flat.reshape(*x.shape[:-1], flat.shape[-1])
+
+
+def _mish(buffers: Buffers, y: Tensor) -> Tensor:
+    """From y = −x: x·tanh(softplus x) = y − 2y / (1 + σ(y)²)."""
+    s = torch.sigmoid(y, out=buffers.get("spare", *y.shape))
+    return y.addcdiv_(y, torch.addcmul(_ONE, s, s, out=s), value=-2)
+
+
+def _tanh(buffers: Buffers, y: Tensor) -> Tensor:
+    """From y = 2x: tanh x = 2σ(y) − 1."""
+    return y.sigmoid_()
+
+
+def _elu(buffers: Buffers, x: Tensor) -> Tensor:
+    """ELU x = max(x, 0) + exp(min(x, 0)) − 1."""
+    below = torch.clamp(x, max=0, out=buffers.get("spare", *x.shape)).exp_()
+    return x.relu_().add_(below)
+
+
+# Each one's function, the factor that it needs its input to have, and its gain and offset.
+_REWRITTEN: dict[type, tuple[Callable[[Buffers, Tensor], Tensor], float, float, float]] = {
+    nn.Mish: (_mish, -1.0, 1.0, 0.0),
+    nn.Tanh: (_tanh, 2.0, 2.0, -1.0),
+    nn.ELU: (_elu, 1.0, 1.0, -1.0),
+}
+
+
+def _of(layer: Any, member: int) -> tuple[Tensor, Tensor]:
+    if isinstance(layer, EnsembleLinear):
+        return layer.weight[member], layer.bias[member, 0]
+    if isinstance(layer, EnsembleLayerNorm):
+        return layer.weight[member, 0], layer.bias[member, 0]
+    return layer.weight.t(), layer.bias
+
+
+def _affine(
+    weight: Tensor, bias: Tensor, gain: float, where: Callable[..., Tensor] | None, x: Tensor
+) -> Tensor:
+    return torch.addmm(bias, x, weight, alpha=gain, out=where(len(x), len(bias)) if where else None)
+
+
+def _in_int8(layer: nn.Module, member: int, weight: Tensor, bias: Tensor) -> Step:
+    """Weights have a scale for each output, and activations one for the call."""
+    known = _quantised.setdefault(layer, {})
+    if not (member in known and all(map(torch.equal, known[member][:2], (weight, bias)))):
+        scales = weight.abs().amax(0).double().clamp(min=1e-12) / 127
+        zeros = torch.zeros_like(scales, dtype=torch.int64)
+        with warnings.catch_warnings(action="ignore"):  # Torch means to drop these types.
+            whole = torch.quantize_per_channel(weight.T.contiguous(), scales, zeros, 0, torch.qint8)
+        known[member] = weight, bias, torch.ops.quantized.linear_prepack(whole, bias)
+    packed = known[member][2]
+    # Activations get 7 bits, or processors without VNNI would overflow in their sums.
+    return lambda x: torch.ops.quantized.linear_dynamic(x, packed, True)
+
+
+def has_int8() -> bool:
+    try:
+        with torch.no_grad():
+            _in_int8(nn.Identity(), 0, torch.ones(4, 4), torch.ones(4))(torch.ones(1, 4))
+    except (AttributeError, RuntimeError):
+        return False
+    return True
