@@ -14,9 +14,10 @@ torch.set_num_threads(1)
 
 # Tests reach only this machine, whatever the shell that started them is set up for.
 for name in list(os.environ):
-    if name.startswith(("RAY_ADDRESS", "RAY_AUTH", "MLFLOW_TRACKING")):
+    if name.startswith(("RAY_ADDRESS", "RAY_AUTH", "MLFLOW_TRACKING", "AWS_")):
         del os.environ[name]
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "PYTHONPATH": str(ROOT), "no_proxy": "*"}
+os.environ |= {"AWS_ENDPOINT_URL": "http://127.0.0.1:9", "AWS_EC2_METADATA_DISABLED": "true"}
 
 
 @pytest.fixture(autouse=True)

@@ -41,7 +41,7 @@ def test_quick_commands_import_nothing_heavy(arguments, absent):
         (["resume", "nowhere"], "There is no run in"),
         (["eval", "."], "There is no run in"),
         (["ls", "nowhere"], "no folder"),
-        (["ui"], "no mlflow.db"),
+        (["ui"], "There are no runs in"),
     ],
 )
 def test_bad_input_gets_one_message_and_status_2(call, arguments, message, tmp_path):

@@ -133,7 +133,7 @@ def starts_its_own() -> bool:
 
 
 def _is_connected() -> bool:
-    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    return bool((ray := sys.modules.get("ray")) and ray.is_initialized())
 
 
 def _given_address() -> str | None:

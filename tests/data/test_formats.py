@@ -157,7 +157,7 @@ def test_a_wrong_path_gets_a_hint():
         root / "data": "lies inside one",
         "lerobot/pusht": "hf://lerobot/pusht",
         "rlds": "LeRobot conversion",
-        "s3://bucket/set": "Give a folder, a file, or hf://",
+        "ftp://host/set": "here or at s3:// or gs://, or hf://",
         files.d4rl("other.h5", actions=None): "holds observations, rewards, terminals",
     }.items():
         with pytest.raises(InputError, match=hint):

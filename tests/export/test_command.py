@@ -133,9 +133,7 @@ def test_a_model_that_cannot_be_exported_is_explained(oddity, words, call):
 
 
 def test_what_is_missing_is_named(run, call, monkeypatch):
-    sweep.write(
-        Store.open("sweep"), dict.fromkeys(sweep._KEYS) | {"format_version": 1, "best": None}
-    )
+    Store.open("sweep").write_json(sweep.FILE, dict.fromkeys(sweep._KEYS) | {"best": None})
     assert "is a sweep" in refused(call, "sweep")
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     assert "needs onnxscript" in refused(call, run, "--onnx")

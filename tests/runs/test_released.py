@@ -41,7 +41,7 @@ def runs(in_an_empty_folder):
 
 @pytest.fixture(scope="module")
 def ray():
-    with session.connected(rlplatform.Resources(cpus=2), 1, torch.device("cpu")):
+    with session.connected(rlplatform.Resources(cpus=2), 1, "cpu"):
         yield
 
 
