@@ -81,6 +81,7 @@ def test_statistics_leave_out_the_padding():
 def test_a_restored_buffer_samples_alike_and_no_row_is_written_twice(tmp_path, monkeypatch):
     monkeypatch.setattr(shards, "SHARD_BYTES", 400)
     run, random = Store.open(tmp_path), np.random.default_rng(0)
+    run.write_json("attempts/0001-aa.json", {})
     writer = history.Writer(run, "0001-aa", None, keep=2)
     replay, listed, written = Replay(64, 3, 0.6, 0.4, 2), [], set()
     for step in range(25):
