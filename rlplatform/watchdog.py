@@ -1,6 +1,7 @@
 """A time limit on a call into users' code, such as an environment's `step`."""
 
 import faulthandler
+import logging
 import signal
 import threading
 import time
@@ -12,6 +13,7 @@ from typing import TypeVar
 
 from rlplatform.errors import Failure
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 GRACE_SECONDS = 60  # beyond the limit, before a process that no signal gets through to is ended
 _TICKS = 10
@@ -20,6 +22,10 @@ _armed_at: float | None = None  # None in a process that must not be ended
 
 class Hung(Failure):
     """A call took longer than its limit."""
+
+
+class _TimeIsUp(BaseException):
+    """Gets past the `except Exception` of a loop that retries."""
 
 
 @contextmanager
@@ -57,12 +63,17 @@ def limited(call: Callable[[], T], seconds: float | None, complaint: Callable[[s
             each.filename.endswith("/bdb.py") or "pydevd" in each.filename for each in stack
         )
         if ticks >= _TICKS:
-            raise Hung(complaint(f"{stack[-1].filename}:{stack[-1].lineno}"))
+            message = complaint(f"{stack[-1].filename}:{stack[-1].lineno}")
+            if ticks == 2 * _TICKS:
+                log.warning("%s It catches every exception, so it cannot be ended.", message)
+            raise _TimeIsUp(message)
 
     signal.signal(signal.SIGALRM, tick)
     signal.setitimer(signal.ITIMER_REAL, seconds / _TICKS, seconds / _TICKS)
     try:
         return call()
+    except _TimeIsUp as late:
+        raise Hung(str(late)).with_traceback(late.__traceback__) from None
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, signal.SIG_DFL)

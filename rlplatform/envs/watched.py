@@ -1,5 +1,6 @@
 """The outermost wrapper, which knows where in which episode an environment failed or hung."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from rlplatform import watchdog
 from rlplatform.envs.config import EnvConfig
 from rlplatform.errors import InputError
 
+log = logging.getLogger(__name__)
 USUAL_TIMEOUT = 300.0
 
 
@@ -36,6 +38,12 @@ class Watched(gym.Wrapper[Any, Any, Any, Any]):
 
     def render(self) -> Any:
         return self._watch("render", self.env.render)
+
+    def close(self) -> None:
+        try:
+            self._watch("close", self.env.close)
+        except watchdog.Hung as error:  # It must not hide why the run is ending.
+            log.warning("%s", error)
 
     def moment(self) -> str:
         episode = f"episode {self._later} after the one" if self._later else "the episode"

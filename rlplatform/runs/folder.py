@@ -61,7 +61,20 @@ def read_attempts(run: Store) -> list[attempts.Record]:
             f"The files in {run.path('attempts')} are missing or damaged, so the run's settings "
             "are unknown. Restore them from a copy."
         )
+    if len({record["run_id"] for record in records}) > 1:
+        _refuse_two_runs(run, records)
     return records
+
+
+def _refuse_two_runs(run: Store, records: list[attempts.Record]) -> None:
+    """Going on with one would prune the other's checkpoints."""
+    others = [record["id"] for record in records if record["run_id"] != records[-1]["run_id"]]
+    if any(name.startswith(tuple(others)) for name in history.names(run)):
+        raise InputError(
+            f"{run.root} holds two different runs, as after copying one over another of the same "
+            "name. From each of its subfolders, move the names that start with "
+            f"{', '.join(others)} to the same subfolder of a new run folder."
+        )
 
 
 def stored_config(run: Store, record: attempts.Record | None = None) -> Config:

@@ -28,6 +28,8 @@ def list_runs(location: str) -> list[dict[str, Any]]:
     storage = Store.open(location)
     if location != "runs" and not storage.exists():
         raise InputError(f"There is no folder {storage.root}. Give the one that holds the runs.")
+    if storage.exists("attempts") and read_attempts(storage):
+        raise InputError(f"{storage.root} is a run. Give the folder that holds it.")
     runs = []
     for name in storage.names():
         entry = dict.fromkeys(_FIELDS) | {"name": name, "run": storage.path(name)}

@@ -136,11 +136,6 @@ class Server:
         run = self._client.create_run(known.experiment_id, tags=tags, run_name=name)
         return Remote(self._client, run)
 
-    def find_or_create(self, experiment: str, name: str, identity: str) -> Remote:
-        """By tag, because a process may be killed between making a run and noting its id."""
-        found = self.find(ID_TAG, identity)
-        return found[0] if found else self.create(experiment, name, {ID_TAG: identity})
-
 
 def _database(uri: str) -> Path | None:
     return Path(uri.removeprefix("sqlite:///")) if uri.startswith("sqlite:") else None

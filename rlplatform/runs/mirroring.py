@@ -20,20 +20,53 @@ from filelock import BaseFileLock, FileLock
 
 from rlplatform.runs import attempts, sweep
 from rlplatform.runs.checkpoint import checksum
-from rlplatform.runs.mirror import STATUS, Remote, Server
+from rlplatform.runs.mirror import ID_TAG, STATUS, Remote, Server
 from rlplatform.runs.store import Store
 from rlplatform.runs.tracker import FINAL_SYNC_SECONDS
 
 PERIOD_SECONDS = 3.0
 BUCKET_SECONDS = 15.0  # where every look is paid for
 _PARENT, _TRIAL, _SYNCED = "mlflow.parentRunId", "rlplatform.trial", "rlplatform.synced"
+_FOLDER, _ATTEMPT = "rlplatform.folder", "rlplatform.attempt"
+
+
+def identity_of(folder: Store) -> tuple[str | None, list[str]]:
+    """A run's or a sweep's id, which its copies share, and the ids of its attempts."""
+    swept = sweep.read(folder)
+    records = attempts.records(sweep.owner(folder) if swept else folder)
+    identity = swept["id"] if swept else records[-1]["run_id"] if records else None
+    return identity, [record["id"] for record in records]
+
+
+def find_own(folder: Store, server: Server, deleted_too: bool = False) -> Remote | None:
+    """By tag, because a process may be killed between making a run and noting its id.
+
+    A folder that has moved keeps its MLflow run. A copy does not, if the original is beside it or
+    has gone another way since.
+    """
+    identity, made = identity_of(folder)
+    assert identity
+    for remote in server.find(ID_TAG, identity, deleted_too):
+        home, _, name = remote.tags.get(_FOLDER, folder.root).rpartition("/")
+        beside = name != folder.name and home == folder.root.rpartition("/")[0]
+        taken = beside and identity_of(folder.parent / name)[0] == identity
+        if not taken and remote.tags.get(_ATTEMPT) in (None, *made):
+            return remote
+    return None
+
+
+def _claim(folder: Store, server: Server, experiment: str) -> Remote:
+    identity, made = identity_of(folder)
+    tags = {ID_TAG: str(identity), _FOLDER: folder.root} | ({_ATTEMPT: made[-1]} if made else {})
+    remote = find_own(folder, server) or server.create(experiment, folder.name, tags)
+    remote.send_settings({}, tags)
+    return remote
 
 
 class RunMirror:
     def __init__(self, run: Store, server: Server) -> None:
-        record = attempts.records(run)[-1]
-        experiment, name = record["config"]["tracking"]["experiment"], record["config"]["name"]
-        self.run, self.remote = run, server.find_or_create(experiment, name, record["run_id"])
+        experiment = attempts.records(run)[-1]["config"]["tracking"]["experiment"]
+        self.run, self.remote = run, _claim(run, server, experiment)
 
     def sync(self) -> Iterator[None]:
         self.remote.sync(self.run)
@@ -46,8 +79,7 @@ class SweepMirror:
     def __init__(self, folder: Store, server: Server) -> None:
         self.folder, self.server, record = folder, server, sweep.read(folder)
         assert record
-        name = record["definition"]["config"]["name"]
-        self.remote = server.find_or_create(record["tracking"], name, record["id"])
+        self.remote = _claim(folder, server, record["tracking"])
         self.children = {
             each.tags.get(_TRIAL): each for each in server.find(_PARENT, self.remote.id)
         }
@@ -68,7 +100,6 @@ class SweepMirror:
                 self._send(record, trial, status).send_settings({}, {_SYNCED: mark})
                 yield
         tags = {f"rlplatform.{word}": text for word, text in record["caveats"].items()}
-        tags["rlplatform.folder"] = self.folder.root
         if best := record["best"]:
             shown = {key: best[key] for key in ("params", "score", "unbiased_score")}
             tags |= {f"best.{key}": json.dumps(value)[:5000] for key, value in shown.items()}

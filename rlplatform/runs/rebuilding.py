@@ -6,8 +6,8 @@ from rlplatform.console import progress_bar
 from rlplatform.errors import first_line
 from rlplatform.runs import attempts, sweep
 from rlplatform.runs.folder import read_attempts
-from rlplatform.runs.mirror import ID_TAG, Server
-from rlplatform.runs.mirroring import RunMirror, SweepMirror, lock_on
+from rlplatform.runs.mirror import Server
+from rlplatform.runs.mirroring import RunMirror, SweepMirror, find_own, lock_on
 from rlplatform.runs.store import Store
 
 log = logging.getLogger(__name__)
@@ -42,10 +42,9 @@ class View:
         if self._done.get(folder.name) == mark != "live":
             return
         with lock_on(folder):
-            identity = swept["id"] if swept else records[-1]["run_id"]
-            found = self._server.find(ID_TAG, identity, deleted_too=True)
-            tracks_itself = self._shared and found and _MARK not in found[0].tags
-            settled = found and (found[0].deleted or found[0].tags.get(_MARK) == mark != "live")
+            found = find_own(folder, self._server, deleted_too=True)
+            tracks_itself = self._shared and found and _MARK not in found.tags
+            settled = found and (found.deleted or found.tags.get(_MARK) == mark != "live")
             if not (tracks_itself or settled):
                 mirror = (SweepMirror if swept else RunMirror)(folder, self._server)
                 mirror.remote.send_settings({}, {_MARK: "live"})

@@ -1,4 +1,5 @@
 import json
+import shutil
 import threading
 import time
 from pathlib import Path
@@ -85,3 +86,13 @@ def test_a_superseded_attempt_stops_and_touches_only_its_own_record(monkeypatch)
     changed = [path for path, data in snapshot("runs/sine").items() if seen.get(path) != data]
     assert [path.name[:4] for path in changed] == ["0001"]
     assert checkpoints("runs/sine")[0].name.endswith("step10")
+
+
+def test_two_runs_copied_into_one_folder_are_refused_and_both_kept(call):
+    rlplatform.run(SINE), rlplatform.run(SINE, storage="laptop", seed=5)
+    shutil.copytree("laptop", "runs", dirs_exist_ok=True)
+    before = snapshot("runs")
+    status, _, said = call("resume", "runs/sine", "steps=60")
+    assert status == 2 and "holds two different runs" in said
+    assert snapshot("runs") == before
+    assert "is a run. Give the folder" in call("ls", "laptop/sine")[2]

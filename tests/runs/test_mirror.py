@@ -1,5 +1,6 @@
 """Tracking, against real MLflow stores and a real server."""
 
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,7 +13,9 @@ from mlflow import MlflowClient
 
 import rlplatform
 from examples.regression import Regression
-from rlplatform.runs.mirror import _legal
+from rlplatform.runs.mirror import Server, _legal
+from rlplatform.runs.mirroring import RunMirror
+from rlplatform.runs.store import Store
 from tests import helpers
 from tests.helpers import COMMAND, SINE, TINY, checkpoints, free_port, rows, summary, wait_until
 from tests.servers import answers, mlflow_server
@@ -104,6 +107,27 @@ def test_runs_that_start_together_share_a_new_database(tmp_path):
     ]
     assert [process.wait() for process in processes] == [0, 0, 0]
     assert sorted(run.info.run_name for run in MlflowClient(uri).search_runs(["1"])) == list("abc")
+
+
+def test_copies_that_go_their_own_ways_have_a_run_each_and_a_moved_one_keeps_its_own(tmp_path):
+    uri = f"sqlite:///{tmp_path}/shared.db"
+
+    def mirrored(folder, **settings):
+        storage, name = folder.split("/")
+        result = rlplatform.run(SINE, storage=storage, name=name, **settings)
+        (mirror := RunMirror(Store.open(result), Server(uri))).remote.sync(mirror.run)
+        points = MlflowClient(uri).get_metric_history(mirror.remote.id, "train/loss")
+        assert sorted((each.step, each.value) for each in points) == logged(result, "train/loss")
+        return mirror.remote.id
+
+    first = mirrored("here/a", steps=10)
+    shutil.copytree("here/a", "here/beside")
+    shutil.copytree("here/a", "there/a")
+    beside = mirrored("here/beside", lr=0.1)
+    Path("here/a").rename("here/moved")
+    assert mirrored("here/moved", steps=20) == first
+    assert len({first, beside, mirrored("there/a", lr=0.2)}) == 3
+    assert mirrored("here/beside", lr=0.1, steps=50) == beside
 
 
 def test_tracking_can_be_off():

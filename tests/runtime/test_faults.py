@@ -6,10 +6,13 @@ import re
 import signal
 import subprocess
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
+from gymnasium.envs.classic_control import PendulumEnv
 
 import rlplatform
 from benchmarks import soak
@@ -120,6 +123,28 @@ def test_an_environment_that_hangs_times_out_with_no_ray_too(call):
     status, _, said = call("run", TINY, f"env.id={ON_RAY['env.id']}", "env.timeout=0.5")
     assert status == 1 and "Traceback" not in said
     assert re.search(r"did not return from step in 0.5 s, at step 3 .*samples.py:\d+", said)
+
+
+class Unplugged(PendulumEnv):
+    """A driver that tries for ever to reach its robot."""
+
+    lost = False
+
+    def step(self, action):
+        self.lost = True
+        self.close()
+
+    def close(self):
+        while self.lost:
+            with suppress(Exception):
+                time.sleep(0.01)
+
+
+def test_an_environment_that_retries_for_ever_and_will_not_close_times_out(call):
+    words = "env.id=tests.runtime.test_faults:Unplugged", "env.timeout=0.3", "eval_episodes=1"
+    status, _, said = call("run", "tdmpc", "name=a", "runtime=local", "tracking.uri=off", *words)
+    assert status == 1 and "did not return from close" in said
+    assert "did not return from step" in summary("runs/a")["error"]
 
 
 def test_time_spent_suspended_does_not_count_as_a_hang():
