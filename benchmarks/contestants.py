@@ -40,7 +40,8 @@ def shaken(module: torch.nn.Module) -> torch.nn.Module:
 def ours(case: str) -> dict[str, Callable[[], Work]]:
     from gymnasium.spaces import Box, Dict
 
-    from rlplatform.algorithms.tdmpc.agent import Agent, Batch
+    from rlplatform.algorithms.tdmpc.agent import Agent
+    from rlplatform.algorithms.tdmpc.batch import Batch
     from rlplatform.algorithms.tdmpc.policy import Policy
     from rlplatform.config.request import resolve
     from rlplatform.envs.spaces import describe_spaces
@@ -62,7 +63,7 @@ def ours(case: str) -> dict[str, Callable[[], Work]]:
     observations = {"image0": images, "state": torch.rand(HORIZON + 1, BATCH, STATE)}
     steps = torch.rand(HORIZON, BATCH, ACTIONS), torch.rand(HORIZON, BATCH)
     windows = Batch(observations, *steps, ~yes, yes, torch.ones(BATCH))
-    return {"default": lambda: lambda: agent.update(windows, 0, 0)}
+    return {"default": lambda: lambda: agent.update(windows, 0, 0).read()}
 
 
 def envs_in(case: str) -> int:
@@ -182,7 +183,6 @@ def solve_with_ours(seed: int) -> None:
 
     TDMPC.evaluate = evaluate
     import_module("rlplatform.training")
-    torch.optim.Adam([torch.zeros(1)])  # The first optimiser imports much of torch.
     with tempfile.TemporaryDirectory() as storage:
         settings = {"runtime": "local", "tracking.uri": "off", "storage": storage, "seed": seed}
         watch = Stopwatch()
@@ -192,7 +192,7 @@ def solve_with_ours(seed: int) -> None:
 def solve_with_sb3(seed: int) -> None:
     from stable_baselines3 import SAC
 
-    torch.optim.Adam([torch.zeros(1)])
+    torch.optim.Adam([torch.zeros(1)])  # The first optimiser imports much of torch.
     watch = Stopwatch()
     model = SAC("MlpPolicy", "Pendulum-v1", learning_rate=1e-3, seed=seed, device="cpu")
     for _ in range(MOST_STEPS // LOOK_EVERY):

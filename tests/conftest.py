@@ -1,5 +1,7 @@
+import logging
 import os
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +13,8 @@ from tests.helpers import ROOT
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+# Pytest gives a handler to a logger that keeps to itself, and torch then prints every graph to it.
+logging.getLogger("torch.__trace").propagate = True
 
 # Tests reach only this machine, whatever the shell that started them is set up for.
 for name in list(os.environ):
@@ -38,3 +42,24 @@ def call(capfd):
         return exit.value.code, *capfd.readouterr()
 
     return call
+
+
+def pytest_addoption(parser):
+    parser.addoption("--inductor", action="store_true", help="build every graph's kernels: slow")
+
+
+@pytest.fixture
+def graphs(request, monkeypatch, caplog):
+    """The graphs that reach the compiler. Building kernels is left out, unless `--inductor`."""
+    from torch._dynamo import lookup_backend
+
+    inner = lookup_backend("inductor" if request.config.getoption("--inductor") else "eager")
+    found = []
+
+    def backend(graph, inputs):
+        found.append(graph)
+        return inner(graph, inputs)
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    yield found
+    assert "torch.compile failed" not in "".join(r.getMessage() for r in caplog.get_records("call"))

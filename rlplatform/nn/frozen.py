@@ -5,24 +5,21 @@ is exactly a few cheap passes around one sigmoid or exponential, done in buffers
 cache, once a constant factor is moved into the layer before it and an offset into the one after.
 """
 
-import warnings
+import math
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from rlplatform.nn.int8 import int8_layer
 from rlplatform.nn.layers import EnsembleLayerNorm, EnsembleLinear
+from rlplatform.nn.precision import NARROWEST
 
 Step = Callable[[Tensor], Tensor]
-NARROWEST_INT8 = 64  # Narrower layers gain nothing, and the first and last need their precision.
-_ONE = torch.ones(())
-_quantised: WeakKeyDictionary[nn.Module, dict[int, tuple[Tensor, Tensor, Any]]] = (
-    WeakKeyDictionary()
-)
+_ONE, _LOG2_E = torch.ones(()), math.log2(math.e)
 
 
 class Buffers:
@@ -56,8 +53,9 @@ class Frozen(nn.Module):
             if isinstance(layer, nn.Linear | EnsembleLinear):
                 weight, bias = _of(layer, member)  # [inputs, outputs]
                 bias = factor * (bias + offset * weight.sum(0) if offset else bias)
-                if int8 and 0 < i < last and min(weight.shape) >= NARROWEST_INT8:
-                    self._steps.append(_in_int8(layer, member, factor * gain * weight, bias))
+                if int8 and 0 < i < last and min(weight.shape) >= NARROWEST:
+                    unit = isinstance(stack[i - 1], nn.Tanh)  # which has become a sigmoid
+                    self._steps.append(int8_layer(layer, member, weight, factor * gain, bias, unit))
                 else:
                     where = partial(buffers.get, f"product {i}") if i < last else None
                     self._steps.append(partial(_affine, weight, bias, factor * gain, where))
@@ -91,17 +89,17 @@ def _tanh(buffers: Buffers, y: Tensor) -> Tensor:
     return y.sigmoid_()
 
 
-def _elu(buffers: Buffers, x: Tensor) -> Tensor:
-    """ELU x = max(x, 0) + exp(min(x, 0)) − 1."""
-    below = torch.clamp(x, max=0, out=buffers.get("spare", *x.shape)).exp_()
-    return x.relu_().add_(below)
+def _elu(buffers: Buffers, y: Tensor) -> Tensor:
+    """From y = x·log₂e: ELU x = (max(y, 0) + 2^min(y, 0)·log₂e) / log₂e − 1."""
+    below = torch.clamp(y, max=0, out=buffers.get("spare", *y.shape)).exp2_()
+    return y.relu_().add_(below, alpha=_LOG2_E)
 
 
 # Each one's function, the factor that it needs its input to have, and its gain and offset.
 _REWRITTEN: dict[type, tuple[Callable[[Buffers, Tensor], Tensor], float, float, float]] = {
     nn.Mish: (_mish, -1.0, 1.0, 0.0),
     nn.Tanh: (_tanh, 2.0, 2.0, -1.0),
-    nn.ELU: (_elu, 1.0, 1.0, -1.0),
+    nn.ELU: (_elu, _LOG2_E, 1 / _LOG2_E, -1.0),
 }
 
 
@@ -117,26 +115,3 @@ def _affine(
     weight: Tensor, bias: Tensor, gain: float, where: Callable[..., Tensor] | None, x: Tensor
 ) -> Tensor:
     return torch.addmm(bias, x, weight, alpha=gain, out=where(len(x), len(bias)) if where else None)
-
-
-def _in_int8(layer: nn.Module, member: int, weight: Tensor, bias: Tensor) -> Step:
-    """Weights have a scale for each output, and activations one for the call."""
-    known = _quantised.setdefault(layer, {})
-    if not (member in known and all(map(torch.equal, known[member][:2], (weight, bias)))):
-        scales = weight.abs().amax(0).double().clamp(min=1e-12) / 127
-        zeros = torch.zeros_like(scales, dtype=torch.int64)
-        with warnings.catch_warnings(action="ignore"):  # Torch means to drop these types.
-            whole = torch.quantize_per_channel(weight.T.contiguous(), scales, zeros, 0, torch.qint8)
-        known[member] = weight, bias, torch.ops.quantized.linear_prepack(whole, bias)
-    packed = known[member][2]
-    # Activations get 7 bits, or processors without VNNI would overflow in their sums.
-    return lambda x: torch.ops.quantized.linear_dynamic(x, packed, True)
-
-
-def has_int8() -> bool:
-    try:
-        with torch.no_grad():
-            _in_int8(nn.Identity(), 0, torch.ones(4, 4), torch.ones(4))(torch.ones(1, 4))
-    except (AttributeError, RuntimeError):
-        return False
-    return True

@@ -1,5 +1,7 @@
 """Layers for ensembles, initialisation and target networks."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -46,6 +48,8 @@ def orthogonal_init(module: nn.Module) -> None:
 
 
 @torch.no_grad()
-def ema_update(target: nn.Module, online: nn.Module, rate: float) -> None:
+def ema_update(target: nn.Module, online: nn.Module, rate: float | Tensor) -> None:
     """θ̄ ← θ̄ + rate·(θ − θ̄)."""
-    torch._foreach_lerp_(list(target.parameters()), list(online.parameters()), rate)
+    followers: list[Tensor] = list(target.parameters())
+    rates: Any = [rate] * len(followers) if isinstance(rate, Tensor) else rate
+    torch._foreach_lerp_(followers, list(online.parameters()), rates)

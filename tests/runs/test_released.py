@@ -138,6 +138,15 @@ def test_a_run_goes_on_and_keeps_its_rows(runs, answer, request, name, how):
         assert after[-1]["total/updates"] == int(0.3 * result["step"] + 1e-6)
 
 
+def test_a_run_goes_on_alike_with_the_fast_paths(runs, answer, graphs):
+    shutil.copytree(runs / "online-tdmpc", runs / "fast")
+    answer("resume", "online-tdmpc", "steps=210")
+    answer("resume", "fast", "steps=210", "compile=true")
+    assert rows(runs / "fast")[-1] == pytest.approx(rows(runs / "online-tdmpc")[-1], rel=1e-3)
+    assert len(graphs) == 3  # the update, and plans with and without exploration
+    assert answer("resume", "fast", "steps=230", "planner.int8=true", "compile=false")["step"] > 229
+
+
 def test_a_sweep_goes_on_with_a_larger_budget(runs, answer, ray):
     stored = json.loads((runs / "sweep/sweep.json").read_text())
     old = {name: snapshot(runs / name / "checkpoints") for name in TRIALS}

@@ -2,23 +2,26 @@
 
 `variant="fowm"` learns V by expectile regression and the policy by advantage-weighted regression
 (Feng et al., 2023). `variant="original"` bootstraps from Q and has the policy maximise it (Hansen
-et al., 2022). `agent2.py` has TD-MPC2's losses. A batch is B windows of H transitions, time first.
+et al., 2022). `agent2.py` has TD-MPC2's losses.
+
+An update never waits for the device, and all its shapes are fixed, so it can run as one graph.
 """
 
 from __future__ import annotations
 
 import math
 from copy import deepcopy
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from rlplatform.algorithms.tdmpc.batch import Batch, Draws, draw
 from rlplatform.algorithms.tdmpc.model import LatentModel, as_convolved
-from rlplatform.algorithms.tdmpc.schedule import value_at
-from rlplatform.nn.augment import random_shift
+from rlplatform.nn.adam import Adam
+from rlplatform.nn.graphs import Graphs
 from rlplatform.nn.layers import ema_update
+from rlplatform.nn.precision import bf16_if, tf32_if
 
 if TYPE_CHECKING:
     from rlplatform.algorithms.tdmpc.config import TDMPCConfig
@@ -27,15 +30,32 @@ LOSS_CAP = 1e4
 PICTURES_AT_ONCE = 32
 
 
-@dataclass(frozen=True)
-class Batch:
-    observations: dict[str, Tensor]  # state [H+1, B, S]; images [H+frames, B, C, h, w] of uint8
-    action: Tensor  # [H, B, A]
-    reward: Tensor  # [H, B]
-    terminated: Tensor  # [H, B] of bool
-    mask: Tensor  # [H, B] of bool, False past the episode's last transition
-    weight: Tensor  # [B], from prioritised replay
-    unseen: Tensor | None = None  # [H, B] of bool: a termination with no next observation on record
+class Fit(NamedTuple):
+    """How well the model fits a batch."""
+
+    loss: Tensor
+    z: Tensor  # [H+1, B, L], unrolled and detached
+    priority: Tensor  # [B]
+    metrics: dict[str, Tensor]
+    target_q: Tensor | None = None  # [E, H, B], which FOWM's policy loss needs too
+
+
+class Update(NamedTuple):
+    """An update's results, which the device may still be computing."""
+
+    applied: Tensor  # False if a loss or a gradient was not finite. Then nothing has changed.
+    policy_applied: Tensor
+    priority: Tensor
+    metrics: dict[str, Tensor]
+    policy_metrics: dict[str, Tensor]
+
+    def read(self) -> tuple[Tensor | None, dict[str, float]]:
+        """The windows' new priorities [B] and the metrics, unless it was skipped."""
+        if not self.applied:
+            return None, {}
+        metrics = self.metrics | (self.policy_metrics if self.policy_applied else {})
+        numbers = torch.stack(list(metrics.values())).tolist()
+        return self.priority, dict(zip(metrics, numbers, strict=True))
 
 
 class Agent:
@@ -47,74 +67,60 @@ class Agent:
         self.fowm = config.variant == "fowm"
         self.targets = {n: deepcopy(getattr(model, n)).requires_grad_(False) for n in self.followed}
         self.target_q = self.targets["q"]
-        self.policy_parameters = list(model.policy.parameters())
-        self.model_parameters = [
-            p for name, p in model.named_parameters() if not name.startswith("policy.")
-        ]
-        self.model_optimizer = torch.optim.Adam(self.model_parameters, config.lr, fused=True)
-        self.policy_optimizer = torch.optim.Adam(self.policy_parameters, config.lr, fused=True)
+        self.model_optimizer, self.policy_optimizer = self._optimizers()
         self.device = model.reward_scale.device
         self.rho = config.loss.rho ** torch.arange(config.horizon + 1, device=self.device)[:, None]
-        self.generator = torch.Generator()
-        self.applied = 0  # updates that were not skipped
+        self.applied = torch.zeros((), dtype=torch.int64, device=self.device)  # updates not skipped
+        self._graphs = Graphs()
 
-    def update(self, batch: Batch, step: int, seed: int) -> tuple[Tensor | None, dict[str, float]]:
-        """Learn from one batch, and return its windows' new priorities [B] and metrics.
+    def update(self, batch: Batch, step: int, seed: int) -> Update:
+        draws = draw(self.config, batch, step, seed, training=True)
+        with tf32_if(self.config.precision, self.device):
+            if self.config.compile:
+                return self._graphs.run(self._update, batch, draws)
+            return self._update(batch, draws)
 
-        If a loss or a gradient is not finite, nothing is changed, and there are no priorities.
-        """
-        self.generator.manual_seed(seed)
-        expectile = value_at(self.config.loss.expectile, step)
-        modelled = self._absorb(batch) if self.config.absorbing else batch
-        loss, z, priority, metrics = self.model_loss(modelled, expectile)
-        norm = self._gradients(loss / self.config.horizon, self.model_parameters)
-        if norm is None:
-            return None, {}
-        self.model_optimizer.step()
+    def _update(self, batch: Batch, draws: Draws) -> Update:
+        config = self.config
+        with bf16_if(config.precision):
+            fit = self.model_loss(batch.absorbed(draws.anything), draws)
+        applied, norm = self.model_optimizer.minimise(fit.loss / config.horizon, config.grad_clip)
 
-        policy_loss, more = self.policy_loss(z.detach(), batch)
-        policy_norm = self._gradients(policy_loss, self.policy_parameters)
-        if policy_norm is not None:
-            self.policy_optimizer.step()
-            metrics |= more | {"policy_loss": policy_loss, "policy_grad_norm": policy_norm}
+        with bf16_if(config.precision):
+            loss, more = self.policy_loss(fit, batch, draws)
+        also, policy_norm = self.policy_optimizer.minimise(loss, config.grad_clip, only_if=applied)
 
-        self.applied += 1
-        if self.applied % self.config.ema_every == 0:
-            for name, target in self.targets.items():
-                ema_update(target, getattr(self.model, name), self.config.ema_rate)
-        metrics |= {"loss": loss, "grad_norm": norm}
-        numbers = dict(zip(metrics, torch.stack(list(metrics.values())).tolist(), strict=True))
-        return priority, numbers | ({"expectile": expectile} if self.fowm else {})
+        self.applied += applied
+        due = applied & (self.applied % config.ema_every == 0)
+        for name, target in self.targets.items():
+            ema_update(target, getattr(self.model, name), config.ema_rate * due)
+        metrics = fit.metrics | {"loss": fit.loss.detach(), "grad_norm": norm}
+        more |= {"policy_loss": loss.detach(), "policy_grad_norm": policy_norm}
+        return Update(applied, also, fit.priority, metrics, more)
 
     @torch.no_grad()
     def losses(self, batch: Batch, step: int, seed: int) -> dict[str, float]:
-        """What an update would minimise, with no shift of the images."""
-        self.generator.manual_seed(seed)
-        modelled = self._absorb(batch) if self.config.absorbing else batch
-        expectile = value_at(self.config.loss.expectile, step)
-        loss, z, _, metrics = self.model_loss(modelled, expectile, training=False)
-        error = (self.model.mean_action(z[0]) - batch.action[0]).square().mean()
-        metrics |= {
-            "loss": loss,
-            "policy_loss": self.policy_loss(z, batch)[0],
-            "action_error": error,
+        """What an update would minimise, with no shift of the images and no dropout."""
+        draws = draw(self.config, batch, step, seed, training=False)
+        fit = self.model_loss(batch.absorbed(draws.anything), draws)
+        metrics = fit.metrics | {
+            "loss": fit.loss,
+            "policy_loss": self.policy_loss(fit, batch, draws)[0],
+            "action_error": (self.model.mean_action(fit.z[0]) - batch.action[0]).square().mean(),
         }
         return {name: float(value) for name, value in metrics.items()}
 
-    def model_loss(
-        self, batch: Batch, expectile: float, training: bool = True
-    ) -> tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]:
-        """The weighted loss, the unrolled latents [H+1, B, L], priorities [B] and metrics."""
+    def model_loss(self, batch: Batch, draws: Draws) -> Fit:
         model, config, a = self.model, self.config, batch.action
-        reward = batch.reward * model.reward_scale
-        seen = self._stack_and_shift(batch.observations, training)
+        reward, seen = batch.reward * model.reward_scale, batch.seen(draws.offsets)
+        eps, pair, _ = draws.model
 
         with torch.no_grad():
             z_target, z_next = self._encode_later(seen, self.targets["encoder"], model.encoder)
             if self.fowm:
                 bootstrap = model.V(z_next)
             else:
-                bootstrap = self._min_of_two(self.target_q(z_next, self._pi(z_next)))
+                bootstrap = min_of(pair, self.target_q(z_next, self._pi(z_next, eps)))
             y = reward + config.discount * ~batch.terminated * bootstrap
 
         z = self._unroll(seen, a)
@@ -124,14 +130,11 @@ class Agent:
             "reward": (model.reward(torch.cat([z[:-1], a], -1)).squeeze(-1) - reward).square(),
             "q": (q - y).square().sum(0),
         }
-        metrics = {"q": masked_mean(q.detach().mean(0), batch.mask)}
+        metrics, target_q = {"q": masked_mean(q.detach().mean(0), batch.mask)}, None
         if self.fowm:
-            with torch.no_grad():
-                self._target_values = self.target_q(z[:-1], a)  # The policy's loss needs them too.
-                q_target = self._min_of_two(self._target_values)
-            v = model.V(z[:-1])
-            u = q_target - v
-            terms["value"] = torch.where(u > 0, expectile, 1 - expectile) * u.square()
+            target_q, v = self.target_q(z[:-1].detach(), a), model.V(z[:-1])
+            u = min_of(pair, target_q) - v
+            terms["value"] = torch.where(u > 0, *draws.expectile) * u.square()
             metrics["value"] = masked_mean(v.detach(), batch.mask)
 
         decay = self.rho[:-1] * batch.mask
@@ -149,17 +152,16 @@ class Agent:
         )
         priority = (decay * (q.detach() - y).abs().sum(0)).sum(0).clamp(max=LOSS_CAP) + 1e-6
         metrics |= {f"{name}_loss": window.detach().mean() for name, window in windows.items()}
-        return (batch.weight * total).mean(), z, priority, metrics
+        return Fit((batch.weight * total).mean(), z.detach(), priority, metrics, target_q)
 
-    def policy_loss(self, z: Tensor, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        """From the latents [H+1, B, L] that `model_loss` has just given, detached."""
-        model, a = self.model, batch.action
-        if not self.fowm:
-            q = self._min_of_two(model.q(z, self._pi(z)))
-            return -(self.rho * self._acting(batch) * q).mean(1).sum(), {}
+    def policy_loss(self, fit: Fit, batch: Batch, draws: Draws) -> tuple[Tensor, dict[str, Tensor]]:
+        model, a, z, (eps, pair, _) = self.model, batch.action, fit.z, draws.policy
+        if fit.target_q is None:
+            q = min_of(pair, model.q(z, self._pi(z, eps)))
+            return -(self.rho * batch.acting() * q).mean(1).sum(), {}
         z = z[:-1]
         with torch.no_grad():
-            advantage = self._min_of_two(self._target_values) - model.V(z)
+            advantage = min_of(pair, fit.target_q) - model.V(z)
             weight = (self.config.loss.advantage_scale * advantage).exp().clamp(max=100)
         log_prob = -0.5 * ((model.policy(z) - a).square() + math.log(2 * math.pi)).sum(-1)
         loss = -(self.rho[:-1] * batch.mask * weight * log_prob).mean()
@@ -183,50 +185,25 @@ class Agent:
         """All but the online model."""
         return {
             **{f"target_{name}": target.state_dict() for name, target in self.targets.items()},
-            "model_optimizer": self.model_optimizer.state_dict()["state"],
-            "policy_optimizer": self.policy_optimizer.state_dict()["state"],
-            "applied": self.applied,
+            "model_optimizer": self.model_optimizer.state,
+            "policy_optimizer": self.policy_optimizer.state,
+            "applied": int(self.applied),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, target in self.targets.items():
             target.load_state_dict(state[f"target_{name}"])
-        for name in ("model_optimizer", "policy_optimizer"):
-            optimizer = getattr(self, name)  # It keeps its learning rate, which may be a new one.
-            optimizer.load_state_dict(optimizer.state_dict() | {"state": state[name]})
-        self.applied = state["applied"]
+        self.model_optimizer.restore(state["model_optimizer"])
+        self.policy_optimizer.restore(state["policy_optimizer"])
+        self.applied.fill_(state["applied"])
 
-    def _gradients(self, loss: Tensor, parameters: list[nn.Parameter]) -> Tensor | None:
-        """Set clipped gradients, and return their norm before clipping if all is finite."""
-        for parameter in parameters:
-            parameter.grad = None
-        loss.backward(inputs=parameters)
-        norm = nn.utils.clip_grad_norm_(parameters, self.config.grad_clip, foreach=not loss.is_mps)
-        return norm if (loss.detach() + norm).isfinite() else None
+    def _optimizers(self) -> tuple[Adam, Adam]:
+        rest, policy = self._parameters_outside("policy"), self.model.policy.parameters()
+        return Adam((rest, self.config.lr)), Adam((policy, self.config.lr))
 
-    def _absorb(self, batch: Batch) -> Batch:
-        """Go on past a termination: any action there earns nothing, and the state stays."""
-        ended = (batch.terminated & batch.mask).cumsum(0) > 0
-        after = ended & ~batch.mask
-        anything = 2 * torch.rand(batch.action.shape, generator=self.generator).to(self.device) - 1
-        return replace(
-            batch,
-            action=torch.where(after[..., None], anything, batch.action),
-            reward=batch.reward * ~after,
-            terminated=ended,
-            mask=batch.mask | after,
-        )
-
-    def _stack_and_shift(
-        self, observations: dict[str, Tensor], training: bool
-    ) -> dict[str, Tensor]:
-        seen, length = dict(observations), self.config.horizon + 1
-        for key in sorted(seen.keys() - {"state"}):
-            frames = [seen[key][i : i + length] for i in range(self.config.model.frames)]
-            seen[key] = torch.cat(frames, 2)
-            if training and self.config.shift:
-                seen[key] = random_shift(seen[key], min(seen[key].shape[-2:]) // 21, self.generator)
-        return seen
+    def _parameters_outside(self, *networks: str) -> list[nn.Parameter]:
+        named = self.model.named_parameters()
+        return [p for name, p in named if name.partition(".")[0] not in networks]
 
     def _encode_later(self, seen: dict[str, Tensor], *encoders: nn.Module) -> list[Tensor]:
         """Each encoder's latents [H, B, L] for all observations but the first.
@@ -256,25 +233,13 @@ class Agent:
         error = (z[1:] - target).square().mean(-1)
         return error if batch.unseen is None else error * (batch.unseen.cumsum(0) == 0)
 
-    @staticmethod
-    def _acting(batch: Batch) -> Tensor:
-        """[H+1, B]: the latents at which the agent could act, which were reached and go on."""
-        return torch.cat([batch.mask[:1], batch.mask & ~batch.terminated])
+    def _pi(self, z: Tensor, eps: Any) -> Tensor:
+        return self.model.pi(z, self.config._noise_scale() * eps)
 
-    def _eps(self, z: Tensor) -> Tensor:
-        shape = (*z.shape[:-1], self.model.action_size)
-        return torch.randn(shape, generator=self.generator).to(self.device)
 
-    def _pi(self, z: Tensor) -> Tensor:
-        return self.model.pi(z, self.config._noise_scale() * self._eps(z))
-
-    def _pair(self, members: int) -> list[int]:
-        return torch.randperm(members, generator=self.generator)[:2].tolist()
-
-    def _min_of_two(self, q: Tensor) -> Tensor:
-        """Q⁻: the minimum of two distinct members of [E, ...], drawn afresh for each call."""
-        first, second = self._pair(len(q))
-        return torch.minimum(q[first], q[second])
+def min_of(pair: Tensor, q: Tensor) -> Tensor:
+    """Q⁻: the minimum of two members of [E, ...]."""
+    return torch.minimum(*q.index_select(0, pair))
 
 
 def masked_mean(x: Tensor, mask: Tensor) -> Tensor:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from rlplatform.algorithms.tdmpc.agent import LOSS_CAP, Agent, Batch, masked_mean
+from rlplatform.algorithms.tdmpc.agent import LOSS_CAP, Agent, Fit, Update, masked_mean, min_of
+from rlplatform.algorithms.tdmpc.batch import Batch, Draws
 from rlplatform.algorithms.tdmpc.model2 import WorldModel2
+from rlplatform.nn.adam import Adam
 from rlplatform.nn.two_hot import cross_entropy, expected_value
 
 if TYPE_CHECKING:
@@ -25,32 +28,31 @@ class Agent2(Agent):
 
     def __init__(self, config: TDMPCConfig, model: WorldModel2) -> None:
         super().__init__(config, model)
-        encoder = list(model.encoder.parameters())
-        rest = [p for p in self.model_parameters if not any(p is each for each in encoder)]
-        self.model_optimizer = torch.optim.Adam(rest, config.lr, fused=True)
-        self.model_optimizer.add_param_group({"params": encoder, "lr": ENCODER_RATE * config.lr})
-        self.policy_optimizer.param_groups[0]["eps"] = 1e-5
         self.q_scale = torch.ones((), device=self.device)  # S
-        self._dropout = torch.Generator(self.device)
 
-    def update(self, batch: Batch, step: int, seed: int) -> tuple[Tensor | None, dict[str, float]]:
-        self._dropout.manual_seed(seed + 1)  # With the same seed, it would repeat the other draws.
-        return super().update(batch, step, seed)
+    def _optimizers(self) -> tuple[Adam, Adam]:
+        model, lr = self.model, self.config.lr
+        encoder = model.encoder.parameters(), ENCODER_RATE * lr
+        rest = self._parameters_outside("policy", "encoder"), lr
+        return Adam(encoder, rest), Adam((model.policy.parameters(), lr), eps=1e-5)
 
-    def model_loss(
-        self, batch: Batch, expectile: float, training: bool = True
-    ) -> tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]:
+    def _update(self, batch: Batch, draws: Draws) -> Update:
+        update = super()._update(batch, draws)
+        self.q_scale.copy_(update.policy_metrics["q_scale"].where(update.applied, self.q_scale))
+        return update
+
+    def model_loss(self, batch: Batch, draws: Draws) -> Fit:
         model, config, a = self.model, self.config, batch.action
-        reward = batch.reward * model.reward_scale
-        seen = self._stack_and_shift(batch.observations, training)
+        reward, seen = batch.reward * model.reward_scale, batch.seen(draws.offsets)
+        eps, pair, kept = draws.model
 
         with torch.no_grad():
             (z_next,) = self._encode_later(seen, model.encoder)
-            bootstrap = self._min_of_two(self.target_q(z_next, self._pi(z_next)))
+            bootstrap = min_of(pair, self.target_q(z_next, self._pi(z_next, eps)))
             y = reward + config.discount * ~batch.terminated * bootstrap
 
         z = self._unroll(seen, a)
-        q = model.q.logits(z[:-1], a, self._dropout if training else None)  # [E, H, B, bins]
+        q = model.q.logits(z[:-1], a, kept)  # [E, H, B, bins]
         terms = {  # each [H, B]
             "consistency": self._consistency(z, z_next, batch),
             "reward": cross_entropy(model.reward(torch.cat([z[:-1], a], -1)), reward),
@@ -74,19 +76,16 @@ class Agent2(Agent):
         priority = (decay * (values - y).abs().sum(0)).sum(0).clamp(max=LOSS_CAP) + 1e-6
         metrics = {"q": masked_mean(values.mean(0), batch.mask)}
         metrics |= {f"{name}_loss": window.detach().mean() for name, window in windows.items()}
-        return (batch.weight * total).mean(), z, priority, metrics
+        return Fit((batch.weight * total).mean(), z.detach(), priority, metrics)
 
-    def policy_loss(self, z: Tensor, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        model, training = self.model, torch.is_grad_enabled()
-        action, log_prob = model.sample(z, self._eps(z))
-        first, second = self._pair(model.q.members)
-        q = model.q(z, action, self._dropout if training else None)
-        q = (q[first] + q[second]) / 2  # [H+1, B]
-        if training:
-            self.q_scale = moved_scale(self.q_scale, q[0].detach())
-        gain = q / self.q_scale - self.config.loss.entropy * model.action_size * log_prob
-        acting = self._acting(batch)
-        metrics = {"entropy": masked_mean(-log_prob.detach(), acting), "q_scale": self.q_scale}
+    def policy_loss(self, fit: Fit, batch: Batch, draws: Draws) -> tuple[Tensor, dict[str, Tensor]]:
+        model, acting, (eps, pair, kept) = self.model, batch.acting(), draws.policy
+        assert eps is not None
+        action, log_prob = model.sample(fit.z, eps)
+        q = model.q(fit.z, action, kept).index_select(0, pair).mean(0)  # [H+1, B]
+        scale = moved_scale(self.q_scale, q[0].detach()) if q.requires_grad else self.q_scale
+        gain = q / scale - self.config.loss.entropy * model.action_size * log_prob
+        metrics = {"entropy": masked_mean(-log_prob.detach(), acting), "q_scale": scale}
         return -(self.rho * acting * gain).mean(), metrics
 
     def rescale_rewards(self, factor: float) -> bool:
@@ -98,11 +97,18 @@ class Agent2(Agent):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self.q_scale = state["q_scale"].to(self.device)
+        self.q_scale.copy_(state["q_scale"])
 
 
 def moved_scale(scale: Tensor, q: Tensor) -> Tensor:
     """S, a little nearer to the spread of `q` [B] from its 5th to its 95th percentile."""
-    low, high = q.quantile(torch.tensor([0.05, 0.95], device=q.device))
+    ranked = q.sort().values
+    low, high = _quantile(ranked, 0.05), _quantile(ranked, 0.95)
     moved = scale.lerp((high - low).clamp(min=1), SCALE_RATE)
     return torch.where(moved.isfinite(), moved, scale)
+
+
+def _quantile(ranked: Tensor, share: float) -> Tensor:
+    """Equals torch's own, which would copy `share` from the host in the middle of a graph."""
+    below, rest = divmod(float(np.float32(share) * np.float32(len(ranked) - 1)), 1)
+    return ranked[int(below)].lerp(ranked[min(int(below) + 1, len(ranked) - 1)], rest)

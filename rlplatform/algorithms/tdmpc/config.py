@@ -233,6 +233,18 @@ class TDMPCConfig(Config):
     shift: bool = setting(
         True, "In training, move images at random by up to 1/21 of their side.", resume="tunable"
     )
+    compile: bool = setting(
+        False,
+        "Compile the update and the planner, and on CUDA replay each as one CUDA graph. The first "
+        "calls then take a minute or more.",
+        resume="tunable",
+    )
+    precision: Literal["fp32", "tf32", "bf16"] = setting(
+        "fp32",
+        "Of wide matrix products and of convolutions, in updates and plans. `tf32` needs CUDA, "
+        "and is `fp32` elsewhere.",
+        resume="tunable",
+    )
     model: ModelConfig = ModelConfig()
     planner: PlannerConfig = PlannerConfig()
     loss: LossConfig = LossConfig()

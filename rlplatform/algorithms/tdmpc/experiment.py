@@ -125,7 +125,7 @@ class TDMPC(Experiment):
         return self.step, self.means.pop() | {
             "total/episodes": self.episodes,
             "total/updates": self.learner.updates,
-            "total/skipped_updates": self.learner.updates - self.agent.applied,
+            "total/skipped_updates": self.learner.updates - int(self.agent.applied),
         }
 
     def evaluate(self, seed: int) -> Mapping[str, float]:

@@ -3,14 +3,17 @@
 import math
 import time
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
-from rlplatform.algorithms.tdmpc.agent import Agent, Batch
+from rlplatform.algorithms.tdmpc.agent import Agent
+from rlplatform.algorithms.tdmpc.batch import Batch
 from rlplatform.algorithms.tdmpc.schedule import value_at
 from rlplatform.experiment import Future, Worker
+from rlplatform.nn.transfer import Upload
 from rlplatform.runs.metrics import Means
 from rlplatform.seeding import derive_seed
 
@@ -19,6 +22,23 @@ CHUNK_BYTES = 8 * 2**20  # or as many as fit in this
 MOST_SKIPS = 100  # in a row
 HELD_OUT_WINDOWS = 1024
 Priorities = tuple[np.ndarray, np.ndarray]  # rows, and their new values
+
+
+class Chunk:
+    """Batches on their way: from replay, and then to the device."""
+
+    def __init__(self, drawn: Future, device: torch.device) -> None:
+        self._drawn, self._device = drawn, device
+
+    @cached_property
+    def arrived(self) -> tuple[np.ndarray, Upload]:
+        """The windows' rows in replay [batches, B], and the batches."""
+        arrays = self._drawn.result()
+        wanted = {key: arrays[key] for key in Batch._fields if key in arrays}
+        return arrays.get("row"), Upload(wanted, self._device)
+
+    def batch(self, k: int) -> Batch:
+        return Batch(**self.arrived[1].batch(k))
 
 
 class Learner:
@@ -52,7 +72,8 @@ class Learner:
             current = upcoming or self._request(first, self.chunk, size)
             sent = self._send_priorities() if whole else None
             upcoming = self._request(stop, self.chunk, size) if stop < target else None
-            self._train(current, sent, range(self.updates - first, stop - first), None, means)
+            batches = range(self.updates - first, stop - first)
+            self._train(current, upcoming, sent, batches, None, means)
             if whole:
                 self.unsent, self.recent = self.recent, None
             if stopping():
@@ -70,7 +91,7 @@ class Learner:
         share = value_at(config.replay.demo_share, step)
         demos = math.floor(share * config.batch_size + 1e-9) if config.replay.balanced else None
 
-        def request(update: int, owed: float) -> Future | None:
+        def request(update: int, owed: float) -> Chunk | None:
             return self._request(update, min(self.chunk, int(owed)), demos) if owed >= 1 else None
 
         upcoming = request(self.updates, self.owed)
@@ -78,7 +99,7 @@ class Learner:
             count = min(self.chunk, math.floor(self.owed))
             current, sent = upcoming, self._send_priorities()
             upcoming = request(self.updates + count, self.owed - count)
-            self._train(current, sent, range(count), step, means)
+            self._train(current, upcoming, sent, range(count), step, means)
             self.owed, self.unsent, self.recent = self.owed - count, self.recent, None
             if upcoming and stopping():
                 return False
@@ -90,7 +111,9 @@ class Learner:
         means, size = Means(), min(self.config.batch_size, HELD_OUT_WINDOWS)
         for number in range(min(16, HELD_OUT_WINDOWS // size)):
             draw = derive_seed(seed, "held out", number)
-            batch = self._batch(self.replay.call("sample_held_out", draw, size).result(), 0)
+            batch = Chunk(self.replay.call("sample_held_out", draw, size), self.agent.device).batch(
+                0
+            )
             means.add({f"eval/{k}": v for k, v in self.agent.losses(batch, step, draw).items()})
         return means.pop()
 
@@ -102,32 +125,46 @@ class Learner:
         for key in self.state_dict().keys() & state.keys():
             setattr(self, key, state[key])
 
-    def _request(self, update: int, count: int, demos: int | None) -> Future:
+    def _request(self, update: int, count: int, demos: int | None) -> Chunk:
         seed = derive_seed(self.config.seed, "replay", update)
         mixing = [demos] if self.config.dataset.path else []
-        return self.replay.call("sample", seed, count, self.config.batch_size, *mixing)
+        drawn = self.replay.call("sample", seed, count, self.config.batch_size, *mixing)
+        return Chunk(drawn, self.agent.device)
 
     def _send_priorities(self) -> Future | None:
         unsent, self.unsent = self.unsent, None
         return self.replay.call("set_priorities", *unsent) if unsent else None
 
     def _train(
-        self, drawn: Future, sent: Future | None, batches: range, step: int | None, means: Means
+        self,
+        chunk: Chunk,
+        upcoming: Chunk | None,
+        sent: Future | None,
+        batches: range,
+        step: int | None,
+        means: Means,
     ) -> None:
         """Update on some of a chunk's batches. Offline, each update is a step of its own."""
-        chunk, rows, priorities = drawn.result(), [], []
+        config, (drawn, _), started = self.config, chunk.arrived, []
         arrived = time.perf_counter()
         for k in batches:
-            seed = derive_seed(self.config.seed, "update", self.updates)
+            seed = derive_seed(config.seed, "update", self.updates)
             at = self.updates if step is None else step
-            priority, metrics = self.agent.update(self._batch(chunk, k), at, seed)
+            started.append((drawn[k], at, self.agent.update(chunk.batch(k), at, seed)))
             self.updates += 1
+        if upcoming and self.agent.device.type == "cuda":
+            _ = upcoming.arrived  # It is copied while the device works through those updates.
+        rows, priorities = [], []
+        for row, at, update in started:
+            priority, metrics = update.read()
             self.skips_in_a_row = self.skips_in_a_row + 1 if priority is None else 0
             if priority is not None:
-                rows.append(chunk["row"][k])
+                rows.append(row)
                 priorities.append(priority)
-                if self.config.dataset.path:
-                    metrics["demo_batch_size"] = int((rows[-1] < 0).sum())
+                if config.variant == "fowm":
+                    metrics["expectile"] = value_at(config.loss.expectile, at)
+                if config.dataset.path:
+                    metrics["demo_batch_size"] = int((row < 0).sum())
                 means.add({f"train/{name}": value for name, value in metrics.items()})
         if rows:
             new = np.concatenate(rows), torch.cat(priorities).cpu().numpy()
@@ -145,12 +182,3 @@ class Learner:
                 "gradient that was not finite. Lower `lr`, or set reward_scale=auto and "
                 "model.normalize_states=true."
             )
-
-    def _batch(self, chunk: dict[str, Any], k: int) -> Batch:
-        def load(array: np.ndarray) -> torch.Tensor:
-            # A copy: Ray's arrays are read-only, and alignment in memory can change the last bit.
-            return torch.tensor(array[k], device=self.agent.device)
-
-        keys = ("action", "reward", "terminated", "mask", "weight", "unseen")
-        observations = {key: load(value) for key, value in chunk["observations"].items()}
-        return Batch(observations, **{key: load(chunk[key]) for key in keys if key in chunk})

@@ -90,14 +90,13 @@ class QEnsemble2(nn.Module):
             EnsembleLinear(members, hidden, BINS, orthogonal=False),
         )
 
-    def forward(self, z: Tensor, a: Tensor, dropout: torch.Generator | None = None) -> Tensor:
-        return expected_value(self.logits(z, a, dropout))
+    def forward(self, z: Tensor, a: Tensor, kept: Tensor | None = None) -> Tensor:
+        return expected_value(self.logits(z, a, kept))
 
-    def logits(self, z: Tensor, a: Tensor, dropout: torch.Generator | None = None) -> Tensor:
-        """[E, ..., bins]. There is dropout only if it is given a generator to draw from."""
+    def logits(self, z: Tensor, a: Tensor, kept: Tensor | None = None) -> Tensor:
+        """[E, ..., bins]. There is dropout only if it is told which units are `kept`."""
         x = self.first(torch.cat([z, a], -1).flatten(0, -2).expand(self.members, -1, -1))
-        if dropout:
-            kept = torch.rand(x.shape, generator=dropout, device=x.device) >= DROPOUT
+        if kept is not None:
             x = x * (kept / (1 - DROPOUT))
         return self.rest(x).reshape(self.members, *z.shape[:-1], BINS)
 

@@ -100,7 +100,7 @@ def plan(
     config: TDMPCConfig,
     z: Tensor,
     mean: Tensor,
-    min_std: float,
+    min_std: Tensor,
     noise: Tensor,
     explore: bool,
     scorer: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] | None = None,
@@ -130,7 +130,8 @@ def plan(
         weight = (planner.temperature * best).softmax(1)  # [B, K]
         w = rearrange(weight, "b k -> b 1 k 1")
         centre = (w * elites).sum(2)
-        std = (w * (elites - centre[:, :, None]) ** 2).sum(2).sqrt().clamp(min_std, MAX_STD)
+        std = (w * (elites - centre[:, :, None]) ** 2).sum(2).sqrt()
+        std = std.maximum(min_std).clamp(max=MAX_STD)
         mean = planner.momentum * mean + (1 - planner.momentum) * centre
 
     # One elite, drawn by weight: Φ turns the normal draw into a uniform one.

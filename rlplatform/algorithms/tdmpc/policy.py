@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import logging
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.utils._pytree import tree_map
 
 from rlplatform.algorithms.tdmpc import planner, schedule
 from rlplatform.algorithms.tdmpc.model import LatentModel, WorldModel
@@ -16,8 +19,10 @@ from rlplatform.algorithms.tdmpc.model2 import WorldModel2
 from rlplatform.algorithms.tdmpc.scorer import Scorer, is_worthwhile
 from rlplatform.data.spaces import Spaces
 from rlplatform.nn.controller import Controller
-from rlplatform.nn.frozen import has_int8
+from rlplatform.nn.graphs import Graphs
+from rlplatform.nn.int8 import has_int8
 from rlplatform.nn.portable import Call, exporting
+from rlplatform.nn.precision import bf16_if, tf32_if
 from rlplatform.nn.prepare import Prepared
 
 if TYPE_CHECKING:
@@ -30,6 +35,7 @@ class Policy(Controller):
     """Its state is the last plan's mean and, if images are stacked, the frames before this one."""
 
     step: Tensor  # where the schedules stand
+    _min_std: Tensor  # A number would become a constant of a graph.
 
     def __init__(self, config: TDMPCConfig, spaces: Spaces) -> None:
         repeat = config.env.action_repeat if config.env.id else config.dataset.stride
@@ -42,6 +48,7 @@ class Policy(Controller):
             else WorldModel(config.model, self.shapes, A, with_value=config.variant == "fowm")
         )
 
+        self._compile, self._precision = config.compile, config.precision
         self._int8 = config.planner.int8 and has_int8()
         if config.planner.int8 and not self._int8:
             log.warning("This build of torch has no int8 layers, so the planner uses float32.")
@@ -57,17 +64,42 @@ class Policy(Controller):
         self.state_size = sum(self._state_parts)
 
         self.register_buffer("step", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("_min_std", torch.zeros(()), persistent=False)
+        self._graphs = Graphs()
         self.set_step(0)
         self.register_load_state_dict_post_hook(_follow_step)
 
     def set_step(self, step: int) -> None:
         self.step.fill_(step)
         self._horizon = int(schedule.value_at(self._horizons, step))
-        self._min_std = float(schedule.value_at(self.config.planner.min_std, step))
+        self._min_std.fill_(schedule.value_at(self.config.planner.min_std, step))
 
     @torch.no_grad()
     def decide(
         self, seen: Prepared, state: Tensor, noise: Tensor, explore: bool
+    ) -> tuple[Tensor, Tensor]:
+        scorer, B = self._scorer(state), state.shape[0]
+        with tf32_if(self._precision, state.device):
+            if scorer or not self._compile:
+                return self._decide(seen, state, noise, explore, self._horizon, scorer)
+            # Episodes end at different times, and each size of batch would be compiled anew. So on
+            # a CPU they take turns, and a GPU's batch is filled up to a power of two.
+            size = 1 if state.is_cpu else 1 << (B - 1).bit_length()
+            turns = []
+            for start in range(0, B, size):
+                turn = tree_map(partial(_rows, start, size), (seen, state, noise))
+                turns.append(self._graphs.run(self._decide, *turn, explore, self._horizon))
+        action, state = (torch.cat(each)[:B] for each in zip(*turns, strict=True))
+        return action, state
+
+    def _decide(
+        self,
+        seen: Prepared,
+        state: Tensor,
+        noise: Tensor,
+        explore: bool,
+        horizon: int,
+        scorer: Scorer | None = None,
     ) -> tuple[Tensor, Tensor]:
         mean, started, *history = state.split(self._state_parts, dim=1)
         seen = dict(seen)
@@ -77,27 +109,40 @@ class Policy(Controller):
             stack = torch.cat([torch.where(started > 0, history[index], filled), frame], 1)
             history[index] = stack[:, frame.shape[1] :]
             seen[key] = stack.unflatten(1, (-1, *self.shapes[key][1:]))
-        z = self.model.encode(seen)
 
-        if self.config.planner.enabled:
-            start = planner.warm_start(mean.unflatten(1, (self._longest, -1)), self._horizon)
-            action, mean = planner.plan(
-                self.model, self.config, z, start, self._min_std, noise, explore, self._scorer(z)
-            )
-            mean = F.pad(mean, (0, 0, 0, self._longest - self._horizon)).flatten(1)
-        else:
-            action = self.model.pi(z, (self.config._noise_scale() if explore else 0.0) * noise)
+        model, config = self.model, self.config
+        with bf16_if("fp32" if scorer else self._precision):
+            z = model.encode(seen)
+            if config.planner.enabled:
+                start = planner.warm_start(mean.unflatten(1, (self._longest, -1)), horizon)
+                action, mean = planner.plan(
+                    model, config, z, start, self._min_std, noise, explore, scorer
+                )
+                mean = F.pad(mean, (0, 0, 0, self._longest - horizon)).flatten(1)
+            else:
+                action = model.pi(z, (config._noise_scale() if explore else 0.0) * noise)
         return action, torch.cat([mean, torch.ones_like(started), *history], 1)
 
-    def _scorer(self, z: Tensor) -> Scorer | None:
-        plain = exporting() or (z.device.type, z.dtype) != ("cpu", torch.float32)
-        if plain or not (self._int8 or is_worthwhile(self.config)):
-            return None
-        return Scorer(self.model, self.config, self._int8)
+    def _scorer(self, x: Tensor) -> Scorer | None:
+        usable = self.config.planner.enabled and x.is_cpu and self._min_std.dtype == torch.float32
+        wanted = self._int8 or (is_worthwhile(self.config) and self._precision != "bf16")
+        if usable and wanted and not exporting():
+            return Scorer(self.model, self.config, self._int8)
+        return None
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._graphs = Graphs()  # The weights are moving.
+        return super()._apply(fn, recurse)
 
     def _exported_call(self) -> Call:
-        self._int8 = False  # An export plans in float32, and is checked against that.
+        # An export is the readable planner in float32, and is checked against that.
+        self._int8, self._compile, self._precision = False, False, "fp32"
         return super()._exported_call()
+
+
+def _rows(start: int, count: int, x: Tensor) -> Tensor:
+    x = x[start : start + count]
+    return torch.cat([x, x.new_zeros(count - len(x), *x.shape[1:])])
 
 
 def _follow_step(policy: Policy, incompatible_keys: object) -> None:

@@ -15,12 +15,14 @@ from rlplatform.nn.frozen import Buffers, Frozen
 if TYPE_CHECKING:
     from rlplatform.algorithms.tdmpc.config import TDMPCConfig
 
-SMALLEST = 2**14  # candidates × hidden units. Below it, the cost of a call outweighs the work.
+# In candidates × hidden units. Below it, the cost of a call outweighs the work. A whole plan that
+# is compiled has no such cost, and stays ahead for longer.
+SMALLEST = 2**14
 
 
 def is_worthwhile(config: TDMPCConfig) -> bool:
     candidates = config.planner.samples + config.planner.policy_samples
-    return candidates * config.model.hidden >= SMALLEST
+    return candidates * config.model.hidden >= SMALLEST * (8 if config.compile else 1)
 
 
 class Scorer:

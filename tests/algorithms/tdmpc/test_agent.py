@@ -1,10 +1,10 @@
 from copy import deepcopy
-from dataclasses import replace
 
 import pytest
 import torch
 
-from rlplatform.algorithms.tdmpc.agent import Agent, Batch
+from rlplatform.algorithms.tdmpc.agent import Agent, Fit
+from rlplatform.algorithms.tdmpc.batch import Batch, draw
 from rlplatform.algorithms.tdmpc.model import WorldModel
 from rlplatform.algorithms.tdmpc.schedule import value_at
 from tests.helpers import assert_identical, tdmpc_config
@@ -33,7 +33,13 @@ def batch(**changes):
         yes,
         yes[0] + 0.0,
     )
-    return replace(made, **changes)
+    return made._replace(**changes)
+
+
+def policy_loss(agent, z, seed):
+    """At the latents z, and the noise that it drew."""
+    draws = draw(agent.config, batch(), 0, seed, training=False)
+    return agent.policy_loss(Fit(None, z, None, {}), batch(), draws)[0], draws.policy.eps
 
 
 def everything(agent):
@@ -55,7 +61,7 @@ def test_only_a_termination_stops_bootstrapping(variant, terminated):
         future = agent.target_q(z_next, model.policy(z_next)).amin(0)
     error = model.q(z, b.action[0]) - (b.reward[0] + (0 if terminated else 0.9 * future))
 
-    priority, metrics = agent.update(b, step=0, seed=0)
+    priority, metrics = agent.update(b, step=0, seed=0).read()
     assert metrics["q_loss"] == pytest.approx(error.square().sum(0).mean().item(), rel=1e-5)
     torch.testing.assert_close(priority, error.abs().sum(0).detach())
 
@@ -63,7 +69,7 @@ def test_only_a_termination_stops_bootstrapping(variant, terminated):
 def test_the_original_policy_maximises_q_over_every_latent():
     agent, z = make("original"), torch.randn(3, 4, 6)
     q = agent.model.q(z, agent.model.policy(z)).amin(0).mean(1)
-    torch.testing.assert_close(agent.policy_loss(z, batch())[0], -(q[0] + q[1] / 2 + q[2] / 4))
+    torch.testing.assert_close(policy_loss(agent, z, 0)[0], -(q[0] + q[1] / 2 + q[2] / 4))
 
 
 @both
@@ -78,7 +84,7 @@ def test_nothing_past_an_episodes_end_reaches_any_weight(variant):
 @both
 def test_each_window_has_its_own_weight(variant):
     def loss(*weights):
-        return make(variant).update(batch(weight=torch.tensor(weights)), 0, 0)[1]["loss"]
+        return make(variant).update(batch(weight=torch.tensor(weights)), 0, 0).read()[1]["loss"]
 
     first, second = loss(1.0, 0, 0, 0), loss(0, 1.0, 0, 0)
     assert first != pytest.approx(second)
@@ -92,7 +98,7 @@ def test_an_update_that_is_not_finite_changes_nothing(variant, reward):
     agent.update(b, step=0, seed=0)
     before = everything(agent)
     b.reward[0, 0] = reward
-    assert agent.update(b, step=0, seed=1) == (None, {})
+    assert agent.update(b, step=0, seed=1).read() == (None, {})
     assert_identical(everything(agent), before)
 
 
@@ -100,7 +106,7 @@ def test_an_update_that_is_not_finite_changes_nothing(variant, reward):
 def test_every_parameter_has_exactly_one_optimiser(variant):
     agent = make(variant)
     optimisers = (agent.model_optimizer, agent.policy_optimizer)
-    owned = [id(p) for optimiser in optimisers for p in optimiser.param_groups[0]["params"]]
+    owned = [id(p) for optimiser in optimisers for p in optimiser.parameters]
     assert sorted(owned) == sorted(map(id, agent.model.parameters()))
 
 

@@ -8,8 +8,10 @@ from safetensors.torch import load_file
 from torch import nn
 
 from rlplatform.algorithms.tdmpc import planner
-from rlplatform.algorithms.tdmpc.agent import Agent, Batch
+from rlplatform.algorithms.tdmpc.agent import Agent
+from rlplatform.algorithms.tdmpc.batch import Batch
 from rlplatform.algorithms.tdmpc.model import WorldModel
+from rlplatform.algorithms.tdmpc.scorer import Scorer
 from rlplatform.nn.layers import EnsembleLinear
 from tests.helpers import tdmpc_config
 
@@ -89,10 +91,14 @@ def test_networks_and_planner_score(agent, batch, reference):
     actions, pair = batch.action.transpose(0, 1)[:, :, None], torch.tensor([[0, 1]] * 6)
     score = planner.score(model, agent.config, z, actions, torch.zeros(6, 1, 3), pair)
     close(score[:, 0], reference["plan.score"])
+    fast = Scorer(model, agent.config, int8=False)(z, actions, torch.zeros(6, 1, 3), pair)
+    close(fast[:, 0], reference["plan.score"])
 
 
-def test_one_update(agent, batch, reference):
-    priority, metrics = agent.update(batch, step=0, seed=0)
+@pytest.mark.parametrize("compile", [False, True])
+def test_one_update(agent, batch, reference, compile, graphs):
+    agent.config = agent.config.model_copy(update={"compile": compile})
+    priority, metrics = agent.update(batch, step=0, seed=0).read()
     for name in ("consistency_loss", "reward_loss", "q_loss", "value_loss", "policy_loss"):
         close(metrics[name], reference[f"update.{name}"])
     close(metrics["loss"], reference["update.weighted_loss"])

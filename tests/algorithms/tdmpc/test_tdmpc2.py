@@ -1,7 +1,6 @@
 """TD-MPC2's parts against hand arithmetic, and what it gets from the agent that it shares."""
 
 import math
-from dataclasses import replace
 
 import pytest
 import torch
@@ -11,11 +10,12 @@ from hypothesis import strategies as st
 import rlplatform
 from rlplatform.algorithms.tdmpc import planner
 from rlplatform.algorithms.tdmpc.agent2 import Agent2, moved_scale
+from rlplatform.algorithms.tdmpc.batch import draw
 from rlplatform.algorithms.tdmpc.model2 import SimNorm, WorldModel2
 from rlplatform.config.request import resolve
 from rlplatform.errors import InputError
 from rlplatform.nn.two_hot import expected_value, two_hot
-from tests.algorithms.tdmpc.test_agent import FIRST_ONLY, batch, everything
+from tests.algorithms.tdmpc.test_agent import FIRST_ONLY, batch, everything, policy_loss
 from tests.helpers import TINY, assert_identical, assert_same_run, record, rows, tdmpc_config
 
 TWO = {"variant": "tdmpc2", "model.termination": True}
@@ -116,22 +116,24 @@ def test_the_losses_of_one_transition(terminated):
 @torch.no_grad()
 def test_the_policy_maximises_scaled_value_and_entropy():
     agent, z = make(loss={"entropy": 0.1}), torch.rand(3, 4, 8)
-    agent.q_scale, _ = torch.tensor(4.0), agent.generator.manual_seed(3)
-    eps = torch.randn(3, 4, 2, generator=torch.Generator().manual_seed(3))
+    agent.q_scale.fill_(4)
+    loss, eps = policy_loss(agent, z, seed=3)
     mean, x = agent.model.policy(z).chunk(2, -1)
     normal = torch.distributions.Normal(mean, (-10 + 6 * (x.tanh() + 1)).exp().double())
     drawn = mean + normal.scale * eps
     q = agent.model.q(z, drawn.tanh().float()).mean(0)
     gain = (q / 4 - 0.1 * 2 * normal.log_prob(drawn).sum(-1)).mean(1)
     expected = -(gain[0] + gain[1] / 2 + gain[2] / 4) / 3
-    assert agent.policy_loss(z, batch())[0] == pytest.approx(expected.item(), rel=1e-4)
+    assert loss == pytest.approx(expected.item(), rel=1e-4)
 
 
 def test_dropout_is_in_updates_alone_and_the_encoder_learns_more_slowly():
     agent, z, a = make(lr=0.01), torch.rand(500, 8), torch.rand(500, 2)
-    calm, dropped = agent.model.q(z, a), agent.model.q(z, a, torch.Generator().manual_seed(0))
-    assert torch.equal(calm, agent.model.q(z, a))
-    assert (calm != dropped).float().mean() > 1 - 0.99**16 - 0.05
+    wide = batch(action=torch.rand(2, 250, 2))
+    assert draw(agent.config, wide, 0, 0, training=False).model.kept is None
+    kept = draw(agent.config, wide, 0, 0, training=True).model.kept
+    assert kept.float().mean() == pytest.approx(0.99, abs=0.003)
+    assert (agent.model.q(z, a) != agent.model.q(z, a, kept)).float().mean() > 1 - 0.99**16
     before = everything(agent)["model"]
     agent.update(batch(), step=0, seed=0)
     moved = {k: (x - before[k]).abs().max().item() for k, x in agent.model.state_dict().items()}
@@ -143,7 +145,7 @@ def test_dropout_is_in_updates_alone_and_the_encoder_learns_more_slowly():
 def test_an_update_that_is_not_finite_changes_nothing(reward):
     agent, b = make(), batch()
     before = everything(agent)
-    assert agent.update(replace(b, reward=b.reward + reward), step=0, seed=0) == (None, {})
+    assert agent.update(b._replace(reward=b.reward + reward), step=0, seed=0).read() == (None, {})
     assert_identical(everything(agent), before)
 
 

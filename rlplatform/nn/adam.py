@@ -1,0 +1,71 @@
+"""Torch's fused Adam, with the decision to skip a step left on the device."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adam import adam
+
+_DEFAULTS: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0}
+_DEFAULTS |= {"amsgrad": False, "maximize": False, "fused": True}
+
+
+class Adam:
+    """Its `state` has the layout of `torch.optim.Adam`'s, and its tensors are never replaced."""
+
+    def __init__(self, *groups: tuple[Iterable[nn.Parameter], float], eps: float = 1e-8) -> None:
+        """Each group is some parameters, and their learning rate."""
+        self.parameters: list[nn.Parameter] = []
+        self._eps, self._groups = eps, list[tuple[range, float]]()
+        for parameters, lr in groups:
+            first = len(self.parameters)
+            self.parameters += parameters
+            self._groups.append((range(first, len(self.parameters)), lr))
+        self.state = {
+            index: {
+                "step": p.new_zeros(()),
+                "exp_avg": torch.zeros_like(p),
+                "exp_avg_sq": torch.zeros_like(p),
+            }
+            for index, p in enumerate(self.parameters)
+        }
+
+    def restore(self, state: Mapping[int, Mapping[str, Tensor]]) -> None:
+        """Torch's is empty until the first step."""
+        for index, own in self.state.items():
+            for key, x in own.items():
+                x.copy_(state[index][key] if state else torch.zeros(()))
+
+    def minimise(
+        self, loss: Tensor, clip: float, only_if: Tensor | bool = True
+    ) -> tuple[Tensor, Tensor]:
+        """Step if all is finite. Returns whether it did, and the norm before clipping."""
+        loss.backward(inputs=self.parameters)
+        with torch.no_grad():
+            norm = nn.utils.clip_grad_norm_(self.parameters, clip, foreach=not loss.is_mps)
+            stepped = (loss + norm).isfinite() & only_if
+            if not loss.is_mps or stepped:  # Its kernel cannot be relied on to skip.
+                for group, lr in self._groups:
+                    self._step(group, lr, None if loss.is_mps else (~stepped).float())
+        for p in self.parameters:
+            p.grad = None
+        return stepped, norm
+
+    def _step(self, group: range, lr: float, skip: Tensor | None) -> None:
+        parameters: list[Any] = [self.parameters[i] for i in group]
+        t, m, v = ([self.state[i][key] for i in group] for key in self.state[0])
+        gradients = [p.grad for p in parameters]
+        adam(parameters, gradients, m, v, [], t, lr=lr, eps=self._eps, found_inf=skip, **_DEFAULTS)
+
+
+def in_plain_operations(*tensors: Sequence[Tensor], found_inf: Tensor, **settings: Any) -> None:
+    """`aten._fused_adam_` as it is called above, for the compiler, which cannot take it whole."""
+    lr, beta1, beta2, eps = (settings[key] for key in ("lr", "beta1", "beta2", "eps"))
+    parameters, gradients, means, squares, _, (t, *_) = tensors  # All have taken t steps.
+    size, root = lr / (1 - beta1 ** t.double()), (1 - beta2 ** t.double()).sqrt()
+    size, root, go = size.float(), root.float(), found_inf == 0
+    for p, g, m, v in zip(parameters, gradients, means, squares, strict=True):
+        m.copy_(torch.where(go, beta1 * m + (1 - beta1) * g, m))
+        v.copy_(torch.where(go, beta2 * v + (1 - beta2) * g * g, v))
+        p.copy_(torch.where(go, p - size * m / (v.sqrt() / root + eps), p))

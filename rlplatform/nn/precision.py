@@ -1,0 +1,43 @@
+"""Cheaper matrix products. Weights, sums and all that lies between the products stay float32."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+NARROWEST = 64  # Narrower layers gain nothing, and the first and last need their precision.
+
+
+@contextmanager
+def tf32_if(precision: str, device: torch.device) -> Iterator[None]:
+    """Kernels read this when they are launched, so it goes around a graph, and not inside."""
+    if precision == "fp32" or device.type != "cuda":
+        yield
+        return
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+def bf16_if(precision: str) -> AbstractContextManager[Any]:
+    return _WideProductsInBf16() if precision == "bf16" else nullcontext()
+
+
+class _WideProductsInBf16(TorchFunctionMode):
+    """Autocast would also round the heads' outputs, and then plans that differ would tie."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        weight = {F.linear: 1, torch.baddbmm: 2}.get(func)
+        if func is F.conv2d or (weight and min(args[weight].shape[-2:]) >= NARROWEST):
+            halved = (x.bfloat16() if isinstance(x, Tensor) else x for x in args)
+            return func(*halved, **kwargs or {}).float()
+        return func(*args, **kwargs or {})
