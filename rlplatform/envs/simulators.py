@@ -66,13 +66,16 @@ class OwnContext(gym.Wrapper[Any, Any, Any, Any]):
         return self.env.render()
 
     def close(self) -> None:
-        self._make_current()
+        if viewer := self._make_current():
+            viewer.con.free()  # Left to the garbage collector, it would free another's buffers.
+            self.unwrapped.mujoco_renderer.viewer = None  # type: ignore[attr-defined]
         super().close()
 
-    def _make_current(self) -> None:
+    def _make_current(self) -> Any:
         viewer = getattr(getattr(self.unwrapped, "mujoco_renderer", None), "viewer", None)
         if viewer is not None:
             viewer.make_context_current()
+        return viewer
 
 
 @cache

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import numpy as np
@@ -30,6 +31,9 @@ def test_each_simulator_draws_its_own_pictures_with_no_display(extra, rate, capl
     first = one.reset(seed=0)[0]["pixels"]
     other.reset(seed=1)
     other.close()
+    one.reset(seed=0)
+    del other
+    gc.collect()  # Whatever it left must not be freed in the first one's context.
     assert (first.shape, first.dtype, first.std() > 5) == ((32, 48, 3), np.uint8, True)
     assert np.array_equal(one.reset(seed=0)[0]["pixels"], first)
     one.close()
