@@ -6,8 +6,10 @@ BIN := .venv/bin
 demo: .venv
 	$(BIN)/rlplatform run tdmpc-pendulum
 
+# Tests start hundreds of processes, and often wait for them: hence bytecode, and three workers.
 test: .venv
-	$(BIN)/pytest -n 2 --dist loadfile
+	@$(BIN)/python -m compileall -qq rlplatform examples tests
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
 
 lint: .venv
 	$(BIN)/ruff check

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import sys
@@ -10,9 +11,12 @@ from hypothesis import settings
 from rlplatform.cli import main
 from tests.helpers import ROOT
 
+SLOW = ("tests/cluster", "tests/runtime", "tests/sweeps", "tests/export", "tests/algorithms")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+gc.set_threshold(20_000)
 # Pytest gives a handler to a logger that keeps to itself, and torch then prints every graph to it.
 logging.getLogger("torch.__trace").propagate = True
 
@@ -42,6 +46,13 @@ def call(capfd):
         return exit.value.code, *capfd.readouterr()
 
     return call
+
+
+def pytest_collection_modifyitems(items):
+    """The slow files go first, so that no core is left alone with one at the end."""
+    items.sort(key=lambda item: not item.nodeid.startswith(SLOW))
+    gc.collect()
+    gc.freeze()  # Or each full collection walks through all of torch.
 
 
 def pytest_addoption(parser):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import h5py
@@ -36,7 +37,10 @@ def test_lerobot_is_read_in_every_version_with_every_kind_of_camera(version, cam
 @pytest.mark.parametrize("codec", ["libx264", "mpeg4", "libsvtav1"])
 def test_any_frame_can_be_had_in_any_order(codec, monkeypatch):
     monkeypatch.setenv("SVT_LOG", "0")
-    files.write_video(path := Path("a.mp4").absolute(), range(60), codec=codec)
+    # Under root, SVT-AV1 gives its thread real-time priority, which later processes would inherit.
+    with ThreadPoolExecutor() as apart:
+        path = Path("a.mp4").absolute()
+        apart.submit(files.write_video, path, range(60), codec=codec).result()
     video, decoder = index_video(path), Decoder()
     wanted = [*range(60), 59, 0, *np.random.default_rng(0).integers(60, size=60).tolist()]
     assert [files.number_in(decoder.picture(video, each)) for each in wanted] == wanted

@@ -142,7 +142,8 @@ def test_a_run_goes_on_alike_with_the_fast_paths(runs, answer, graphs):
     shutil.copytree(runs / "online-tdmpc", runs / "fast")
     answer("resume", "online-tdmpc", "steps=210")
     answer("resume", "fast", "steps=210", "compile=true")
-    assert rows(runs / "fast")[-1] == pytest.approx(rows(runs / "online-tdmpc")[-1], rel=1e-3)
+    fast, plain = (rows(runs / name)[-1] | {"phase": 0} for name in ("fast", "online-tdmpc"))
+    assert fast == pytest.approx(plain, rel=1e-3)
     assert len(graphs) == 3  # the update, and plans with and without exploration
     assert answer("resume", "fast", "steps=230", "planner.int8=true", "compile=false")["step"] > 229
 

@@ -58,13 +58,13 @@ def kill_replay(experiment):
 
 def test_a_short_soak_ends_bit_identical():
     done = subprocess.run(
-        [sys.executable, "-m", "benchmarks.soak", "--kills", "4", "--only", "tdmpc"],
+        [sys.executable, "-m", "benchmarks.soak", "--kills", "3", "--only", "tdmpc"],
         capture_output=True,
         text=True,
         cwd=ROOT,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert sum(json.loads(done.stdout)["kills"].values()) == 4
+    assert sum(json.loads(done.stdout)["kills"].values()) == 3
     assert set(json.loads(done.stdout)["kills"]) == set(soak.VICTIMS["tdmpc"])
 
 

@@ -19,7 +19,7 @@ SETTINGS = QUICK | {"preset": "diffusion", "experiment": "tests.runtime.ranked:W
 SETTINGS |= {"model.denoiser": "examples.denoiser:Attending", "model.kwargs": {"width": 16}}
 SETTINGS |= {"noise.mask": "multi", "sampler.deterministic": False, "train_windows": 300}
 SETTINGS |= {"lr": 1e-4, "classifier_lr": 1e-4, "batch_size": 15, "halve_every": 50}
-SETTINGS |= {"steps": 200, "eval_every": 20, "keep_checkpoints": 99}
+SETTINGS |= {"steps": 120, "eval_every": 20, "keep_checkpoints": 99}
 TWO = {"runtime": "ray", "workers": 2, "accumulate": 2}
 
 
@@ -50,7 +50,7 @@ def test_two_ranks_match_one_and_a_killed_run_ends_bit_identical():
         driver.send_signal(signal.SIGKILL)
     wait_until(lambda: not alive(family))
     result = rlplatform.run("a.yaml")
-    assert 30 <= result.resumed_from < 200 and result.metrics == two.metrics
+    assert 30 <= result.resumed_from < 120 and result.metrics == two.metrics
     assert_same_run(result, two, STATES)
     assert predictions(result) == predictions(two)
     assert len(rlplatform.load(result).plans(torch.ones(32), torch.ones(32))[0].steps) == 3

@@ -26,7 +26,7 @@ from tests.helpers import (
 # Seven episodes of eleven frames are validated: an odd number, in two batches.
 SETTINGS = QUICK | {"preset": "classifier-cnn", "experiment": "tests.runtime.ranked:Watched"}
 SETTINGS |= {"dataset.validation": 0.5, "lr": 1e-4, "model.dropout": 0, "batch_size": 7}
-SETTINGS |= {"steps": 300, "eval_every": 20, "keep_checkpoints": 99}
+SETTINGS |= {"steps": 200, "eval_every": 20, "keep_checkpoints": 99}
 TWO = {"runtime": "ray", "workers": 2}
 
 

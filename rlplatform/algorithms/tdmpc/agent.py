@@ -208,11 +208,13 @@ class Agent:
     def _encode_later(self, seen: dict[str, Tensor], *encoders: nn.Module) -> list[Tensor]:
         """Each encoder's latents [H, B, L] for all observations but the first.
 
-        On a CPU, pictures go a few at a time, so that the layers work in the cache.
+        On a CPU, pictures go a few at a time, so that the layers work in the cache. A graph would
+        have a copy of each encoder for each piece.
         """
         later = {key: x[1:].flatten(0, 1) for key, x in seen.items()}
         count = len(next(iter(later.values())))
-        size = PICTURES_AT_ONCE if later.keys() - {"state"} and self.device.type == "cpu" else count
+        cut = later.keys() - {"state"} and self.device.type == "cpu" and not self.config.compile
+        size = PICTURES_AT_ONCE if cut else count
         pieces = []
         for start in range(0, count, size):
             piece = {key: as_convolved(x[start : start + size]) for key, x in later.items()}

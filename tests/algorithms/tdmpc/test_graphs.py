@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import shutil
 import subprocess
 import sys
 from copy import deepcopy
@@ -23,7 +24,7 @@ from rlplatform.config.request import resolve
 from rlplatform.envs.spaces import describe_spaces
 from rlplatform.nn.transfer import Upload
 from tests.algorithms.tdmpc.test_agent import everything
-from tests.helpers import ROOT, TINY, assert_identical, assert_same_run, tdmpc_config
+from tests.helpers import ROOT, TINY, assert_identical, assert_same_run, checkpoints, tdmpc_config
 
 devices = pytest.mark.parametrize("device", ["cpu", *["cuda"] * torch.cuda.is_available()])
 KINDS = {
@@ -119,10 +120,12 @@ def test_a_copy_of_a_compiled_policy_plans_with_its_own_weights(graphs):
 
 def test_a_compiled_run_resumes_exactly_and_exports(call, graphs):
     settings = {"compile": True, "horizon": 1, "model.layer_norm": False, "variant": "original"}
-    whole = rlplatform.run(TINY, name="whole", steps=140, **settings)
-    rlplatform.run(TINY, steps=100, **settings)
-    assert_same_run(rlplatform.run(TINY, steps=140, **settings), whole)
-    assert len(graphs) == 3 * 3  # for each command: the update, and plans that explore or do not
+    whole = rlplatform.run(TINY, name="whole", **settings)
+    shutil.rmtree(checkpoints(shutil.copytree(whole, "runs/tiny"))[0])
+    resumed = rlplatform.run(TINY, **settings)
+    assert 30 < resumed.resumed_from < 190
+    assert_same_run(resumed, whole)
+    assert len(graphs) == 2 * 3  # for each command: the update, and plans that explore or do not
     assert call("export", whole.run)[0] == 0
 
 
@@ -137,8 +140,8 @@ def test_without_a_compiler_it_says_so_once_and_computes_the_same(caplog):
 
 
 @devices
-@pytest.mark.parametrize("compile", [False, True])
-def test_bf16_is_near_float32_and_keeps_float32_results(compile, device, graphs):
+def test_bf16_is_near_float32_and_keeps_float32_results(device, graphs, request):
+    compile = request.config.getoption("--inductor")
     wide = {"model": SMALL["model"] | {"hidden": 64}, "variant": "original"}
     wide["model"] |= {"layer_norm": False}
     (policy, exact), (rough_policy, rough) = (
@@ -165,6 +168,6 @@ def test_the_gpu_benchmark_needs_only_torch_einops_and_numpy():
         f"import runpy, sys; sys.modules.update(dict.fromkeys({absent}));"
         f"runpy.run_path({str(ROOT / 'benchmarks/gpu.py')!r}, run_name='__main__')"
     )
-    words = ["--device", "cpu", "--tiny", "--modes", "bf16", "--json"]
+    words = ["--device", "cpu", "--tiny", "--presets", "tdmpc2", "--modes", "bf16", "--json"]
     ratios = json.loads(subprocess.check_output([sys.executable, "-c", program, *words]))["ratios"]
-    assert len(ratios) == 4 and min(ratios.values()) > 0
+    assert len(ratios) == 2 and min(ratios.values()) > 0

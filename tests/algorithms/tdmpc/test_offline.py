@@ -3,7 +3,6 @@
 import itertools
 import shutil
 import signal
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -158,7 +157,7 @@ def test_an_observation_that_was_not_recorded_is_not_a_target():
 
     def loss(final, unseen):
         state = torch.tensor([0.0, 1, final])[:, None, None].repeat(1, 1, 2)
-        return agent.losses(replace(batch, observations={"state": state}, unseen=unseen), 0, 0)
+        return agent.losses(batch._replace(observations={"state": state}, unseen=unseen), 0, 0)
 
     assert loss(1, ends) == loss(-5, ends)
     assert loss(1, None) != loss(-5, None)
