@@ -22,6 +22,7 @@ RELEASED = Path(__file__).with_name("released")
 RUNS = {
     "online-tdmpc": (201, 260),
     "offline-tdmpc": (88, 100),
+    "tdmpc2": (101, 130),
     "classifier": (20, 25),
     "diffusion": (20, 25),
     "sac": (80, 120),
@@ -61,7 +62,7 @@ def wave(*shape, phase=0):
 
 def output(name, model):
     """What a fixture's model makes of fixed inputs."""
-    if name.endswith("tdmpc"):
+    if "tdmpc" in name:
         keys = ("goal", "position", "velocity")
         inputs = [{key: wave(4, 2, phase=i) / 2 for i, key in enumerate(keys)}]
     elif name == "classifier":

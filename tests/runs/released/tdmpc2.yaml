@@ -1,0 +1,22 @@
+preset: tdmpc
+name: tdmpc2
+variant: tdmpc2
+runtime: local
+device: cpu
+tracking: {uri: off}
+env:
+  id: examples.reach:Reach-v0
+  kwargs: {radius: 0.4}
+  max_episode_steps: 20
+steps: 100
+warmup_steps: 30
+log_every: 25
+eval_every: 100
+eval_episodes: 2
+eval_video: false
+checkpoint_every: 100
+batch_size: 8
+utd: 0.3
+model: {latent: 8, hidden: 16, encoder_hidden: 16, q_count: 2, termination: true}
+planner: {iterations: 1, samples: 8, policy_samples: 2, elites: 4}
+replay: {capacity: 96}

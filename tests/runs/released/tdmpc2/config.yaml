@@ -1,0 +1,121 @@
+experiment: tdmpc
+name: tdmpc2
+storage: /tmp/project/runs
+seed: 0
+steps: 100
+init_from: null
+runtime: local
+workers: 1
+device: cpu
+threads: 1
+log_every: 25
+eval_every: 100
+checkpoint_every: 100
+checkpoint_seconds: 600.0
+keep_checkpoints: 3
+tracking:
+  uri: "off"
+  experiment: rlplatform
+placement:
+  learner: {}
+  collectors: {}
+  wait_seconds: 900.0
+recovery:
+  restarts: 3
+  storage_seconds: 600.0
+env:
+  id: examples.reach:Reach-v0
+  kwargs:
+    radius: 0.4
+  wrappers: []
+  max_episode_steps: 20
+  action_repeat: 1
+  camera: null
+  camera_only: false
+  fps: null
+  timeout: null
+  exclusive: false
+dataset:
+  path: null
+  episodes: null
+  exclude: null
+  crop: {}
+  resize: {}
+  max_episode_steps: null
+  holdout: null
+  observations: {}
+  action: null
+  reward: null
+  terminal: null
+  stride: 1
+  fps: null
+  action_low: null
+  action_high: null
+  reward_scale: 1.0
+  reward_shift: 0.0
+classifier:
+  run: null
+  reward: 1.0
+  terminate: true
+  cameras: {}
+offline_steps: 0
+envs_per_worker: 1
+asynchronous: false
+max_weight_age: 2
+collector_device: cpu
+eval_episodes: 2
+eval_video: false
+variant: tdmpc2
+horizon: 3
+discount: 0.95
+absorbing: true
+reward_scale: auto
+reward_shift: 0.0
+warmup_steps: 30
+utd: 0.3
+batch_size: 8
+lr: 0.003
+grad_clip: 10.0
+ema_rate: 0.03
+ema_every: 1
+policy_std: 0.05
+shift: true
+compile: false
+precision: fp32
+model:
+  latent: 8
+  hidden: 16
+  encoder_hidden: 16
+  encoder_layers: 2
+  q_count: 2
+  layer_norm: true
+  termination: true
+  normalize_states: true
+  image_size: 32
+  frames: 1
+planner:
+  enabled: true
+  horizon: null
+  iterations: 1
+  samples: 8
+  policy_samples: 2
+  elites: 4
+  temperature: 0.5
+  momentum: 0.1
+  min_std: 0.05
+  uncertainty: 0.0
+  int8: false
+loss:
+  consistency: 20.0
+  reward: 0.5
+  value: 0.1
+  rho: 0.5
+  expectile: 0.9
+  entropy: 0.0001
+  advantage_scale: 3.0
+replay:
+  capacity: 96
+  alpha: 0.6
+  beta: 0.4
+  balanced: true
+  demo_share: 0.5
