@@ -207,7 +207,9 @@ def fastest(contestant: Callable, case: str) -> tuple[Work, dict]:
             works[name] = work = contestant(case)[name]()  # Each mode has networks of its own.
             began = time.monotonic()
             first, waited = seconds(work), time.monotonic() - began
-            later = min(seconds(work) for _ in range(1 if case == "plan_16" else 2))
+            # A long piece of work is its own warm-up, unless it has just been compiled.
+            more = 2 if first < 10 else int(name == "compiled") + int(case != "plan_16")
+            later = min([seconds(work) for _ in range(more)] or [first])
             tried[name] = {"seconds": later, "first_call_seconds": max(first, waited)}
         except Exception as error:  # There may be no compiler.
             print(f"The mode {name} does not work: {error!r:.300}", file=sys.stderr)

@@ -71,12 +71,12 @@ class Contestant:
 
 
 def matmul_peak() -> float:
-    """In GFLOP/s: the best of several large products, on one thread."""
+    """In GFLOP/s: the best of several large products, by MKL or oneDNN, on one thread."""
     torch.set_num_threads(1)
     x, times = torch.rand(1536, 1536), []
-    for _ in range(8):
+    for matrix in [x, *[x.to_mkldnn()] * torch.backends.mkldnn.is_available()] * 8:
         began = time.process_time()
-        x @ x
+        torch.nn.functional.linear(matrix, matrix)
         times.append(time.process_time() - began)
     return 2 * len(x) ** 3 / min(times) / 1e9
 

@@ -7,7 +7,7 @@ cache, once a constant factor is moved into the layer before it and an offset in
 
 import math
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from rlplatform.nn.layers import EnsembleLayerNorm, EnsembleLinear
 from rlplatform.nn.precision import NARROWEST
 
 Step = Callable[[Tensor], Tensor]
+NARROWEST_PACKED = 256  # outputs of a layer whose weights are packed for oneDNN
 _ONE, _LOG2_E = torch.ones(()), math.log2(math.e)
 
 
@@ -58,7 +59,7 @@ class Frozen(nn.Module):
                     self._steps.append(int8_layer(layer, member, weight, factor * gain, bias, unit))
                 else:
                     where = partial(buffers.get, f"product {i}") if i < last else None
-                    self._steps.append(partial(_affine, weight, bias, factor * gain, where))
+                    self._steps.append(_affine(weight, bias, factor * gain, where))
                 gain, offset = 1.0, 0.0
             elif isinstance(layer, nn.LayerNorm | EnsembleLayerNorm):
                 scale, shift = (factor * each for each in _of(layer, member))
@@ -111,7 +112,17 @@ def _of(layer: Any, member: int) -> tuple[Tensor, Tensor]:
     return layer.weight.t(), layer.bias
 
 
-def _affine(
-    weight: Tensor, bias: Tensor, gain: float, where: Callable[..., Tensor] | None, x: Tensor
-) -> Tensor:
-    return torch.addmm(bias, x, weight, alpha=gain, out=where(len(x), len(bias)) if where else None)
+def _affine(weight: Tensor, bias: Tensor, gain: float, where: Callable[..., Tensor] | None) -> Step:
+    if len(bias) >= NARROWEST_PACKED and _has_onednn():
+        packed = torch.ops.mkldnn._reorder_linear_weight((gain * weight).T.contiguous())
+        return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
+    return lambda x: torch.addmm(
+        bias, x, weight, alpha=gain, out=where(len(x), len(bias)) if where else None
+    )
+
+
+@cache
+def _has_onednn() -> bool:
+    """With AVX-512 and weights packed once, it is faster than torch's usual product."""
+    known = hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    return known and torch.backends.cpu.get_cpu_capability() == "AVX512"

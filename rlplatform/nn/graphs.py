@@ -4,6 +4,7 @@ The function may read and change other tensors in place, such as weights, and ma
 must draw nothing at random, and read no tensor's value on the host.
 """
 
+import gc
 import logging
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
@@ -68,6 +69,7 @@ class _Graph:
         try:
             if tensors[0].is_cpu:
                 get_cpp_compiler()  # Torch would find out only after a minute's work.
+            log.info("Compiling a graph. Unless it is cached, that takes a minute or more.")
             # Dynamo would cut the graph at each backward pass. This records them, on stand-ins.
             rewritten: Any = {torch.ops.aten._fused_adam_.default: adam.in_plain_operations}
             record = make_fx(
@@ -108,6 +110,7 @@ class _Replayed:
                 return self._function(*tensors)
             if self._graph is None:
                 self._inputs, graph = [x.clone() for x in tensors], torch.cuda.CUDAGraph()
+                gc.collect()  # To free a discarded graph in the middle of a capture would end it.
                 # Other threads may use CUDA meanwhile, and torch's own stream is of one device.
                 stream = torch.cuda.Stream()
                 with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):

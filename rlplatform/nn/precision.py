@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-NARROWEST = 64  # Narrower layers gain nothing, and the first and last need their precision.
+NARROWEST = 64  # Narrower layers gain nothing from fewer bits.
 
 
 @contextmanager
 def tf32_if(precision: str, device: torch.device) -> Iterator[None]:
     """Kernels read this when they are launched, so it goes around a graph, and not inside."""
-    if precision == "fp32" or device.type != "cuda":
+    if precision != "tf32" or device.type != "cuda":
         yield
         return
     before = torch.get_float32_matmul_precision()
@@ -31,7 +31,7 @@ def bf16_if(precision: str) -> AbstractContextManager[Any]:
 
 
 class _WideProductsInBf16(TorchFunctionMode):
-    """Autocast would also round the heads' outputs, and then plans that differ would tie."""
+    """Autocast would also round a head's one output, and then plans that differ would tie."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None

@@ -146,7 +146,6 @@ def test_a_run_goes_on_alike_with_the_fast_paths(runs, answer, graphs):
     fast, plain = (rows(runs / name)[-1] | {"phase": 0} for name in ("fast", "online-tdmpc"))
     assert fast == pytest.approx(plain, rel=1e-3)
     assert len(graphs) == 3  # the update, and plans with and without exploration
-    assert answer("resume", "fast", "steps=230", "planner.int8=true", "compile=false")["step"] > 229
 
 
 def test_a_sweep_goes_on_with_a_larger_budget(runs, answer, ray):

@@ -241,8 +241,7 @@ class TDMPCConfig(Config):
     )
     precision: Literal["fp32", "tf32", "bf16"] = setting(
         "fp32",
-        "Of wide matrix products and of convolutions, in updates and plans. `tf32` needs CUDA, "
-        "and is `fp32` elsewhere.",
+        "Of matrix products, in updates and plans. `tf32` needs CUDA, and is `fp32` elsewhere.",
         resume="tunable",
     )
     model: ModelConfig = ModelConfig()

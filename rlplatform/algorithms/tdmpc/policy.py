@@ -22,7 +22,7 @@ from rlplatform.nn.controller import Controller
 from rlplatform.nn.graphs import Graphs
 from rlplatform.nn.int8 import has_int8
 from rlplatform.nn.portable import Call, exporting
-from rlplatform.nn.precision import bf16_if, tf32_if
+from rlplatform.nn.precision import NARROWEST, bf16_if, tf32_if
 from rlplatform.nn.prepare import Prepared
 
 if TYPE_CHECKING:
@@ -49,9 +49,12 @@ class Policy(Controller):
         )
 
         self._compile, self._precision = config.compile, config.precision
-        self._int8 = config.planner.int8 and has_int8()
+        self._int8 = config.planner.int8 and config.model.hidden >= NARROWEST and has_int8()
         if config.planner.int8 and not self._int8:
-            log.warning("This build of torch has no int8 layers, so the planner uses float32.")
+            log.warning(
+                f"planner.int8 has no effect: it needs a model.hidden of {NARROWEST} or more, and "
+                "a build of torch with int8 layers."
+            )
         self._horizons = config.planner.horizon or config.horizon
         self._longest = int(max(schedule.parse(self._horizons)[:2]))
         shapes = planner.noise_shapes(config, self._longest, A).values()

@@ -14,6 +14,7 @@ from tests.helpers import TINY, assert_same_run, tdmpc_config
 
 KINDS = {
     "fowm": {},
+    "wide enough to pack": {"model.hidden": 256},
     "original": {"variant": "original", "model.layer_norm": False, "planner.uncertainty": 0},
     "tdmpc2": {"variant": "tdmpc2", "model.termination": True, "planner.uncertainty": 0},
     "cautious tdmpc2": {"variant": "tdmpc2", "planner.policy_samples": 0},
@@ -72,6 +73,11 @@ def test_in_int8_it_ranks_nearly_alike_and_follows_the_weights():
             parameter.data += 0.1 * torch.randn_like(parameter)
 
 
+def test_int8_says_when_it_has_nothing_to_work_on(caplog):
+    assert not make(**{"planner.int8": True, "model.hidden": 32})._scorer(torch.ones(1))
+    assert "planner.int8 has no effect" in caplog.text
+
+
 def test_a_large_plan_takes_the_fast_path_and_picks_the_same_action(monkeypatch):
     policy, observation = make(), torch.rand(2, 3)
     assert policy._scorer(observation)
@@ -84,7 +90,7 @@ def test_a_large_plan_takes_the_fast_path_and_picks_the_same_action(monkeypatch)
 
 @pytest.mark.parametrize("int8", [False, True])
 def test_with_it_a_run_resumes_exactly_and_exports(int8, call):
-    settings = LARGE | {"planner.int8": int8, "eval_episodes": 1}
+    settings = LARGE | {"model.hidden": 256, "planner.int8": int8, "eval_episodes": 1}
     whole = rlplatform.run(TINY, name="whole", steps=140, **settings)
     rlplatform.run(TINY, steps=100, **settings)
     assert_same_run(rlplatform.run(TINY, steps=140, **settings), whole)
