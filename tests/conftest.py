@@ -16,7 +16,7 @@ SLOW = ("tests/cluster", "tests/runtime", "tests/sweeps", "tests/export", "tests
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
-gc.set_threshold(20_000)
+gc.set_threshold(200_000)
 # Pytest gives a handler to a logger that keeps to itself, and torch then prints every graph to it.
 logging.getLogger("torch.__trace").propagate = True
 
@@ -24,8 +24,9 @@ logging.getLogger("torch.__trace").propagate = True
 for name in list(os.environ):
     if name.startswith(("RAY_ADDRESS", "RAY_AUTH", "MLFLOW_TRACKING", "AWS_")):
         del os.environ[name]
-os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "PYTHONPATH": str(ROOT), "no_proxy": "*"}
+os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "no_proxy": "*"}
 os.environ |= {"AWS_ENDPOINT_URL": "http://127.0.0.1:9", "AWS_EC2_METADATA_DISABLED": "true"}
+os.environ["PYTHONPATH"] = os.pathsep.join(map(str, [ROOT, ROOT / "tests/startup"]))
 
 
 @pytest.fixture(autouse=True)

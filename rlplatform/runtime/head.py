@@ -21,7 +21,11 @@ def main(folder: str, cpus: int) -> None:
     os.dup2(2, 1)
     try:
         import ray
+        from ray._private.node import Node
 
+        # Even with no dashboard, Ray would start one for usage reports, and an idle autoscaler.
+        for unused in ("start_api_server", "start_monitor"):
+            setattr(Node, unused, lambda *arguments, **options: None)
         ray.init(
             address="local",
             num_cpus=cpus,

@@ -17,34 +17,11 @@ from ray.exceptions import RayError
 from rlplatform.errors import InputError
 from rlplatform.runtime.cluster import Room, on_node
 from rlplatform.runtime.losses import Lost, cause_of, is_a_loss
+from rlplatform.runtime.mailbox import Mailbox, Message
 from rlplatform.runtime.surroundings import Surroundings
 from rlplatform.stopping import Stop
 
-Message = tuple[str, tuple[Any, ...]]  # a method of the driver's reporter, and its arguments
 POST_SECONDS = 0.2
-
-
-class Mailbox:
-    """An actor beside the driver. It dies with the driver, and the other processes with it."""
-
-    def __init__(self) -> None:
-        self._messages: list[Message] = []
-        self._stop = False
-        self._outcome: tuple[str, Any] | None = None
-
-    def post(self, messages: list[Message]) -> bool:
-        self._messages += messages
-        return self._stop
-
-    def conclude(self, kind: str, value: Any) -> None:
-        self._outcome = self._outcome or (kind, value)
-
-    def is_concluded(self) -> bool:
-        return self._outcome is not None
-
-    def collect(self, stop: bool) -> tuple[list[Message], tuple[str, Any] | None]:
-        messages, self._messages, self._stop = self._messages, [], stop
-        return messages, self._outcome
 
 
 @dataclass(frozen=True)

@@ -79,13 +79,14 @@ class _Trainer(TorchTrainer):
     mailbox: Any
 
     def _create_default_callbacks(self) -> list[Any]:
-        """Without the cleaner of placement groups, which needs a dashboard.
+        """Without the cleaner of placement groups, which needs a dashboard, nor Ray Data's actor.
 
         A group belongs to the controller and the job, and is freed with them.
         """
+        unused = ("PlacementGroupCleanerCallback", "DatasetsCallback")
         callbacks = super()._create_default_callbacks()  # type: ignore[misc]
         callbacks.append(_Abandoning(self.mailbox))
-        return [each for each in callbacks if "PlacementGroupCleaner" not in type(each).__name__]
+        return [each for each in callbacks if type(each).__name__ not in unused]
 
 
 def train_on_ranks(
