@@ -19,6 +19,7 @@ from rlplatform.runs.store import Store
 from rlplatform.stopping import Stop
 
 ROOT = Path(__file__).parent.parent
+PATIENCE = 900  # seconds. It only ends a hang: a slow, busy machine takes minutes to start ranks.
 COMMAND = [sys.executable, "-m", "rlplatform"]
 # A whole TD-MPC run in a second or two, with terminations and a replay buffer that wraps.
 TINY = str(ROOT / "tests/tiny.yaml")
@@ -87,7 +88,7 @@ def assert_identical(one, other):
 
 def cli(*arguments, **options):
     command = [*COMMAND, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **options)
 
 
 @contextmanager
@@ -102,8 +103,8 @@ def started(command, **options):
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.01)

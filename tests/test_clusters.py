@@ -21,6 +21,7 @@ import rlplatform
 from rlplatform.config.request import resolve
 from tests.helpers import (
     COMMAND,
+    PATIENCE,
     ROOT,
     TINY,
     assert_same_run,
@@ -219,7 +220,7 @@ def test_a_requeued_job_ends_as_an_uninterrupted_run_does(slurm):
         with started(["bash", SBATCH, *job]) as process:
             wait_until(lambda step=step: has_checkpoint(run, step + 40))
             process.send_signal(number)
-            assert process.wait(120) == 143
+            assert process.wait(PATIENCE) == 143
             assert summary(run)["status"] == "stopped"
         step = summary(run)["step"]
         assert lines("scontrol.log") == ["requeue 7"]
@@ -309,5 +310,5 @@ def test_of_jobs_that_start_together_one_installs(slurm):
     script("clusters/install.sh", 'echo "$*" >>install.log; sleep 0.5; touch "$1/installed"')
     command = ["bash", SBATCH, "run", TINY]
     with started(command) as one, started(command) as other:
-        assert (one.wait(60), other.wait(60)) == (0, 0)
+        assert (one.wait(PATIENCE), other.wait(PATIENCE)) == (0, 0)
     assert lines("install.log") == [f".venv ray=={RAY}"]

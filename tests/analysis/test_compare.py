@@ -15,6 +15,7 @@ from scipy import stats
 
 import rlplatform
 from rlplatform.analysis import statistics
+from tests.helpers import PATIENCE
 from tests.sweeps.samples import BASE, height, luck
 
 NAMES = ("<script>alert(1)", "=1+1")
@@ -106,7 +107,9 @@ def test_the_page_opens_in_chromium_with_no_error_and_its_tables_sort(call, runs
     browser = ["chromium", "--headless", "--no-sandbox", "--disable-gpu", "--enable-logging=stderr"]
     browser += ["--host-resolver-rules=MAP * ~NOTFOUND", "--disable-background-networking"]
     browser += ["--no-proxy-server", f"--user-data-dir={tmp_path}/profile", "--dump-dom"]
-    shown = subprocess.run([*browser, "clicked.html"], capture_output=True, text=True, timeout=120)
+    shown = subprocess.run(
+        [*browser, "clicked.html"], capture_output=True, text=True, timeout=PATIENCE
+    )
     assert "CONSOLE" not in shown.stderr and 'aria-sort="ascending"' in shown.stdout
     assert shown.stdout.index("x=1.3") < shown.stdout.index("x=0.3")
     assert page.index("x=0.3") < page.index("x=1.3")

@@ -17,7 +17,15 @@ from tests import servers
 from tests.algorithms.classifier import samples as classifier
 from tests.algorithms.diffusion import samples as diffusion
 from tests.cluster.nodes import cluster, end
-from tests.helpers import TINY, assert_same_run, has_checkpoint, record, snapshot, wait_until
+from tests.helpers import (
+    PATIENCE,
+    TINY,
+    assert_same_run,
+    has_checkpoint,
+    record,
+    snapshot,
+    wait_until,
+)
 
 ARM = """
 import os, time
@@ -54,7 +62,7 @@ class Lab:
     def complete(self, verb, settings):
         (self.project / "job.yaml").write_text(json.dumps(settings))
         with self.submit(verb, "job.yaml") as job:
-            said = job.communicate(timeout=600)[0]
+            said = job.communicate(timeout=PATIENCE)[0]
         assert job.returncode == 0, said
         return self.fetched(settings["name"], said)
 
@@ -101,13 +109,13 @@ def test_tdmpc_outlives_its_node_and_ends_as_if_nothing_had_happened(lab):
         return [step for step in steps if int(step.split()[0]) in episodes]
 
     with lab.submit("run", "tiny.yaml", "env.id=my_arm:Arm", *words) as job:
-        wait_until(lambda: has_checkpoint(run.root, INTERVAL) or job.poll() is not None, 300)
+        wait_until(lambda: has_checkpoint(run.root, INTERVAL) or job.poll() is not None)
         wait_until(lambda: len(collected()) > 1.5 * INTERVAL)
         end(lab.worker)
         wait_until(lambda: "Waiting for nodes with 3 × 1 CPU" in run.read("log.txt").decode())
         saved = history.last(run).step
         lab.worker = lab.nodes.add("second", CPU=3)
-        said = job.communicate(timeout=600)[0]
+        said = job.communicate(timeout=PATIENCE)[0]
     assert job.returncode == 0, said
     assert f"started again from step {saved}" in said
     assert len(collected()) - len(set(collected())) <= INTERVAL <= saved

@@ -23,6 +23,7 @@ from rlplatform.sweeps.legs import Leg, run_leg
 from tests.cluster.nodes import can_mount, cluster
 from tests.helpers import (
     COMMAND,
+    PATIENCE,
     TINY,
     cli,
     has_checkpoint,
@@ -170,7 +171,7 @@ def test_jobs_whose_learners_alone_would_fill_the_gpus_take_turns(nodes):
     with ExitStack() as stack:
         commands = ([*COMMAND, *words, f"name={name}"] for name in "ab")
         jobs = [stack.enter_context(started(each, env=nodes.joining)) for each in commands]
-        assert [job.wait(timeout=240) for job in jobs] == [0, 0]
+        assert [job.wait(timeout=PATIENCE) for job in jobs] == [0, 0]
 
 
 def test_a_learner_elsewhere_is_started_again_when_killed_and_saves_when_told(nodes):

@@ -10,7 +10,7 @@ import pytest
 from nbclient import NotebookClient
 
 import rlplatform
-from tests.helpers import ROOT, TINY, assert_same_run
+from tests.helpers import PATIENCE, ROOT, TINY, assert_same_run
 
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
@@ -21,7 +21,7 @@ def test_a_run_uses_only_loopback_and_leaves_nothing_behind(tmp_path, monkeypatc
     trace = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", calls, "-s", "0", "-o", "trace"]
     script = [sys.executable, ROOT / "experiments/tdmpc.py", "steps=200", "eval_episodes=1"]
     # strace ends when the last descendant does, so one left behind would time this out.
-    subprocess.run([*trace, *script], check=True, timeout=240)
+    subprocess.run([*trace, *script], check=True, timeout=PATIENCE)
 
     pattern = r'inet_addr\("([^"]+)"\)|inet_pton\(AF_INET6, "([^"]+)"'
     found = {old or new for old, new in re.findall(pattern, Path("trace").read_text())}
@@ -54,6 +54,6 @@ print("action", rlplatform.load(result).act(Mine().reset()[0]).shape)
 def test_a_notebook_runs_twice_with_an_environment_defined_in_a_cell(monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:/usr/bin:/bin")
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(NOTEBOOK)])
-    NotebookClient(notebook, timeout=240, kernel_name="python3").execute()
+    NotebookClient(notebook, timeout=PATIENCE, kernel_name="python3").execute()
     assert "action (2,)" in "".join(output.get("text", "") for output in notebook.cells[0].outputs)
     assert_same_run("runs/tiny", rlplatform.run(TINY, name="local", workers=2))

@@ -28,7 +28,7 @@ from tests.cluster.nodes import can_mount, with_own_disk
 from tests.envs.samples import Mishaps
 from tests.helpers import ROOT, TINY, assert_same_run, rows, summary
 
-ON_RAY = {"runtime": "ray", "env.id": "tests.envs.samples:Mishaps", "env.timeout": 2}
+ON_RAY = {"runtime": "ray", "env.id": "tests.envs.samples:Mishaps", "env.timeout": 5}
 
 
 class Impatient(Mishaps):
@@ -120,9 +120,9 @@ def test_an_environment_that_raises_is_reported_with_its_episode(ray, runtime, c
 
 def test_an_environment_that_hangs_times_out_with_no_ray_too(call):
     Path("mishap-sleep").touch()
-    status, _, said = call("run", TINY, f"env.id={ON_RAY['env.id']}", "env.timeout=0.5")
+    status, _, said = call("run", TINY, f"env.id={ON_RAY['env.id']}", "env.timeout=2")
     assert status == 1 and "Traceback" not in said
-    assert re.search(r"did not return from step in 0.5 s, at step 3 .*samples.py:\d+", said)
+    assert re.search(r"did not return from step in 2 s, at step 3 .*samples.py:\d+", said)
 
 
 class Unplugged(PendulumEnv):
@@ -141,7 +141,7 @@ class Unplugged(PendulumEnv):
 
 
 def test_an_environment_that_retries_for_ever_and_will_not_close_times_out(call):
-    words = "env.id=tests.runtime.test_faults:Unplugged", "env.timeout=0.3", "eval_episodes=1"
+    words = "env.id=tests.runtime.test_faults:Unplugged", "env.timeout=1.5", "eval_episodes=1"
     status, _, said = call("run", "tdmpc", "name=a", "runtime=local", "tracking.uri=off", *words)
     assert status == 1 and "did not return from close" in said
     assert "did not return from step" in summary("runs/a")["error"]

@@ -47,6 +47,8 @@ class Hill(rlplatform.Experiment):
         with Path("advanced.txt").open("a") as file:
             file.write(f"{config.name} {self.step} {os.environ.get('CUDA_VISIBLE_DEVICES')}\n")
         time.sleep(config.pause)
+        while Path("hold").exists():
+            time.sleep(0.05)
         if self.step == config.steps // 2:
             if config.fault == "raise" or (
                 config.fault == "while marked" and Path("mark").exists()

@@ -82,8 +82,10 @@ def test_with_optuna_and_asha_a_kill_and_ctrl_c_lose_and_rerun_no_trial():
     kept, before = [trial for trial in trials() if trial["name"] in ended()], len(advanced())
     with started([*TUNE, "pause=2"]) as driver:
         wait_until(lambda: len(advanced()) > before + 2)
+        Path("hold").touch()  # Or the sweep could end before the second command has started.
         assert "is being trained by process" in cli(*TUNE[3:]).stderr
         os.killpg(driver.pid, signal.SIGINT)
+        Path("hold").unlink()
         assert json.loads(driver.communicate()[0])["status"] == "stopped"
     assert driver.returncode == 130
     result = json.loads(cli(*TUNE[3:]).stdout)

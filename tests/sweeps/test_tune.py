@@ -104,10 +104,19 @@ def test_the_time_budget_saves_what_is_under_way_and_a_larger_one_goes_on():
 
 
 def test_two_trials_share_a_gpu(ray):
-    rlplatform.tune(hill(space={"x": [0.0, 0.3]}, budget={"gpus": 0.5}), pause=0.8)
+    def hold_until_both_run():
+        try:
+            wait_until(lambda: Path("advanced.txt").exists() and len(advanced()) == 2)
+        finally:
+            Path("hold").unlink()
+
+    Path("hold").touch()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(hold_until_both_run)
+        rlplatform.tune(hill(space={"x": [0.0, 0.3]}, budget={"gpus": 0.5}))
     lines = [line.split() for line in Path("advanced.txt").read_text().splitlines()]
     assert {gpu for *_, gpu in lines} == {"0"}
-    assert len({name for name, *_ in lines[:9]}) == 2  # They ran side by side.
+    assert len({name for name, *_ in lines[:2]}) == 2  # They ran side by side.
 
 
 def test_pbt_copies_a_better_trials_weights_and_changes_its_parameters():
@@ -144,7 +153,7 @@ def test_asha_stops_a_ddp_trial_early_and_the_next_gets_its_resources(ray):
     whose own process is killed."""
 
     def kill_the_first_leg():
-        wait_until(lambda: has_checkpoint("runs/ddp/c000-seed0", 0), 300)
+        wait_until(lambda: has_checkpoint("runs/ddp/c000-seed0", 0))
         os.kill(attempts.records(Store.open("runs/ddp/c000-seed0"))[-1]["process"]["pid"], 9)
 
     base = QUICK | {"preset": "diffusion", "runtime": "ray", "workers": 2, "steps": 200}
