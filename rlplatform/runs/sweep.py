@@ -21,7 +21,10 @@ def owner(sweep: Store) -> Store:
 
 
 def is_sweep(folder: Store) -> bool:
-    return any(map(folder.exists, (FILE, _COPIES, _ONE_COPY)))
+    # The folder of copies is there before its first file, and stays if a kill comes in between.
+    return any(map(folder.exists, (FILE, _ONE_COPY))) or (
+        folder.exists(_COPIES) and bool(folder.names(_COPIES))
+    )
 
 
 def read(sweep: Store) -> dict[str, Any] | None:

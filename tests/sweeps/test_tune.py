@@ -13,6 +13,7 @@ import rlplatform
 from rlplatform import InputError
 from rlplatform.runs import attempts, history
 from rlplatform.runs.store import Store
+from rlplatform.runs.sweep import read
 from rlplatform.runtime import session
 from rlplatform.trained import evaluate
 from tests.algorithms.diffusion.samples import QUICK
@@ -101,6 +102,19 @@ def test_the_time_budget_saves_what_is_under_way_and_a_larger_one_goes_on():
     assert rlplatform.tune(sweep, pause=1) == result
     result = rlplatform.tune(sweep, **{"budget.time": "1h"})
     assert ends(result) == [("finished", 9)] * 2 and len(advanced()) == 18
+
+
+def test_a_sweep_whose_first_write_was_cut_short_is_not_damaged(call, monkeypatch):
+    def cut_short(path):
+        if "/copies/" in path:
+            assert call("ls")[0] == 0 and read(Store.open("runs/hill")) is None
+            raise SystemExit
+
+    sweep = hill(space={"x": [0.3]})
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr("rlplatform.runs.store._flush_to_disk", cut_short)
+        rlplatform.tune(sweep)
+    assert ends(rlplatform.tune(sweep)) == [("finished", 9)]
 
 
 def test_two_trials_share_a_gpu(ray):
