@@ -2,7 +2,7 @@
 preset: tdmpc
 env:
   action_repeat: 4
-steps: 40000
+steps: 70000
 log_every: 1000
 eval_every: 10000
 eval_episodes: 10
