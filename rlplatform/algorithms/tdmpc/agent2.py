@@ -70,8 +70,9 @@ class Agent2(Agent):
             + config.loss.value * windows["q"]
             + windows.get("termination", 0)
         )
-        # The bins would hide an infinite reward, which has to skip the update.
-        total = total + 0 * (batch.mask * y).sum(0)
+        # The bins would hide an infinite reward, which has to skip the update. Adding 0·y would
+        # not do: the compiler drops it.
+        total = total.masked_fill(~(batch.mask * y).sum(0).isfinite(), torch.nan)
         values = expected_value(q.detach())
         priority = (decay * (values - y).abs().sum(0)).sum(0).clamp(max=LOSS_CAP) + 1e-6
         metrics = {"q": masked_mean(values.mean(0), batch.mask)}
