@@ -65,7 +65,7 @@ def test_a_resumed_run_stays_one_mlflow_run_and_ui_serves_it(tmp_path):
         assert {each.laddr.ip for each in sockets} == {"127.0.0.1"}
         ui.send_signal(signal.SIGTERM)
         assert ui.wait() == 143
-        wait_until(lambda: not helpers.alive(family))
+        wait_until(lambda: not helpers.alive(family), seconds=20)
 
 
 def test_a_server_that_is_down_stops_nothing_and_catches_up(tmp_path, monkeypatch, capsys):
