@@ -39,10 +39,10 @@ def load(env_id: str) -> None:
             f"env.id: {env_id} needs {missing[0]}, which comes with the extra `{extra}`. In "
             f"rlplatform's folder, run: pip install '.[{extra}]'"
         )
-    if extra != "pusht" and _headless() and "MUJOCO_GL" not in os.environ:
-        os.environ["MUJOCO_GL"] = _working_backend()  # Ray's workers inherit it.
     try:
         with warnings.catch_warnings(action="ignore"):
+            if extra != "pusht" and _headless() and "MUJOCO_GL" not in os.environ:
+                _choose_backend()
             importlib.import_module(EXTRAS[extra][-1])
     except (ImportError, OSError, AttributeError, RuntimeError) as error:
         hint = " Check MUJOCO_GL. " + NO_OPENGL if extra != "pusht" else ""
@@ -76,6 +76,14 @@ class OwnContext(gym.Wrapper[Any, Any, Any, Any]):
         if viewer is not None:
             viewer.make_context_current()
         return viewer
+
+
+def _choose_backend() -> None:
+    os.environ["MUJOCO_GL"] = _working_backend()  # Ray's workers inherit it.
+    # dm_control chooses when it is imported, as by a user's script or Ray's RLlib, and then takes
+    # GLFW even with no display.
+    if chosen := sys.modules.get("dm_control._render"):
+        importlib.reload(chosen)
 
 
 @cache

@@ -1,5 +1,7 @@
 import gc
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -37,6 +39,25 @@ def test_each_simulator_draws_its_own_pictures_with_no_display(extra, rate, capl
     assert (first.shape, first.dtype, first.std() > 5) == ((32, 48, 3), np.uint8, True)
     assert np.array_equal(one.reset(seed=0)[0]["pixels"], first)
     one.close()
+
+
+IMPORTED_FIRST = f"""
+import os, dm_control.suite
+from tests.envs.test_simulators import factory
+
+made = factory({IDS["dmcontrol"]!r}, camera=32)
+print(os.environ["MUJOCO_GL"])
+print(made.make().reset(seed=0)[0]["pixels"].std() > 5)
+"""
+
+
+def test_dm_control_draws_with_no_display_though_it_was_imported_first(monkeypatch):
+    for name in ("MUJOCO_GL", "PYOPENGL_PLATFORM", "DISPLAY", "WAYLAND_DISPLAY"):
+        monkeypatch.delenv(name, raising=False)
+    done = subprocess.run([sys.executable, "-c", IMPORTED_FIRST], capture_output=True, text=True)
+    if "disable" in done.stdout:
+        pytest.skip("neither EGL nor OSMesa is installed")
+    assert done.stdout.split()[1:] == ["True"], done.stderr
 
 
 @pytest.mark.parametrize("extra", IDS)
