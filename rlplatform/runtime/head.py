@@ -15,17 +15,33 @@ import psutil
 
 from rlplatform.runtime import machine
 
+# A node aborts unless its agents are up in 15 seconds, which no setting changes. A busy machine or
+# a cold network disk can take longer.
+TRIES = 3
+
 
 def main(folder: str, cpus: int) -> None:
     answer = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     try:
-        import ray
-        from ray._private.node import Node
+        print(_start(folder, cpus), file=answer, flush=True)
+        sys.stdin.readline()
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        _kill_descendants()
+        shutil.rmtree(Path(folder), ignore_errors=True)
+        os._exit(0)
 
-        # Even with no dashboard, Ray would start one for usage reports, and an idle autoscaler.
-        for unused in ("start_api_server", "start_monitor"):
-            setattr(Node, unused, lambda *arguments, **options: None)
+
+def _start(folder: str, cpus: int, tries: int = TRIES) -> str:
+    import ray
+    from ray._private.node import Node
+
+    # Even with no dashboard, Ray would start one for usage reports, and an idle autoscaler.
+    for unused in ("start_api_server", "start_monitor"):
+        setattr(Node, unused, lambda *arguments, **options: None)
+    try:
         ray.init(
             address="local",
             num_cpus=cpus,
@@ -35,14 +51,13 @@ def main(folder: str, cpus: int) -> None:
             object_store_memory=min(2**31, max(2**27, machine.memory() // 8)),
             _temp_dir=folder,
         )
-        print(ray.get_runtime_context().gcs_address, file=answer, flush=True)
-        sys.stdin.readline()
-    except Exception:
-        sys.excepthook(*sys.exc_info())
-    finally:
+    except Exception as error:
+        if tries == 1 or "timed out during startup" not in str(error):
+            raise
+        print("Ray was too slow to start. Trying again.", file=sys.stderr, flush=True)
         _kill_descendants()
-        shutil.rmtree(Path(folder), ignore_errors=True)
-        os._exit(0)
+        return _start(folder, cpus, tries - 1)
+    return str(ray.get_runtime_context().gcs_address)
 
 
 def _kill_descendants() -> None:

@@ -16,10 +16,11 @@ from pathlib import Path
 
 import psutil
 
-from tests.helpers import alive, free_port, started, wait_until
+from tests.helpers import PATIENCE, alive, free_port, started, wait_until
 from tests.servers import answers
 
 RAY = Path(sys.executable).with_name("ray")
+TRIES = 5  # A node aborts unless its agents are up in 15 seconds, and this machine may be busy.
 _PRIVATELY = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=$0 disk "$1" && shift && "$@"']
 
 
@@ -63,6 +64,9 @@ class Nodes:
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
             "RAY_worker_niceness": "0",
+            "RAY_DASHBOARD_STARTUP_TIMEOUT_S": str(PATIENCE),
+            "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": str(PATIENCE),
+            "RAY_worker_register_timeout_seconds": str(PATIENCE),
             "RAY_health_check_period_ms": "1000",
             "RAY_health_check_initial_delay_ms": "1000",
             "GLOO_SOCKET_IFNAME": "lo",
@@ -71,6 +75,9 @@ class Nodes:
         self.joining = self.environment | {"RAY_ADDRESS": f"127.0.0.1:{self.port}"}
 
     def start_head(self, *flags):
+        assert any(self._try_head(flags) for _ in range(TRIES))
+
+    def _try_head(self, flags):
         command = [RAY, "start", "--head", "--block", f"--port={self.port}", *flags]
         command += [f"--dashboard-port={self.dashboard}", "--object-store-memory=200000000"]
         command += [f"--dashboard-agent-listen-port={free_port()}"]
@@ -80,11 +87,14 @@ class Nodes:
         token = {"Authorization": f"Bearer {self.environment['RAY_AUTH_TOKEN']}"}
 
         def ready():
-            assert head.poll() is None
             healthy = answers(f"http://127.0.0.1:{self.dashboard}/api/gcs_healthz", token)
             return healthy and (self.folder / "ray/ray_current_cluster").exists()
 
-        wait_until(ready)
+        wait_until(lambda: head.poll() is not None or ready())
+        if failed := head.poll() is not None:
+            with suppress(ProcessLookupError):
+                os.killpg(head.pid, signal.SIGKILL)  # What it left holds the ports.
+        return not failed
 
     def add(self, name, **resources):
         """Its processes find `name` in the variable NODE."""
@@ -92,9 +102,11 @@ class Nodes:
         command = [sys.executable, "-m", __name__, self.port, scratch, json.dumps(resources)]
         command = with_own_disk(self.private, "2g", command) if can_mount() else command
         variables = {"NODE": name, "RLPLATFORM_CACHE": str(scratch / "cache")}
-        node = self._start(command, self.environment | variables, self.folder, subprocess.PIPE)
-        assert node.stdout.readline().strip() == "joined"
-        return node
+        for _ in range(TRIES):
+            node = self._start(command, self.environment | variables, self.folder, subprocess.PIPE)
+            if node.stdout.readline().strip() == "joined":
+                return node
+        raise AssertionError(f"the node {name} did not join")
 
     def submit(self, *command, cwd, upload=True):
         words = [RAY, "job", "submit", f"--address=http://127.0.0.1:{self.dashboard}"]
@@ -124,7 +136,7 @@ def _be_a_node(port, scratch, resources):
     from ray._private.node import Node
     from ray._private.parameter import RayParams
 
-    Path(scratch).mkdir()
+    Path(scratch).mkdir(exist_ok=True)
     resources = json.loads(resources)
     settings = RayParams(
         gcs_address=f"127.0.0.1:{port}",

@@ -10,6 +10,8 @@ import pytest
 from nbclient import NotebookClient
 
 import rlplatform
+from rlplatform.experiment import Resources
+from rlplatform.runtime.session import connected
 from tests.helpers import PATIENCE, ROOT, TINY, assert_same_run
 
 
@@ -29,6 +31,25 @@ def test_a_run_uses_only_loopback_and_leaves_nothing_behind(tmp_path, monkeypatc
     assert addresses and all(address.is_loopback for address in addresses), addresses
     assert not (home / ".ray").exists()
     assert Path("runs/mlflow.db").exists()
+
+
+SLOW_AT_FIRST = """
+import os, sys, time
+if any(word.endswith("dashboard/agent.py") for word in sys.orig_argv[:3]):
+    if not os.path.exists(held := os.path.join(os.path.dirname(__file__), "held")):
+        os.mkdir(held)
+        time.sleep(600)
+"""
+
+
+def test_a_ray_that_is_too_slow_to_start_is_started_again(tmp_path, monkeypatch, capfd):
+    import ray
+
+    Path("sitecustomize.py").write_text(SLOW_AT_FIRST)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    with connected(Resources(cpus=1), 1, "cpu"):
+        assert ray.get(ray.remote(lambda: 7).remote()) == 7
+    assert "Ray was too slow to start. Trying again." in capfd.readouterr().err
 
 
 NOTEBOOK = f"""
