@@ -27,13 +27,19 @@ class Convolution(nn.Conv1d):
         return super().forward(x)
 
 
+class GroupNorm(nn.GroupNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        # torch's own refuses groups of one value, but only in a batch of one.
+        return torch.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
+
+
 def unit(inputs: int, outputs: int, kernel: int = 3, zero: bool = False) -> nn.Sequential:
     """Only the convolution may start at zero. With the norm's gain at zero too, neither learns."""
     convolution = Convolution(inputs, outputs, kernel, padding=1)
     if zero:
         for parameter in convolution.parameters():
             nn.init.zeros_(parameter)
-    return nn.Sequential(convolution, nn.GroupNorm(32, outputs), nn.Mish())
+    return nn.Sequential(convolution, GroupNorm(32, outputs), nn.Mish())
 
 
 def dropout(x: Tensor, rate: float, draws: Draws | None) -> Tensor:
@@ -101,7 +107,7 @@ class FirstBlock(nn.Module):
 class Attention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
-        self.heads, self.norm = heads, nn.GroupNorm(32, width)
+        self.heads, self.norm = heads, GroupNorm(32, width)
         self.qkv = unit(width, 3 * width, kernel=2)  # T → T + 1
         self.out = unit(width, width, kernel=4, zero=True)  # T + 1 → T
 

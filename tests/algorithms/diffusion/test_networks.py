@@ -105,6 +105,17 @@ def test_the_savings_give_the_plain_samples_and_clamping_is_a_choice(pair, metho
     assert found[True].abs().max() == 1 < found[False].abs().max()
 
 
+def test_the_narrowest_u_net_treats_one_plan_as_it_does_two():
+    torch.manual_seed(0)
+    settings = {"model.denoiser": "pdpp", "model.width": 32, "model.multipliers": [1, 1]}
+    networks = build_networks(config(**settings, horizon=2), Sizes(2, 7, 2, 9))
+    for parameter in networks.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    inputs = torch.randn(2, 2, 7), torch.arange(2), torch.rand(2, 2), *torch.randn(2, 2, 9)
+    alone = networks(*(each[:1] for each in inputs), None)[0]
+    torch.testing.assert_close(alone, networks(*inputs, None)[0][:1], atol=1e-3, rtol=0)
+
+
 def test_attention_starts_as_the_identity_and_then_all_of_it_learns():
     torch.manual_seed(0)
     settings = {"model.denoiser": "actiondiffusion", "model.attention": True, "oracle": "task"}
