@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -56,7 +57,9 @@ class EnvFactory:
         assert config.id
         simulators.load(config.id)
         spec = _find_spec(config.id)
-        _check_arguments(_creator(spec), (), spec.kwargs | config.kwargs, "env.kwargs")
+        creator, kwargs = _creator(spec), spec.kwargs | config.kwargs
+        _refuse_bare_wrapper(config.id, creator, kwargs)
+        _check_arguments(creator, (), kwargs, "env.kwargs")
         wrappers = tuple(_find_wrapper(wrapper.id) for wrapper in config.wrappers)
         for wrapper, settings in zip(wrappers, config.wrappers, strict=True):
             _check_arguments(wrapper, (None,), settings.kwargs, f"env.wrappers ({settings.id})")
@@ -83,13 +86,14 @@ class EnvFactory:
         kwargs = simulators.picture_arguments(self.id, *camera) if camera else {}
         if (render or camera) and self._takes_mode():
             kwargs["render_mode"] = "rgb_array"
-        kwargs = merge(
-            kwargs, _with_tuples(_creator(self.spec), self.config.model_dump()["kwargs"])
-        )
+        spec, creator = self.spec, _creator(self.spec)
+        kwargs = merge(kwargs, _with_tuples(creator, self.config.model_dump()["kwargs"]))
+        if _is_wrapper(creator):  # gym.make would read the class's `metadata`, here a property.
+            spec = replace(spec, entry_point=partial(creator))
         try:  # -1 leaves the time limit out, so that it can go outside the check.
-            env = gym.make(self.spec, max_episode_steps=-1, disable_env_checker=True, **kwargs)
+            env = gym.make(spec, max_episode_steps=-1, disable_env_checker=True, **kwargs)
         except (gym.error.DependencyNotInstalled, ImportError) as error:
-            if not str(getattr(_creator(self.spec), "__module__", "")).startswith("gymnasium."):
+            if not str(getattr(creator, "__module__", "")).startswith("gymnasium."):
                 raise  # Users' own code gets its traceback.
             raise InputError(f"env.id: {self.id} lacks a package: {error}") from None
         env = _Checked(
@@ -118,6 +122,9 @@ class EnvFactory:
 
     def describe(self, env: gym.Env[Any, Any], discrete: bool = False) -> Traits:
         """Refuse spaces that no agent can use, and warn of a doubtful setup. Nothing moves."""
+        for name in ("observation_space", "action_space"):
+            if not hasattr(env, name):
+                raise InputError(f"env.id: {self.id} has no {name}. Set it in its __init__.")
         spaces = describe_spaces(env.observation_space, env.action_space, self.id, discrete)
         if running := _running_statistics(env):
             log.warning(
@@ -249,6 +256,20 @@ def _with_tuples(function: Callable[..., Any], kwargs: dict[str, Any]) -> dict[s
         if isinstance(kwargs.get(name), list) and (wanted or isinstance(parameter.default, tuple)):
             converted[name] = tuple(kwargs[name])
     return converted
+
+
+def _is_wrapper(creator: Callable[..., Any]) -> bool:
+    return isinstance(creator, type) and issubclass(creator, gym.Wrapper)
+
+
+def _refuse_bare_wrapper(env_id: str, creator: Callable[..., Any], kwargs: dict[str, Any]) -> None:
+    if _is_wrapper(creator) and "env" not in kwargs:
+        inner = inspect.signature(creator).parameters.get("env")
+        if inner and inner.default is inner.empty:
+            raise InputError(
+                f"env.id: {env_id} is a wrapper. List it in env.wrappers, and give env.id the "
+                "environment that it wraps."
+            )
 
 
 def _check_arguments(

@@ -191,3 +191,13 @@ class Slow(Reach):
     def step(self, action):
         time.sleep(self.pause)
         return super().step(action)
+
+
+class Halved(gym.RewardWrapper):
+    """A wrapper that builds what it wraps."""
+
+    def __init__(self, end=5):
+        super().__init__(Counter(end))
+
+    def reward(self, reward):
+        return reward / 2

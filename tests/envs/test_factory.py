@@ -27,6 +27,8 @@ def test_arguments_wrappers_and_time_limit_apply():
         ("nowhere:Arm-v0", {}, "no module 'nowhere'"),
         ("tasks/arm.py:Arm", {}, "as tasks.arm"),
         ("HalfCheetah-v3", {}, "lacks a package"),
+        ("gymnasium.wrappers:ClipAction", {}, "is a wrapper. List it in env.wrappers"),
+        ("gymnasium:Env", {}, "has no observation_space"),
         ("CartPole-v1", {}, r"discrete actions, Discrete\(2\)"),
         ("Pendulum-v1", {"kwargs": {"gg": 1}}, "env.kwargs: .*'gg'.*Did you mean g?"),
         ("Pendulum-v1", {"wrappers": ["ClipActions"]}, "Did you mean ClipAction?"),
@@ -52,6 +54,12 @@ def test_doubtful_environments_get_a_warning_and_sound_ones_none(caplog):
 
 def test_a_users_class_comes_before_a_registered_id_of_that_name():
     assert type(factory("tests.envs.samples:Pendulum").make().unwrapped).__name__ == "Pendulum"
+
+
+def test_a_wrapper_that_builds_its_own_environment_is_one():
+    env = factory("tests.envs.samples:Halved", kwargs={"end": 1}).make()
+    env.reset(seed=0)
+    assert env.step(12.0)[1:3] == (6, True)
 
 
 def test_a_list_becomes_the_tuple_that_a_wrapper_asks_for():
