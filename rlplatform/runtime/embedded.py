@@ -6,7 +6,6 @@ standing while the run saves what they hold.
 
 import os
 import secrets
-import site
 import subprocess
 import sys
 import tempfile
@@ -42,11 +41,7 @@ def head(
     if len(os.fsencode(parent)) > 24 or not Path(parent).is_dir():
         parent = "/tmp"  # Ray's sockets go below it, and a socket's path has about 100 bytes.
     folder = tempfile.mkdtemp(prefix="rlp", dir=parent)
-    # Without this file in its home, Ray asks cloud metadata services where it is running.
-    Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
     environment = os.environ | {
-        "HOME": folder,
-        "PYTHONUSERBASE": site.getuserbase(),
         "RAY_enable_worker_prestart": "0",  # Otherwise, one idle process for each core.
         "RAY_prestart_worker_first_driver": "0",
         "RAY_worker_niceness": "0",

@@ -38,9 +38,10 @@ def _start(folder: str, cpus: int, tries: int = TRIES) -> str:
     import ray
     from ray._private.node import Node
 
-    # Even with no dashboard, Ray would start one for usage reports, and an idle autoscaler.
-    for unused in ("start_api_server", "start_monitor"):
-        setattr(Node, unused, lambda *arguments, **options: None)
+    # Even with no dashboard, Ray would start one for usage reports, which asks the clouds' metadata
+    # services where it is. It would also start an idle autoscaler.
+    for unused in (Node.start_api_server, Node.start_monitor):
+        setattr(Node, unused.__name__, lambda *arguments, **options: None)
     try:
         ray.init(
             address="local",

@@ -182,7 +182,7 @@ def _start(stack: ExitStack, needed: Resources, threads: int, device: torch.devi
     # A program that imported Ray earlier has had both settings read already.
     set_for_now(stack, vars(ray_constants), "ENABLE_RAY_CLUSTER", False)
     _reread_ray_settings()
-    _init(stack, embedded.address_of(head), runtime_env={"env_vars": {"HOME": str(Path.home())}})
+    _init(stack, embedded.address_of(head))
 
 
 def _reread_ray_settings() -> None:
