@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 
 import rlplatform
+from rlplatform.runtime.head import _is_alive
 
 COMMAND = [sys.executable, "-m", "rlplatform"]
 
@@ -46,7 +47,7 @@ def measure(runtime: str, storage: str) -> float:
         f"{runtime}: {seconds:.0f} s, {peak / 1e9:.2f} GB (resident, summed over processes), "
         f"{len(list((run / 'metrics').iterdir()))} checkpoints, "
         f"{wait / (wait + update):.1%} of learning spent waiting for replay, "
-        f"{sum(each.is_running() for each in family)} processes left"
+        f"{sum(map(_is_alive, family))} processes left"
     )
     return seconds
 
