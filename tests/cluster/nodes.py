@@ -83,7 +83,7 @@ class Nodes:
         command += [f"--dashboard-agent-listen-port={free_port()}"]
         command += [f"--ray-client-server-port={free_port()}"]
         command += ["--min-worker-port=0", "--max-worker-port=0"]
-        head = self._start(command, self.environment, self.folder)
+        head = self._head = self._start(command, self.environment, self.folder)
         token = {"Authorization": f"Bearer {self.environment['RAY_AUTH_TOKEN']}"}
 
         def ready():
@@ -95,6 +95,13 @@ class Nodes:
             with suppress(ProcessLookupError):
                 os.killpg(head.pid, signal.SIGKILL)  # What it left holds the ports.
         return not failed
+
+    def autoscaler(self):
+        for process in psutil.Process(self._head.pid).children():
+            with suppress(psutil.NoSuchProcess):
+                if any(word.endswith("/v2/monitor.py") for word in process.cmdline()):
+                    return process
+        raise AssertionError("the head has no autoscaler")
 
     def add(self, name, **resources):
         """Its processes find `name` in the variable NODE."""

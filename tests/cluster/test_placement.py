@@ -240,12 +240,20 @@ def test_an_autoscaler_is_waited_for_until_the_limit(tmp_path):
     flags = "--num-cpus=0", f"--autoscaling-config={file}"
     with cluster(*flags, variables=variables, before=write_config) as nodes:
         words = "run", TINY, "runtime=ray", "device=auto", "steps=40"
+        # The request of a run that gives up could start the node before the next run looks.
+        (autoscaler := nodes.autoscaler()).suspend()
         done = cli(*words, "placement.wait_seconds=0", env=nodes.joining)
         assert done.returncode == 1 and "Traceback" not in done.stderr
         assert "No nodes with 1 CPU and 1 GPU, and 1 CPU came in 0 s" in done.stderr
-        done = cli(*words, env=nodes.joining)
-    assert done.returncode == 0, done.stderr
-    assert "Waiting for nodes with 1 CPU and 1 GPU" in done.stderr
+        said = tmp_path / "stderr.txt"
+        with (
+            said.open("w") as stderr,
+            started([*COMMAND, *words], env=nodes.joining, stderr=stderr) as job,
+        ):
+            wait_until(lambda: "Waiting for nodes with 1 CPU and 1 GPU" in said.read_text())
+            autoscaler.resume()
+            assert job.wait(timeout=PATIENCE) == 0, said.read_text()
+    assert "The nodes have come" in said.read_text()
     assert (summary("runs/tiny")["status"], rows("runs/tiny")[0]["step"]) == ("finished", 0)
 
 
