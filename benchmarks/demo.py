@@ -16,9 +16,7 @@ from pathlib import Path
 import psutil
 
 import rlplatform
-from rlplatform.runtime.head import _is_alive
-
-COMMAND = [sys.executable, "-m", "rlplatform"]
+from tests.helpers import COMMAND, alive
 
 
 def measure(runtime: str, storage: str) -> float:
@@ -47,7 +45,7 @@ def measure(runtime: str, storage: str) -> float:
         f"{runtime}: {seconds:.0f} s, {peak / 1e9:.2f} GB (resident, summed over processes), "
         f"{len(list((run / 'metrics').iterdir()))} checkpoints, "
         f"{wait / (wait + update):.1%} of learning spent waiting for replay, "
-        f"{sum(map(_is_alive, family))} processes left"
+        f"{len(alive(family))} processes left"
     )
     return seconds
 

@@ -7,7 +7,6 @@ scale     Sweeps of 50, 100 and 200 trivial trials, and `ls` on the last.
 import argparse
 import json
 import subprocess
-import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +15,8 @@ from pathlib import Path
 
 import psutil
 
-COMMAND = [sys.executable, "-m", "rlplatform"]
+from tests.helpers import COMMAND
+
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 
 
