@@ -1,15 +1,28 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test lint docs
+.PHONY: demo test test-integration test-learning test-all bytecode lint docs
 
 demo: .venv
 	$(BIN)/rlplatform run tdmpc-pendulum
 
-# Tests start hundreds of processes, and often wait for them: hence bytecode, and three workers.
-test: .venv
+# The quick tier: logic in one process, with no Ray.
+test: bytecode
+	$(PYTEST) -n 2 -m "not integration and not learning"
+
+# These tests often wait for the processes that they start, so three run at once.
+test-integration: bytecode
+	$(PYTEST) -n 3 -m "integration and not learning"
+
+test-learning: bytecode
+	$(PYTEST) -n 2 -m learning
+
+test-all: test test-integration test-learning
+
+# Where Python is told to write no bytecode, each process of a test would compile the source again.
+bytecode: .venv
 	@$(BIN)/python -m compileall -qq rlplatform examples tests
-	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
 
 lint: .venv
 	$(BIN)/ruff check

@@ -23,9 +23,9 @@ import rlplatform
 from rlplatform.algorithms.classifier.classes import Examples
 from rlplatform.algorithms.classifier.examples import open_examples
 from rlplatform.algorithms.classifier.sampling import Split, split_by_episode
-from rlplatform.config.request import resolve
 from rlplatform.data.formats.detect import open_dataset
 from rlplatform.data.formats.video import Decoder
+from rlplatform.experiment.request import resolve
 from rlplatform.nn.augment import random_shift
 
 EPOCHS, BATCH = 6, 16

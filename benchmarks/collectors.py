@@ -8,7 +8,7 @@ import json
 import tempfile
 
 import rlplatform
-from rlplatform.experiment import Resources
+from rlplatform.experiment.interface import Resources
 from rlplatform.runtime.session import connected
 from tests.helpers import rows
 

@@ -42,9 +42,9 @@ def ours(case: str) -> dict[str, Callable[[], Work]]:
 
     from rlplatform.algorithms.tdmpc.agent import Agent
     from rlplatform.algorithms.tdmpc.batch import Batch
-    from rlplatform.algorithms.tdmpc.policy import Policy
-    from rlplatform.config.request import resolve
+    from rlplatform.algorithms.tdmpc.policy import PlanningPolicy
     from rlplatform.envs.spaces import describe_spaces
+    from rlplatform.experiment.request import resolve
 
     settings = {"env.id": "none", "planner.int8": case == "plan_int8"}
     config = resolve("tdmpc2" if case == "plan2" else "fowm-paper", settings).config
@@ -52,7 +52,7 @@ def ours(case: str) -> dict[str, Callable[[], Work]]:
     spaces = seen, Box(-1, 1, (ACTIONS,))
     if case == "plan2":
         spaces = Box(-1, 1, (WALKER_STATE,)), Box(-1, 1, (WALKER_ACTIONS,))
-    policy = shaken(Policy(config, describe_spaces(*spaces, "none")))
+    policy = shaken(PlanningPolicy(config, describe_spaces(*spaces, "none")))
     if case != "update":
         samples = [policy.batch_of_one(spaces[0].sample()) for _ in range(envs_in(case))]
         batch = {key: torch.cat([each[key] for each in samples]) for key in samples[0]}
@@ -182,7 +182,7 @@ def solve_with_ours(seed: int) -> None:
         return {"eval/return": -1e9 - self.step}
 
     TDMPC.evaluate = evaluate
-    import_module("rlplatform.training")
+    import_module("rlplatform.launch.driver")
     with tempfile.TemporaryDirectory() as storage:
         settings = {"runtime": "local", "tracking.uri": "off", "storage": storage, "seed": seed}
         watch = Stopwatch()

@@ -25,9 +25,9 @@ import torch
 from rlplatform.data.config import DatasetConfig
 from rlplatform.data.formats.lerobot_metadata import Metadata
 from rlplatform.data.formats.video import Decoder, index_video
-from rlplatform.data.mixed_replay import MixedReplay
-from rlplatform.data.transitions import Transitions, prepare_transitions
 from rlplatform.nn.prepare import as_tensor, prepare_image
+from rlplatform.rl.mixed_replay import MixedReplay
+from rlplatform.rl.transitions import Transitions, prepare_transitions
 
 HORIZON, BATCH, IMAGE_SIZE = 5, 256, 84
 

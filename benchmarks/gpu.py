@@ -19,10 +19,10 @@ import torch
 sys.path.insert(0, str(Path(__file__).parents[1]))  # The project need not be installed.
 
 from rlplatform.algorithms.tdmpc.agent import Agent
-from rlplatform.algorithms.tdmpc.agent2 import Agent2
 from rlplatform.algorithms.tdmpc.batch import Batch
-from rlplatform.algorithms.tdmpc.policy import Policy
-from rlplatform.data.spaces import Input, Spaces
+from rlplatform.algorithms.tdmpc.policy import PlanningPolicy
+from rlplatform.algorithms.tdmpc.tdmpc2_agent import Agent2
+from rlplatform.core.spaces import Input, Spaces
 from rlplatform.nn.graphs import WARM_UP_CALLS
 from rlplatform.nn.transfer import Upload
 
@@ -74,7 +74,7 @@ def works(preset: str, settings: dict, device: torch.device, calls: int) -> dict
     inputs = [Input(("state",), "state", (S,), "float32")]
     inputs += [Input(("image",), "image", image, "uint8", "c h w", 0, 255)] if image else []
     torch.manual_seed(0)
-    policy = Policy(config, Spaces(tuple(inputs), (A,), "float32", (-1,) * A, (1,) * A))
+    policy = PlanningPolicy(config, Spaces(tuple(inputs), (A,), "float32", (-1,) * A, (1,) * A))
     for parameter in policy.parameters():  # so that no head is all zeros
         parameter.data += 0.01 * torch.randn_like(parameter)
     policy.to(device)

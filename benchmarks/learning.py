@@ -15,7 +15,7 @@ import time
 import gymnasium as gym
 
 from examples.reach import scripted
-from rlplatform.config.request import resolve
+from rlplatform.experiment.request import resolve
 
 TASKS = {
     "pendulum": "tdmpc-pendulum",

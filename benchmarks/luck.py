@@ -7,10 +7,10 @@ are decided by the real ledger, and each run is replaced by that formula, so tha
 import argparse
 import statistics
 
-from rlplatform.runs.store import Store
+from rlplatform.storage.store import Store
 from rlplatform.sweeps.definition import define
-from rlplatform.sweeps.ledger import Ledger, Outcome
 from rlplatform.sweeps.report import best_of
+from rlplatform.sweeps.state import SegmentResult, SweepState
 from tests.sweeps.samples import BASE, height, luck
 
 NOISE = 0.3
@@ -33,10 +33,10 @@ PLANS = {
 def one_sweep(plan: dict, repeat: int) -> tuple[float, float, int]:
     """The winner's true score, the one that is reported, and the runs that were spent."""
     sweep = {"base": BASE, "space": {"x": {"uniform": [-1, 1]}}, "metric.mode": "max"} | plan
-    ledger = Ledger(define(sweep, {"search_seed": repeat}), [])
+    ledger = SweepState(define(sweep, {"search_seed": repeat}), [])
     while trial := ledger.next():
         x = ledger.configurations[trial.configuration].params["x"]
-        ledger.record(trial, Outcome("finished", 1, height(x) + NOISE * luck(x, trial.seed)))
+        ledger.record(trial, SegmentResult("finished", 1, height(x) + NOISE * luck(x, trial.seed)))
     best = best_of(ledger, Store.open("."))
     reported = best["score"] if best["unbiased_score"] is None else best["unbiased_score"]
     return height(best["params"]["x"]), reported, len(ledger.trials)

@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from rlplatform.runs.metrics import read_rows
-from rlplatform.runs.store import Store
+from rlplatform.storage.store import Store
 from tests.helpers import COMMAND
 
 STEPS = 40_000

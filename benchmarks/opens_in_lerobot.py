@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.learning import command
-from rlplatform.config.request import resolve
 from rlplatform.config.text import parse_override
+from rlplatform.core.seeding import derive_seed
 from rlplatform.envs.factory import EnvFactory
-from rlplatform.seeding import derive_seed
+from rlplatform.experiment.request import resolve
 
 READ = """
 import sys, lerobot, numpy

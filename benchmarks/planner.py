@@ -18,11 +18,11 @@ from benchmarks import plain_planner as plain
 from rlplatform.algorithms.diffusion.building import build_networks
 from rlplatform.algorithms.diffusion.denoiser import Sizes
 from rlplatform.algorithms.diffusion.planner import Planner
-from rlplatform.config.request import resolve
 from rlplatform.config.text import parse_override
-from rlplatform.runs import history
-from rlplatform.runs.store import Store
-from rlplatform.runtime.devices import choose_device
+from rlplatform.core.devices import choose_device
+from rlplatform.experiment.request import resolve
+from rlplatform.runs import checkpoint_manager
+from rlplatform.storage.store import Store
 
 
 @torch.no_grad()
@@ -106,7 +106,9 @@ def full(overrides: list[str]) -> None:
             root = with_generated_features(labels, Path(storage, "NIV"), width=512)
             own = {"dataset.path": root, "model.attention": attention, "storage": storage}
             run = rlplatform.run(f"{preset}-niv", **settings | own)
-            last, *_, first = (each.read("planner") for each in history.readable(Store.open(run)))
+            last, *_, first = (
+                each.read("planner") for each in checkpoint_manager.readable(Store.open(run))
+            )
             moved = max(
                 float((last[key] - first[key]).abs().max()) for key in last if "denoi" in key
             )

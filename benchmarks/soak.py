@@ -21,8 +21,8 @@ from pathlib import Path
 
 import psutil
 
-from rlplatform.runs import history
-from rlplatform.runs.store import Store
+from rlplatform.runs import checkpoint_manager
+from rlplatform.storage.store import Store
 from tests.algorithms.classifier import samples as classifier
 from tests.algorithms.diffusion import samples as diffusion
 from tests.helpers import COMMAND, ROOT, assert_identical, rows
@@ -69,15 +69,15 @@ class Run:
         return status is None
 
     def unfinished_save(self) -> str | None:
-        newest = history.names(self.store)[:1]
+        newest = checkpoint_manager.names(self.store)[:1]
         whole = not newest or self.store.exists(f"checkpoints/{newest[0]}/manifest.json")
         return None if whole else newest[0]
 
     def await_progress(self) -> None:
         """Two checkpoints on, whatever was killed before has been replaced."""
         for _ in range(2):
-            before = history.names(self.store)[:1]
-            while self.is_going() and history.names(self.store)[:1] == before:
+            before = checkpoint_manager.names(self.store)[:1]
+            while self.is_going() and checkpoint_manager.names(self.store)[:1] == before:
                 time.sleep(0.02)
 
     def strike(self, victim: str, moment: str, chance: random.Random) -> str | None:
@@ -135,7 +135,7 @@ def soak(kind: str, seed: int, kills: int, chance: random.Random) -> Counter:
         with suppress(psutil.NoSuchProcess):
             run.driver.kill()
     (twin := Run(file, f"{kind}-{seed}-twin")).finish()
-    ours, theirs = history.last(run.store), history.last(twin.store)
+    ours, theirs = checkpoint_manager.last(run.store), checkpoint_manager.last(twin.store)
     for state in STATES[kind]:
         assert_identical(ours.read(state), theirs.read(state))
     assert rows(run.store.root) == rows(twin.store.root)

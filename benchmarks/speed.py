@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 
-from rlplatform.data.cache import cache_root, digest
+from rlplatform.storage.cache import cache_root, digest
 
 PEERS = {
     "sb3": "stable-baselines3==2.9.2",

@@ -15,6 +15,8 @@ __all__ = [
     "InputError",
     "Metric",
     "Resources",
+    "Setup",
+    "StartInfo",
     "load",
     "run",
     "setting",
@@ -23,23 +25,33 @@ __all__ = [
 
 if TYPE_CHECKING:
     from rlplatform.config.base import Config, setting
-    from rlplatform.errors import InputError
-    from rlplatform.experiment import Checkpoint, Context, Experiment, Metric, Resources
-    from rlplatform.launch import run
+    from rlplatform.core.errors import InputError
+    from rlplatform.experiment.interface import (
+        Checkpoint,
+        Context,
+        Experiment,
+        Metric,
+        Resources,
+        Setup,
+        StartInfo,
+    )
+    from rlplatform.launch.spec import run
+    from rlplatform.runs.loading import load
     from rlplatform.sweeps.driver import tune
-    from rlplatform.trained import load
 
 # Imported on first use, so that `--help` and a model's own file load next to nothing.
 _HOMES = {
-    "Checkpoint": "experiment",
+    "Checkpoint": "experiment.interface",
     "Config": "config.base",
-    "Context": "experiment",
-    "Experiment": "experiment",
-    "InputError": "errors",
-    "Metric": "experiment",
-    "Resources": "experiment",
-    "load": "trained",
-    "run": "launch",
+    "Context": "experiment.interface",
+    "Experiment": "experiment.interface",
+    "InputError": "core.errors",
+    "Metric": "experiment.interface",
+    "Resources": "experiment.interface",
+    "Setup": "experiment.interface",
+    "StartInfo": "experiment.interface",
+    "load": "runs.loading",
+    "run": "launch.spec",
     "setting": "config.base",
     "tune": "sweeps.driver",
 }

@@ -36,6 +36,16 @@ def in_an_empty_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
 
 
+@pytest.fixture(autouse=True)
+def quick_tests_start_no_ray(request, monkeypatch):
+    def refuse(*arguments):
+        pytest.fail("This test needs Ray. Mark it with pytest.mark.integration.")
+
+    if not any(map(request.node.get_closest_marker, ["integration", "learning"])):
+        monkeypatch.setattr("rlplatform.runtime.session._start", refuse)
+        monkeypatch.setattr("rlplatform.runtime.session._join", refuse)
+
+
 @pytest.fixture
 def call(capfd):
     """The command, in this process: its status, standard output and standard error."""

@@ -12,11 +12,11 @@ from pathlib import Path
 import psutil
 import torch
 
-from rlplatform import recording
-from rlplatform.config.request import resolve
-from rlplatform.runs import history
-from rlplatform.runs.store import Store
-from rlplatform.stopping import Stop
+from rlplatform.core.stopping import Stop
+from rlplatform.experiment.request import resolve
+from rlplatform.record import recording
+from rlplatform.runs import checkpoint_manager
+from rlplatform.storage.store import Store
 
 ROOT = Path(__file__).parent.parent
 PATIENCE = 900  # seconds. It only ends a hang: a slow, busy machine takes minutes to start ranks.
@@ -60,7 +60,7 @@ def summary(run):
 
 def checkpoints(run):
     """Newest first."""
-    return [Path(run, "checkpoints", name) for name in history.names(Store.open(run))]
+    return [Path(run, "checkpoints", name) for name in checkpoint_manager.names(Store.open(run))]
 
 
 def snapshot(folder):
@@ -69,7 +69,7 @@ def snapshot(folder):
 
 def assert_same_run(one, other, states=("policy", "agent")):
     """The last checkpoints are equal bit for bit, and so is every metric but the timings."""
-    ours, theirs = (history.last(Store.open(run)) for run in (one, other))
+    ours, theirs = (checkpoint_manager.last(Store.open(run)) for run in (one, other))
     for name in states:
         assert_identical(ours.read(name), theirs.read(name))
     assert rows(one) == rows(other)
@@ -111,7 +111,9 @@ def wait_until(condition, seconds=PATIENCE):
 
 
 def has_checkpoint(run, step):
-    return any(checkpoint.step >= step for checkpoint in history.readable(Store.open(run)))
+    return any(
+        checkpoint.step >= step for checkpoint in checkpoint_manager.readable(Store.open(run))
+    )
 
 
 def alive(processes):

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rlplatform
-from rlplatform.addresses import parse
-from rlplatform.errors import InputError
-from rlplatform.runs.store import Store
+from rlplatform.core.addresses import parse
+from rlplatform.core.errors import InputError
+from rlplatform.storage.store import Store
 from tests.helpers import TINY
 
 SECRET = "wJalr/K7MDENG"

@@ -18,7 +18,7 @@ from ray.autoscaler._private.kuberay.autoscaling_config import (
 from ray.autoscaler._private.util import prepare_config, validate_config
 
 import rlplatform
-from rlplatform.config.request import resolve
+from rlplatform.experiment.request import resolve
 from tests.helpers import (
     COMMAND,
     PATIENCE,

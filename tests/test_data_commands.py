@@ -7,12 +7,12 @@ import pytest
 from PIL import Image
 
 import rlplatform
+from rlplatform.core.seeding import derive_seed
 from rlplatform.data.config import DatasetConfig
 from rlplatform.data.formats import lerobot_writer
 from rlplatform.data.formats.detect import open_dataset
 from rlplatform.envs.config import EnvConfig
 from rlplatform.envs.factory import EnvFactory
-from rlplatform.seeding import derive_seed
 from tests.data import files
 from tests.helpers import TINY, record, snapshot
 

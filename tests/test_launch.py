@@ -13,7 +13,7 @@ import rlplatform
 from examples.regression import Regression
 from rlplatform import InputError
 from rlplatform.config import presets
-from rlplatform.launch import plan_resume
+from rlplatform.launch.spec import plan_resume
 from tests.helpers import ROOT, SINE, TINY, assert_same_run, cli, rows, snapshot, summary
 
 STATES = ("model", "optimizer")

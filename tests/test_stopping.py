@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from rlplatform.stopping import Stop
+from rlplatform.core.stopping import Stop
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

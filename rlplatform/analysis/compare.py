@@ -6,9 +6,9 @@ from typing import Any
 
 from rlplatform.analysis import page, plots, standings
 from rlplatform.analysis.comparison import gather
-from rlplatform.errors import InputError
+from rlplatform.core.errors import InputError
 from rlplatform.runs import sweep
-from rlplatform.runs.store import Store
+from rlplatform.storage.store import Store
 
 FILES = ("report.html", "curves.pdf", "summary.csv", "runs.csv")
 _MARK = ".rlplatform-comparison"

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
-from rlplatform.analysis.entries import Entry, read_entries
-from rlplatform.errors import InputError, brief, suggest
+from rlplatform.analysis.entries import ComparedRun, read_entries
+from rlplatform.core.errors import InputError, brief, suggest
 from rlplatform.runs.score import default_last, score
 
 
@@ -18,7 +18,7 @@ class Comparison:
     metric: str
     mode: str
     last: int | None
-    entries: list[Entry]
+    entries: list[ComparedRun]
     varied: list[str]  # the keys that tell methods apart
     failed: Counter[str]  # by method
     notes: list[str]
@@ -28,9 +28,9 @@ class Comparison:
         return list(dict.fromkeys(entry.task for entry in self.entries))
 
     @property
-    def cells(self) -> dict[str, dict[str, list[Entry]]]:
+    def cells(self) -> dict[str, dict[str, list[ComparedRun]]]:
         """By method, and then by task."""
-        cells: dict[str, dict[str, list[Entry]]] = {}
+        cells: dict[str, dict[str, list[ComparedRun]]] = {}
         for entry in self.entries:
             cells.setdefault(entry.method, {}).setdefault(entry.task, []).append(entry)
         return cells
@@ -81,7 +81,7 @@ def gather(
     return Comparison(metric, mode, last, entries, varied, failed, notes)
 
 
-def _metric_of(entries: list[Entry], metric: str | None, mode: str | None) -> tuple[str, str]:
+def _metric_of(entries: list[ComparedRun], metric: str | None, mode: str | None) -> tuple[str, str]:
     own = {m["name"]: m["mode"] for e in entries for m in [e.swept or e.summary["metric"]]}
     if not metric and len(own) > 1:
         raise InputError(f"These runs go by {' and '.join(own)}. Choose one with --metric NAME.")
@@ -98,13 +98,13 @@ def _metric_of(entries: list[Entry], metric: str | None, mode: str | None) -> tu
     return metric, mode
 
 
-def _score(entry: Entry, metric: str, mode: str, last: int | None) -> float | None:
+def _score(entry: ComparedRun, metric: str, mode: str, last: int | None) -> float | None:
     if not any(metric in row for row in entry.rows):  # such as a test figure, which is taken once
         return entry.summary["metrics"].get(metric)
     return score([row for row in entry.rows if row["step"] > entry.since], metric, mode, last)
 
 
-def _name_tasks(entries: list[Entry], keys: list[str]) -> None:
+def _name_tasks(entries: list[ComparedRun], keys: list[str]) -> None:
     """Tasks are matched by their settings. A sweep's name for one is only its label."""
     known = {key for entry in entries for key in entry.settings}
     if unknown := [key for key in keys if key not in known]:
@@ -130,9 +130,9 @@ def _name_tasks(entries: list[Entry], keys: list[str]) -> None:
         entry.task = names[identity]
 
 
-def _name_methods(entries: list[Entry]) -> list[str]:
+def _name_methods(entries: list[ComparedRun]) -> list[str]:
     """A setting tells methods apart if it differs within one experiment's runs of one task."""
-    seen: dict[tuple[str, str], list[Entry]] = defaultdict(list)
+    seen: dict[tuple[str, str], list[ComparedRun]] = defaultdict(list)
     for entry in entries:
         seen[entry.settings["experiment"], entry.task].append(entry)
     varied: dict[str, dict[str, None]] = defaultdict(dict)
@@ -141,7 +141,7 @@ def _name_methods(entries: list[Entry]) -> list[str]:
             if len({json.dumps(entry.settings.get(key)) for entry in alike}) > 1:
                 varied[experiment][key] = None
     families = {(e.settings["experiment"], e.preset) for e in entries}
-    groups: dict[str, list[Entry]] = defaultdict(list)
+    groups: dict[str, list[ComparedRun]] = defaultdict(list)
     for entry in entries:
         experiment = entry.settings["experiment"]
         groups[json.dumps([experiment, *map(entry.settings.get, varied[experiment])])].append(entry)
@@ -165,7 +165,7 @@ def _name_methods(entries: list[Entry]) -> list[str]:
     return list(dict.fromkeys(key for keys in varied.values() for key in keys))
 
 
-def _following_the_task(entries: list[Entry]) -> str:
+def _following_the_task(entries: list[ComparedRun]) -> str:
     first = {entry.method: entry.settings for entry in reversed(entries)}
     keys = {
         key
@@ -176,7 +176,7 @@ def _following_the_task(entries: list[Entry]) -> str:
     return ", ".join(sorted(keys))
 
 
-def _one_per_seed(entries: list[Entry], notes: list[str]) -> list[Entry]:
+def _one_per_seed(entries: list[ComparedRun], notes: list[str]) -> list[ComparedRun]:
     by_age = sorted(entries, key=lambda entry: (not entry.failed, entry.summary["created"]))
     newest = {(entry.method, entry.task, entry.seed): entry for entry in by_age}
     if repeats := len(entries) - len(newest):

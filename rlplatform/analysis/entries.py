@@ -6,19 +6,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlplatform import catalog
 from rlplatform.config.base import RESERVED_NAMES, Config, flatten, leaves, on_resume
 from rlplatform.config.settings import Settings
+from rlplatform.experiment import registry
 from rlplatform.runs import folder, sweep
 from rlplatform.runs.metrics import Row, read_rows
-from rlplatform.runs.store import Store
+from rlplatform.storage.store import Store
 
 # These may change when a run continues, and still make it another method or task.
 _TELLING = ("steps", "dataset.path", "dataset.labels", "dataset.features")
 
 
 @dataclass
-class Entry:
+class ComparedRun:
     """One run that has ended."""
 
     name: str
@@ -39,7 +39,7 @@ class Entry:
     score: float = 0.0
 
 
-def read_entries(locations: Sequence[str], left_out: Counter[str]) -> list[Entry]:
+def read_entries(locations: Sequence[str], left_out: Counter[str]) -> list[ComparedRun]:
     """`left_out` is given the count of those that have not ended, by status."""
     varied: set[str] = set()  # by a sweep, which makes them count
     found = {e.folder: e for place in locations for e in _open(place, left_out, varied)}
@@ -49,7 +49,7 @@ def read_entries(locations: Sequence[str], left_out: Counter[str]) -> list[Entry
     return list(found.values())
 
 
-def _open(location: str, left_out: Counter[str], varied: set[str]) -> Iterator[Entry]:
+def _open(location: str, left_out: Counter[str], varied: set[str]) -> Iterator[ComparedRun]:
     place = Store.open(location)
     if not (place.remote or place.exists()) and (Store.open("runs") / location).exists():
         place = Store.open("runs") / location
@@ -70,7 +70,7 @@ def _open(location: str, left_out: Counter[str], varied: set[str]) -> Iterator[E
 
 def _trials(
     place: Store, name: str, record: dict[str, Any], left_out: Counter[str]
-) -> Iterator[Entry]:
+) -> Iterator[ComparedRun]:
     definition = record["definition"]
     for trial in record["trials"]:
         task, label = definition["tasks"][trial["task"]], f"{name}/{trial['name']}"
@@ -81,7 +81,9 @@ def _trials(
             yield entry
 
 
-def _run(run: Store, name: str, status: str | None, left_out: Counter[str]) -> Iterator[Entry]:
+def _run(
+    run: Store, name: str, status: str | None, left_out: Counter[str]
+) -> Iterator[ComparedRun]:
     """`status` is its sweep's word on it."""
     records = folder.read_attempts(run)
     summary = folder.summarise(run) if records else {}
@@ -91,13 +93,13 @@ def _run(run: Store, name: str, status: str | None, left_out: Counter[str]) -> I
         return
     config, preset = records[-1]["config"], records[-1]["origin"]["preset"]
     described = (config["seed"], preset, *_settings_of(config), summary, read_rows(run))
-    yield Entry(name, run.root, *described, failed=status == "failed")
+    yield ComparedRun(name, run.root, *described, failed=status == "failed")
 
 
 def _settings_of(config: dict[str, Any]) -> tuple[Settings, set[str]]:
     """By dotted key. A user's experiment is not imported, as its code may be elsewhere."""
-    built_in = config["experiment"] in catalog.BUILT_IN
-    model = catalog.config_class(config["experiment"]) if built_in else Config
+    built_in = config["experiment"] in registry.BUILT_IN
+    model = registry.config_class(config["experiment"]) if built_in else Config
     fields = dict(leaves(model))
     idle = {k for k, f in fields.items() if on_resume(f) == "operational" and k not in _TELLING}
     if built_in:  # An older release's run lacks the newer settings.

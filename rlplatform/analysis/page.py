@@ -9,8 +9,8 @@ from typing import Any
 from rlplatform.analysis import plots
 from rlplatform.analysis.comparison import Comparison
 from rlplatform.analysis.standings import FEWEST_IN_ALL, Figure, Standings, notes_of
-from rlplatform.console import number
-from rlplatform.errors import printable
+from rlplatform.core.console import number
+from rlplatform.core.errors import printable
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1a1a1a; background: white;

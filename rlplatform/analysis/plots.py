@@ -13,10 +13,10 @@ from matplotlib.figure import Figure
 
 from rlplatform.analysis import statistics
 from rlplatform.analysis.comparison import Comparison, shown
-from rlplatform.analysis.curves import literal
-from rlplatform.analysis.entries import Entry
+from rlplatform.analysis.entries import ComparedRun
 from rlplatform.analysis.standings import FEWEST_IN_ALL
-from rlplatform.errors import printable
+from rlplatform.core.errors import printable
+from rlplatform.runs.curves import literal
 
 # Okabe and Ito's, which colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
@@ -49,7 +49,7 @@ def curves(comparison: Comparison, methods: Sequence[str], against: str) -> Figu
     return figure
 
 
-def band(runs: Sequence[Entry], metric: str, against: str) -> tuple[np.ndarray, ...] | None:
+def band(runs: Sequence[ComparedRun], metric: str, against: str) -> tuple[np.ndarray, ...] | None:
     """Positions, the IQM, and its interval; or with few runs, their lowest and highest."""
     tables: list[np.ndarray] = [
         np.array(points).T

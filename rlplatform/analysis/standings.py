@@ -11,8 +11,8 @@ import numpy as np
 
 from rlplatform.analysis import statistics
 from rlplatform.analysis.comparison import Comparison, shown
-from rlplatform.console import number, table
-from rlplatform.errors import printable
+from rlplatform.core.console import number, table
+from rlplatform.core.errors import printable
 
 FEWEST_A_TASK, FEWEST_IN_ALL = 3, 5  # runs, below which a bootstrap interval is far too narrow
 ALL_PAIRS = 4  # With more methods than this, the best is compared with each of the others.

@@ -78,7 +78,7 @@ class Tracking(Section):
 Amounts = dict[str, Annotated[float, Field(ge=1e-4)]]
 
 
-class Placement(Section):
+class PlacementConfig(Section):
     learner: Amounts = setting(
         {},
         "On a cluster of several nodes, Ray resources that the learner or each rank reserves, "
@@ -178,7 +178,7 @@ class Config(Section):
         3, "How many of the latest checkpoints stay, beside the best.", resume="operational", ge=2
     )
     tracking: Tracking = Tracking()
-    placement: Placement = Placement()
+    placement: PlacementConfig = PlacementConfig()
     recovery: Recovery = Recovery()
 
     @classmethod
@@ -189,17 +189,17 @@ class Config(Section):
                 cls.model_fields[name].json_schema_extra = field.json_schema_extra
 
     # An experiment of an earlier release may have a setting of its own under either name.
-    def _placement(self) -> Placement:
-        return self.placement if isinstance(self.placement, Placement) else Placement()
+    def _placement(self) -> PlacementConfig:
+        return self.placement if isinstance(self.placement, PlacementConfig) else PlacementConfig()
 
     def _recovery(self) -> Recovery:
         return self.recovery if isinstance(self.recovery, Recovery) else Recovery()
 
-    def _free_in_evaluation(self) -> tuple[str, ...]:
+    def keys_free_in_evaluation(self) -> tuple[str, ...]:
         """The fixed keys and groups that `rlplatform eval` may change."""
         return "seed", "env"
 
-    def _phase_ends(self) -> tuple[int, ...]:
+    def phase_end_steps(self) -> tuple[int, ...]:
         """The steps at which a run logs, evaluates and saves, whatever the periods say."""
         return (self.steps,)
 
@@ -230,7 +230,7 @@ class Config(Section):
 
 def budget(config: Config) -> int:
     """The step at which a run ends."""
-    return config._phase_ends()[-1]
+    return config.phase_end_steps()[-1]
 
 
 def section_of(field: FieldInfo) -> type[BaseModel] | None:

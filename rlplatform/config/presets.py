@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from rlplatform.config.text import read_file
-from rlplatform.errors import InputError, brief, suggest
+from rlplatform.core.errors import InputError, brief, suggest
 
 _FOLDER = Path(__file__).parent.parent / "presets"
 

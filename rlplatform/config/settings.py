@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
-from rlplatform.addresses import refuse_credentials, refuse_one_slash
 from rlplatform.config.base import Section, accepted_types, is_path, leaves, section_of
 from rlplatform.config.text import MAX_DEPTH, Plain, untyped
-from rlplatform.errors import InputError, brief, suggest
+from rlplatform.core.addresses import refuse_credentials, refuse_one_slash
+from rlplatform.core.errors import InputError, brief, suggest
 
 Settings = dict[str, Any]
 S = TypeVar("S", bound=Section)

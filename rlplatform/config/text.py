@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from rlplatform.errors import InputError, brief
+from rlplatform.core.errors import InputError, brief
 
 MAX_BYTES = 256_000
 MAX_DEPTH = 32

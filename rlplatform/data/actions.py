@@ -4,7 +4,9 @@ import logging
 
 import numpy as np
 
-from rlplatform.data import survey as roles
+from rlplatform.core.errors import InputError
+from rlplatform.core.spaces import rounded, to_unit_range
+from rlplatform.data import stats as roles
 from rlplatform.data.config import DatasetConfig
 from rlplatform.data.matching import beyond
 from rlplatform.data.sources import (
@@ -14,15 +16,13 @@ from rlplatform.data.sources import (
     extremes,
     find_sources,
 )
-from rlplatform.data.spaces import rounded, to_unit_range
-from rlplatform.data.survey import Survey
-from rlplatform.errors import InputError
+from rlplatform.data.stats import DatasetStats
 
 log = logging.getLogger(__name__)
 _MOST_CHOICES = 32  # Whole-number actions that span more are a servo's ticks.
 
 
-def find_action(survey: Survey, config: DatasetConfig) -> Sources:
+def find_action(survey: DatasetStats, config: DatasetConfig) -> Sources:
     names = {*survey.columns, *survey.dataset.declared}
     usual = [name for name in roles.ACTIONS if name in names][:1]
     if not (config.action or usual):
@@ -38,7 +38,7 @@ def find_action(survey: Survey, config: DatasetConfig) -> Sources:
 
 
 def action_bounds(
-    survey: Survey,
+    survey: DatasetStats,
     config: DatasetConfig,
     action: Sources,
     target: Target | None,

@@ -8,16 +8,16 @@ import numpy as np
 from einops import rearrange
 from PIL import Image, ImageDraw, ImageOps
 
+from rlplatform.core.errors import InputError
+from rlplatform.core.spaces import image_axes
 from rlplatform.data.config import SourceConfig
 from rlplatform.data.dataset import RecordedEpisode, Unreadable
-from rlplatform.data.spaces import image_axes
-from rlplatform.data.survey import Survey, named
-from rlplatform.errors import InputError
+from rlplatform.data.stats import DatasetStats, named
 
 ROWS, FRAMES, SIDE, CAPTION = 12, 8, 160, 14
 
 
-def save_contact_sheet(survey: Survey, config: SourceConfig, path: Path) -> None:
+def save_contact_sheet(survey: DatasetStats, config: SourceConfig, path: Path) -> None:
     """With `dataset.crop` drawn as a box."""
     if path.suffix.lower() not in (".png", ".jpg", ".jpeg"):
         raise InputError(f"--sheet is {path}. Give a file that ends in .png or .jpg.")

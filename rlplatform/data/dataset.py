@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rlplatform.errors import printable
+from rlplatform.core.errors import printable
 
 Columns = dict[str, np.ndarray]
 

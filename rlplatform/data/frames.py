@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from rlplatform.console import progress_bar
-from rlplatform.data import cache
-from rlplatform.data.spaces import Input
-from rlplatform.data.survey import Survey
+from rlplatform.core.console import progress_bar
+from rlplatform.core.spaces import Input
+from rlplatform.data.stats import DatasetStats
 from rlplatform.nn.prepare import as_tensor, prepare_image
+from rlplatform.storage import cache
 
 _BATCH_BYTES = 2**21
 
@@ -18,7 +18,7 @@ _BATCH_BYTES = 2**21
 class CameraFrames:
     """Finding each episode's clip makes the checks that need no decoding."""
 
-    def __init__(self, survey: Survey, camera: str, digest_of: Callable[[Path], str]) -> None:
+    def __init__(self, survey: DatasetStats, camera: str, digest_of: Callable[[Path], str]) -> None:
         self._survey, self._camera = survey, camera
         self.counts, sources = {}, []
         for episode, clip in survey.clips(camera):

@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote
 
+from rlplatform.core.errors import InputError, brief, first_line
 from rlplatform.data.config import SourceConfig
 from rlplatform.data.dataset import Unreadable
-from rlplatform.errors import InputError, brief, first_line
 
 _ADDRESS = re.compile(
     r"hf://(?:datasets/(?=.+/.))?(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>[^/]+))?(?P<inner>/.*)?"

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from rlplatform.console import number, progress_bar, table
-from rlplatform.data import survey as roles
+from rlplatform.core.console import number, progress_bar, table
+from rlplatform.core.errors import InputError, printable, suggest
+from rlplatform.data import stats as roles
 from rlplatform.data.config import DatasetConfig
 from rlplatform.data.dataset import Problem, as_ranges, describe
 from rlplatform.data.formats.detect import open_dataset
-from rlplatform.data.survey import Column, Survey
-from rlplatform.errors import InputError, printable, suggest
+from rlplatform.data.stats import Column, DatasetStats
 
 MOST_LINES = 40  # of warnings on the screen
 
@@ -41,7 +41,7 @@ class Report:
 def inspect(config: DatasetConfig, decode: bool = True, sheet: Path | None = None) -> Report:
     """Without `decode`, videos are checked from their packets, and have no figures."""
     with open_dataset(config) as dataset:
-        survey = Survey(dataset, config)
+        survey = DatasetStats(dataset, config)
         returns = _returns(survey, config.reward)
         if sheet:
             from rlplatform.data.contact_sheet import save_contact_sheet
@@ -109,7 +109,7 @@ def as_text(report: Report) -> str:
     return "\n".join(map(printable, lines + ["No problems found."] * (not report.warnings)))
 
 
-def _look_through(survey: Survey, camera: str, decode: bool) -> None:
+def _look_through(survey: DatasetStats, camera: str, decode: bool) -> None:
     column, spreads = survey.cameras[camera], []
     total = sum(episode.frames for episode in survey.episodes)
     with progress_bar(None, f"Checking {camera}", "frame", total) as bar:
@@ -141,7 +141,7 @@ def _figures(column: Column) -> dict[str, Any]:
     return {"shape": list(column.shape), "dtype": column.dtype, **figures, **codec}
 
 
-def _returns(survey: Survey, given: str | None) -> dict[str, Any] | None:
+def _returns(survey: DatasetStats, given: str | None) -> dict[str, Any] | None:
     if given and given not in survey.columns:
         raise InputError(
             f"dataset.reward: there is no column {given!r}.{suggest(given, survey.columns)} "
@@ -155,7 +155,7 @@ def _returns(survey: Survey, given: str | None) -> dict[str, Any] | None:
     return {"column": name, **{key: float(value) for key, value in figures.items()}}
 
 
-def _limits_on_use(survey: Survey) -> Iterator[str]:
+def _limits_on_use(survey: DatasetStats) -> Iterator[str]:
     if len(survey.dataset.episodes) == 1:
         yield "There is one episode, so none can be held out."
     if survey.dataset.discrete:

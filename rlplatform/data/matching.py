@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from rlplatform.data.spaces import Input, Spaces, rounded
-from rlplatform.errors import InputError
+from rlplatform.core.errors import InputError
+from rlplatform.core.spaces import Input, Spaces, rounded
 
 log = logging.getLogger(__name__)
 _WHOLE = {"observations", "observation.state", "state"}  # names for an unnamed observation

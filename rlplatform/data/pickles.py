@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from rlplatform.core.errors import brief
 from rlplatform.data.dataset import Unreadable
 from rlplatform.data.formats.files import read_bytes, reading
-from rlplatform.errors import brief
 
 MOST_BYTES = 2 * 2**30
 

@@ -9,7 +9,7 @@ from decimal import Decimal
 from pathlib import Path
 
 from rlplatform.config.text import decode, read_start
-from rlplatform.errors import InputError, brief
+from rlplatform.core.errors import InputError, brief
 
 MOST_BYTES = 64 * 2**20
 _SEARCHED = 20  # rows in which the header may be

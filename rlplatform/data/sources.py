@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rlplatform.data import survey as roles
+from rlplatform.core.errors import InputError
+from rlplatform.core.spaces import Input, Spaces, image_axes
+from rlplatform.data import stats as roles
 from rlplatform.data.dataset import Columns
-from rlplatform.data.spaces import Input, Spaces, image_axes
-from rlplatform.data.survey import Survey, named
-from rlplatform.errors import InputError
+from rlplatform.data.stats import DatasetStats, named
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Target:
     whole: Spaces | None = None  # the environment's own, if a stored model has less
 
 
-def as_input(survey: Survey, name: str, sources: Sources) -> Input:
+def as_input(survey: DatasetStats, name: str, sources: Sources) -> Input:
     """What the sources hold, as an input called `name`."""
     path = () if name in ("observation", "observations") else (name,)
     if name.startswith("observations/"):  # a key of one of Minari's nested observations
@@ -68,7 +68,7 @@ def as_input(survey: Survey, name: str, sources: Sources) -> Input:
     return Input(path, "state", survey.columns[first].shape or (1,), "float32")
 
 
-def find_sources(survey: Survey, texts: Iterable[str], key: str) -> Sources:
+def find_sources(survey: DatasetStats, texts: Iterable[str], key: str) -> Sources:
     dataset, sources = survey.dataset, []
     names = list(dict.fromkeys([*survey.columns, *dataset.cameras, *dataset.declared]))
     for text in texts:
@@ -88,7 +88,9 @@ def find_sources(survey: Survey, texts: Iterable[str], key: str) -> Sources:
     return tuple(sources)
 
 
-def find_scalar(survey: Survey, given: str | None, key: str, usual: Sequence[str]) -> str | None:
+def find_scalar(
+    survey: DatasetStats, given: str | None, key: str, usual: Sequence[str]
+) -> str | None:
     names = {*survey.columns, *survey.dataset.declared}
     text = given or next((name for name in usual if name in names), None)
     if text is None or not (key or text in survey.columns):
@@ -102,13 +104,13 @@ def find_scalar(survey: Survey, given: str | None, key: str, usual: Sequence[str
     return None
 
 
-def extremes(survey: Survey, sources: Sources) -> np.ndarray:
+def extremes(survey: DatasetStats, sources: Sources) -> np.ndarray:
     """[2, n]: the least and the greatest of each element."""
     columns = {s.name: survey.columns[s.name] for s in sources}
     return joined(sources, {name: np.stack([c.low, c.high]) for name, c in columns.items()})
 
 
-def contents(survey: Survey) -> str:
+def contents(survey: DatasetStats) -> str:
     found = survey.columns | survey.cameras
     shown = (name for name in found if name not in roles.BOOKKEEPING)
     return ", ".join(f"{name} {list(found[name].shape)}" for name in shown) or "no columns"

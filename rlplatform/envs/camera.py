@@ -6,9 +6,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from rlplatform.data.spaces import Input
+from rlplatform.core.errors import InputError, brief
+from rlplatform.core.spaces import Input
 from rlplatform.envs.simulators import NO_OPENGL
-from rlplatform.errors import InputError, brief
 from rlplatform.nn.prepare import as_tensor, prepare_image
 
 

@@ -15,22 +15,22 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 
 from rlplatform.config.settings import merge
-from rlplatform.data.spaces import Spaces
+from rlplatform.core.errors import InputError, brief, suggest
+from rlplatform.core.importing import import_module, import_object
+from rlplatform.core.seeding import seeded
+from rlplatform.core.spaces import Spaces
+from rlplatform.core.watchdog import limited
 from rlplatform.envs import simulators
 from rlplatform.envs.camera import Camera
 from rlplatform.envs.config import EnvConfig
 from rlplatform.envs.spaces import describe_spaces
 from rlplatform.envs.watched import USUAL_TIMEOUT, Watched, timeout_of
-from rlplatform.errors import InputError, brief, suggest
-from rlplatform.importing import import_module, import_object
-from rlplatform.seeding import seeded
-from rlplatform.watchdog import limited
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Traits:
+class EnvInfo:
     spaces: Spaces
     renders: bool
     rates: tuple[float, ...]  # steps a second, by each way that it says so, the likeliest first
@@ -120,7 +120,7 @@ class EnvFactory:
             env.close()
             raise
 
-    def describe(self, env: gym.Env[Any, Any], discrete: bool = False) -> Traits:
+    def describe(self, env: gym.Env[Any, Any], discrete: bool = False) -> EnvInfo:
         """Refuse spaces that no agent can use, and warn of a doubtful setup. Nothing moves."""
         for name in ("observation_space", "action_space"):
             if not hasattr(env, name):
@@ -148,9 +148,9 @@ class EnvFactory:
             float(rate) for rate in rates if isinstance(rate, Real) and 0 < float(rate) < 1e6
         ]
         renders = offered or env.render_mode == "rgb_array"
-        return Traits(spaces, renders, (self.config.fps,) if self.config.fps else tuple(declared))
+        return EnvInfo(spaces, renders, (self.config.fps,) if self.config.fps else tuple(declared))
 
-    def check(self, discrete: bool = False) -> Traits:
+    def check(self, discrete: bool = False) -> EnvInfo:
         """Describe an instance, and reset it twice to see what it gives. It is never stepped."""
         with seeded(0), closing(self.make()) as env:
             traits = self.describe(env, discrete)

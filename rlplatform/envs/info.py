@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rlplatform.errors import InputError, brief
+from rlplatform.core.errors import InputError, brief
 
 
 def success_in(info: Mapping[str, Any]) -> bool | None:

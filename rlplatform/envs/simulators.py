@@ -11,7 +11,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from rlplatform.errors import InputError
+from rlplatform.core.errors import InputError
 
 # The extra's name: the modules that it brings. Importing the last one registers its tasks.
 EXTRAS = {"mujoco": ["mujoco"], "dmcontrol": ["dm_control", "shimmy"], "pusht": ["gym_pusht"]}

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from rlplatform.data.spaces import Input, Spaces, image_axes
-from rlplatform.errors import InputError
+from rlplatform.core.errors import InputError
+from rlplatform.core.spaces import Input, Spaces, image_axes
 
 _MOST_CATEGORIES = 10_000
 

@@ -9,7 +9,7 @@ import numpy as np
 _LONGEST_SIDE = 480
 
 
-class Video:
+class VideoRecorder:
     """Encodes frames as they come, so that a long episode takes little memory."""
 
     def __init__(self, fps: float) -> None:

@@ -6,9 +6,9 @@ from typing import Any
 
 import gymnasium as gym
 
-from rlplatform import watchdog
+from rlplatform.core import watchdog
+from rlplatform.core.errors import InputError
 from rlplatform.envs.config import EnvConfig
-from rlplatform.errors import InputError
 
 log = logging.getLogger(__name__)
 USUAL_TIMEOUT = 300.0

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlplatform.errors import InputError
+from rlplatform.core.errors import InputError
 from rlplatform.export import noise, onnx_model, program
 from rlplatform.export.operators import FirstOfEquals
 from rlplatform.export.signature import arguments_from, named, named_outputs, rows

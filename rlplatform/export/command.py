@@ -8,12 +8,12 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from rlplatform import catalog, trained
+from rlplatform.experiment import registry
 from rlplatform.export import check, description, destination, onnx_model, program
 from rlplatform.export.failures import explained
 from rlplatform.export.signature import call_of, named_outputs, rows
 from rlplatform.nn.portable import Call
-from rlplatform.runs import folder
+from rlplatform.runs import folder, loading
 
 log = logging.getLogger(__name__)
 _FIX_MODEL = "Change that part of the model, or have predictor return a module without it"
@@ -24,11 +24,11 @@ def export(run: str, out: str | None, checkpoint: str, onnx: bool) -> tuple[dict
     if onnx:
         onnx_model.require_packages()
     store = folder.open_run(run)
-    config, chosen = folder.stored_config(store), trained.choose(store, checkpoint)
+    config, chosen = folder.stored_config(store), loading.choose(store, checkpoint)
     target, summary = destination.choose(out, str(config.name)), folder.summarise(store)
 
     with torch.random.fork_rng(devices=[]):
-        model, examples = catalog.experiment_class(config.experiment).predictor(config, chosen)
+        model, examples = registry.experiment_class(config.experiment).predictor(config, chosen)
         model.eval().requires_grad_(False)
         torch.default_generator.manual_seed(0)  # The check's verdict is then repeatable.
         with torch.no_grad():

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from rlplatform.errors import InputError
+from rlplatform.core.errors import InputError
 
 FILES = ("model.json", "model.pt2", "model.onnx")
 _MANAGED = ("attempts", "checkpoints", "metrics", "replay")  # a run's own folders

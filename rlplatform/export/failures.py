@@ -9,7 +9,7 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import rlplatform
-from rlplatform.errors import InputError, first_line
+from rlplatform.core.errors import InputError, first_line
 
 _CAUSES = {
     "GuardOnDataDependent": "it branches on a tensor's values. Use torch.where for that",

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from rlplatform.errors import InputError
+from rlplatform.core.errors import InputError
 from rlplatform.export import noise, program
 from rlplatform.export.operators import ResizingByProducts
 from rlplatform.export.signature import free_axes, named

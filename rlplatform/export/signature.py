@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from rlplatform.errors import InputError, brief
+from rlplatform.core.errors import InputError, brief
 from rlplatform.nn.portable import Call, Portable
 
 

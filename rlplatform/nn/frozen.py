@@ -18,7 +18,7 @@ from rlplatform.nn.int8 import int8_layer
 from rlplatform.nn.layers import EnsembleLayerNorm, EnsembleLinear
 from rlplatform.nn.precision import NARROWEST
 
-Step = Callable[[Tensor], Tensor]
+FrozenLayer = Callable[[Tensor], Tensor]
 NARROWEST_PACKED = 256  # outputs of a layer whose weights are packed for oneDNN
 _ONE, _LOG2_E = torch.ones(()), math.log2(math.e)
 
@@ -43,7 +43,7 @@ class Frozen(nn.Module):
         self, layers: Iterable[nn.Module], buffers: Buffers, int8: bool, member: int = 0
     ) -> None:
         super().__init__()
-        stack, self._steps = list(layers), list[Step]()
+        stack, self._steps = list(layers), list[FrozenLayer]()
         last = max(
             i for i, each in enumerate(stack) if isinstance(each, nn.Linear | EnsembleLinear)
         )
@@ -112,7 +112,9 @@ def _of(layer: Any, member: int) -> tuple[Tensor, Tensor]:
     return layer.weight.t(), layer.bias
 
 
-def _affine(weight: Tensor, bias: Tensor, gain: float, where: Callable[..., Tensor] | None) -> Step:
+def _affine(
+    weight: Tensor, bias: Tensor, gain: float, where: Callable[..., Tensor] | None
+) -> FrozenLayer:
     if len(bias) >= NARROWEST_PACKED and _has_onednn():
         packed = torch.ops.mkldnn._reorder_linear_weight((gain * weight).T.contiguous())
         return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")

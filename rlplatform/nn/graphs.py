@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from rlplatform.nn import adam
 
 log = logging.getLogger(__name__)
-Result = TypeVar("Result")
+T = TypeVar("T")
 Flat = Callable[..., Sequence[Tensor]]
 WARM_UP_CALLS = 3  # Libraries tune and allocate on their first calls, which cannot be captured.
 
@@ -31,7 +31,7 @@ class Graphs:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Graphs, ()  # A graph is tied to its owner's tensors, so a copy starts afresh.
 
-    def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
+    def run(self, function: Callable[..., T], *arguments: Any) -> T:
         leaves = tree_leaves(arguments)
         tensors = [x.contiguous() for x in leaves if isinstance(x, Tensor)]
         key = tuple((x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x for x in leaves)

@@ -9,12 +9,12 @@ from einops import rearrange
 from torch import Tensor
 from torch.nn import functional as F
 
-from rlplatform.data.spaces import Input, Spaces
-from rlplatform.errors import InputError
+from rlplatform.core.errors import InputError
+from rlplatform.core.spaces import Input, Spaces
 from rlplatform.nn.portable import exporting
 
 # "state": [B, S] of float32, if there is any; "image0", "image1", ...: [B, C, h, w] of uint8.
-Prepared = dict[str, Tensor]
+Observation = dict[str, Tensor]
 
 
 def prepared_shapes(spaces: Spaces, image_size: int | None) -> dict[str, tuple[int, ...]]:

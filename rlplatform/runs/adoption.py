@@ -1,21 +1,25 @@
 """Making one run go on from another's last checkpoint, as PBT does."""
 
-from rlplatform.runs import attempts, folder, history
+from rlplatform.runs import attempts, checkpoint_manager, folder
 from rlplatform.runs.checkpoint import read_checked
-from rlplatform.runs.store import Store
+from rlplatform.storage.store import Store
 
 _OF_ONE_ATTEMPT = ("id", "status", "started", "ended", "process", "error", "test", "renews")
 
 
 def adopt(run: Store, donor: Store) -> None:
     """It gets a copy of all that the donor has saved, and keeps its own metrics and its best."""
-    theirs, ours = (history.require(history.last(each), each) for each in (donor, run))
+    theirs, ours = (
+        checkpoint_manager.require(checkpoint_manager.last(each), each) for each in (donor, run)
+    )
     source = donor.name
     fields = {k: x for k, x in attempts.records(run)[-1].items() if k not in _OF_ONE_ATTEMPT}
     fields["changes"] = [{"step": theirs.step, "key": "checkpoint", "from": None, "to": source}]
     attempt = attempts.Attempt(run, attempts.ids(run), fields)
     try:
-        writer = history.Writer(run, attempt.id, ours, fields["config"]["keep_checkpoints"])
+        writer = checkpoint_manager.CheckpointWriter(
+            run, attempt.id, ours, fields["config"]["keep_checkpoints"]
+        )
         copy = writer.begin(theirs.step)
         for path, expected in theirs.manifest["files"].items():
             # Shards keep their names, which the saved state refers to.

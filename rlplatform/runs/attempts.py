@@ -17,9 +17,9 @@ from typing import Any
 
 import psutil
 
-from rlplatform.errors import InputError
+from rlplatform.core.errors import InputError
 from rlplatform.runs.checkpoint import FORMAT_VERSION, check_version
-from rlplatform.runs.store import Store
+from rlplatform.storage.store import Store
 
 log = logging.getLogger(__name__)
 HEARTBEAT_SECONDS = 5.0

@@ -5,8 +5,8 @@ import json
 import re
 from typing import Any
 
-from rlplatform.errors import InputError
-from rlplatform.runs.store import Store
+from rlplatform.core.errors import InputError
+from rlplatform.storage.store import Store
 
 FORMAT_VERSION = 1
 
@@ -16,7 +16,7 @@ class Damaged(InputError):
 
 
 class StoredCheckpoint:
-    """Experiments know it as `rlplatform.Checkpoint`, which is `step`, `write` and `read`."""
+    """Experiments know it as `rlplatform.Checkpoint`, where its methods are described."""
 
     def __init__(self, run: Store, name: str, manifest: dict[str, Any]) -> None:
         self.run = run
@@ -29,23 +29,23 @@ class StoredCheckpoint:
         return self.manifest["step"]
 
     def write(self, name: str, state: Any) -> None:
-        if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", name):
-            raise ValueError(f"{name!r} cannot name a state. Use letters, digits, `_` and `-`.")
-        self.write_file(self.file(name), state)
+        self.write_file(self.file(_checked(name)), state)
 
     def read(self, name: str) -> Any:
         if self.file(name) not in self.manifest["files"]:
             raise KeyError(f"Checkpoint {self.name} has no {name!r}: `save` did not write it.")
         return self.read_file(self.file(name))
 
-    def write_shard(self, label: str, state: Any) -> str:
-        """Store immutable data that later checkpoints can list instead of writing again."""
-        path = f"replay/{self.name}-{label}.safetensors"
+    def write_shard(self, name: str, state: Any) -> str:
+        path = f"replay/{self.name}-{_checked(name)}.safetensors"
         self.write_file(path, state)
         return path
 
-    def keep_shard(self, path: str) -> None:
-        self.manifest["files"][path] = self.earlier[path]
+    def keep_shard(self, key: str) -> None:
+        self.manifest["files"][key] = self.earlier[key]
+
+    def read_shard(self, key: str) -> Any:
+        return self.read_file(key)
 
     def file(self, name: str) -> str:
         return f"checkpoints/{self.name}/{name}.safetensors"
@@ -108,6 +108,12 @@ def check_version(record: dict[str, Any], path: str) -> None:
 
 def checksum(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
+
+
+def _checked(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", name):
+        raise ValueError(f"{name!r} cannot name a state. Use letters, digits, `_` and `-`.")
+    return name
 
 
 def _seal(manifest: dict[str, Any]) -> str:

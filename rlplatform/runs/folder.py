@@ -6,13 +6,13 @@ from datetime import UTC, datetime
 from difflib import get_close_matches
 from typing import Any
 
-from rlplatform import catalog
 from rlplatform.config.base import Config, flatten
 from rlplatform.config.settings import validate
-from rlplatform.errors import InputError
-from rlplatform.runs import attempts, history, sweep
+from rlplatform.core.errors import InputError
+from rlplatform.experiment import registry
+from rlplatform.runs import attempts, checkpoint_manager, sweep
 from rlplatform.runs.checkpoint import FORMAT_VERSION, check_version
-from rlplatform.runs.store import Store
+from rlplatform.storage.store import Store
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def read_attempts(run: Store) -> list[attempts.Record]:
     """The records of a run's attempts, oldest first. A folder that is not a run has none."""
     check_version(run.read_json("run.json") or {}, run.path("run.json"))
     records = attempts.records(run)
-    if not records and history.names(run):
+    if not records and checkpoint_manager.names(run):
         raise InputError(
             f"The files in {run.path('attempts')} are missing or damaged, so the run's settings "
             "are unknown. Restore them from a copy."
@@ -69,7 +69,7 @@ def read_attempts(run: Store) -> list[attempts.Record]:
 def _refuse_two_runs(run: Store, records: list[attempts.Record]) -> None:
     """Going on with one would prune the other's checkpoints."""
     others = [record["id"] for record in records if record["run_id"] != records[-1]["run_id"]]
-    if any(name.startswith(tuple(others)) for name in history.names(run)):
+    if any(name.startswith(tuple(others)) for name in checkpoint_manager.names(run)):
         raise InputError(
             f"{run.root} holds two different runs, as after copying one over another of the same "
             "name. From each of its subfolders, move the names that start with "
@@ -80,7 +80,7 @@ def _refuse_two_runs(run: Store, records: list[attempts.Record]) -> None:
 def stored_config(run: Store, record: attempts.Record | None = None) -> Config:
     """The config of an attempt (the latest, by default), pointed at where the folder is now."""
     tree = (record or read_attempts(run)[-1])["config"]
-    model = catalog.config_class(tree["experiment"])
+    model = registry.config_class(tree["experiment"])
     return validate(model, flatten(model, tree) | location_of(run))
 
 
@@ -92,7 +92,7 @@ def summarise(run: Store) -> dict[str, Any]:
     """The content of `run.json`, from the attempts and the newest manifest."""
     records = read_attempts(run)
     record = records[-1]
-    newest = next(history.readable(run), None)
+    newest = next(checkpoint_manager.readable(run), None)
     manifest = newest.manifest if newest else {}
     best = manifest.get("best") or {}
     dead = record["status"] == "running" and not attempts.is_live(run, record)

@@ -4,11 +4,11 @@ from collections import Counter
 from datetime import datetime
 from typing import Any
 
-from rlplatform.console import number, table
-from rlplatform.errors import InputError
+from rlplatform.core.console import number, table
+from rlplatform.core.errors import InputError
 from rlplatform.runs import sweep
 from rlplatform.runs.folder import read_attempts, summarise
-from rlplatform.runs.store import Store
+from rlplatform.storage.store import Store
 
 _FIELDS = (
     "experiment",

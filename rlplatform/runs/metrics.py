@@ -11,9 +11,9 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from rlplatform.runs import history
+from rlplatform.runs import checkpoint_manager
 from rlplatform.runs.checkpoint import Damaged, checksum, read_checked
-from rlplatform.runs.store import Store
+from rlplatform.storage.store import Store
 
 log = logging.getLogger(__name__)
 Row = dict[str, Any]
@@ -22,7 +22,7 @@ VIEW = "metrics.jsonl"
 
 def read_rows(run: Store) -> list[Row]:
     """Right even if the last write of an overtaken attempt has landed on the file."""
-    newest, rows = next(history.readable(run), None), list[Row]()
+    newest, rows = next(checkpoint_manager.readable(run), None), list[Row]()
     for row in _in_view(run):
         if not rows or row["step"] > rows[-1]["step"]:
             rows.append(row)
@@ -80,22 +80,6 @@ class MetricsLog:
             self._segments[path] = checksum(data)
             self._uncommitted = []
         return dict(self._segments)
-
-
-class Means:
-    """Averages of metrics over several reports. Names that start `total/` keep the last value."""
-
-    def __init__(self, sums: Mapping[str, list[float]] | None = None) -> None:
-        self.sums = {key: list(pair) for key, pair in (sums or {}).items()}  # key: [sum, count]
-
-    def add(self, metrics: Mapping[str, float]) -> None:
-        for key, value in metrics.items():
-            total, count = (0, 0) if key.startswith("total/") else self.sums.get(key, (0, 0))
-            self.sums[key] = [total + value, count + 1]
-
-    def pop(self) -> dict[str, float]:
-        sums, self.sums = self.sums, {}
-        return {key: total / count if count > 1 else total for key, (total, count) in sums.items()}
 
 
 def _in_view(run: Store) -> list[Row]:

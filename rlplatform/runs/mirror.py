@@ -16,8 +16,8 @@ from mlflow.exceptions import MlflowException
 from rlplatform.runs import attempts
 from rlplatform.runs.folder import summarise
 from rlplatform.runs.metrics import Row, read_rows
-from rlplatform.runs.store import Store
 from rlplatform.runs.tracker import sqlite_uri
+from rlplatform.storage.store import Store
 
 STATUS = {"running": "RUNNING", "finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 ID_TAG = "rlplatform.id"

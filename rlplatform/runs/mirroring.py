@@ -21,8 +21,8 @@ from filelock import BaseFileLock, FileLock
 from rlplatform.runs import attempts, sweep
 from rlplatform.runs.checkpoint import checksum
 from rlplatform.runs.mirror import ID_TAG, STATUS, Remote, Server
-from rlplatform.runs.store import Store
 from rlplatform.runs.tracker import FINAL_SYNC_SECONDS
+from rlplatform.storage.store import Store
 
 PERIOD_SECONDS = 3.0
 BUCKET_SECONDS = 15.0  # where every look is paid for

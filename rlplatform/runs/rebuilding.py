@@ -2,13 +2,13 @@
 
 import logging
 
-from rlplatform.console import progress_bar
-from rlplatform.errors import first_line
+from rlplatform.core.console import progress_bar
+from rlplatform.core.errors import first_line
 from rlplatform.runs import attempts, sweep
 from rlplatform.runs.folder import read_attempts
 from rlplatform.runs.mirror import Server
 from rlplatform.runs.mirroring import RunMirror, SweepMirror, find_own, lock_on
-from rlplatform.runs.store import Store
+from rlplatform.storage.store import Store
 
 log = logging.getLogger(__name__)
 _MARK = "rlplatform.rebuilt"  # the attempt that an MLflow run was last rebuilt from, once ended

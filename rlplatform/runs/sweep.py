@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
-from rlplatform.errors import InputError
+from rlplatform.core.errors import InputError
 from rlplatform.runs import attempts
 from rlplatform.runs.checkpoint import FORMAT_VERSION, check_version
-from rlplatform.runs.store import Store
+from rlplatform.storage.store import Store
 
 FILE = "sweep.json"
 # Each attempt keeps a copy: the trials alone do not say what was decided, and the last write of an

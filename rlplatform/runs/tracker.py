@@ -10,9 +10,9 @@ import os
 import subprocess
 import threading
 
-from rlplatform import helper_process
+from rlplatform.core import helper_process
 from rlplatform.runs import sweep
-from rlplatform.runs.store import Store
+from rlplatform.storage.store import Store
 
 log = logging.getLogger(__name__)
 FINAL_SYNC_SECONDS = 30

@@ -9,11 +9,11 @@ from contextlib import suppress
 
 import psutil
 
-from rlplatform.data.cache import cache_root, digest
-from rlplatform.errors import InputError
+from rlplatform.core.errors import InputError
 from rlplatform.runs import sweep
-from rlplatform.runs.store import Store
 from rlplatform.runs.tracker import MLFLOW_ENVIRONMENT, sqlite_uri
+from rlplatform.storage.cache import cache_root, digest
+from rlplatform.storage.store import Store
 
 REFRESH_SECONDS = 30
 

@@ -1,6 +1,6 @@
 """Workers under `runtime=ray`: each is an object hosted by a Ray actor."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -10,10 +10,10 @@ import ray
 from ray import cloudpickle
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
-from rlplatform import watchdog
-from rlplatform.errors import InputError
-from rlplatform.runtime.cluster import Bundle, Room, as_options, on_node
-from rlplatform.runtime.surroundings import Surroundings
+from rlplatform.core import watchdog
+from rlplatform.core.errors import InputError
+from rlplatform.runtime.cluster import Bundle, ResourceRequest, as_options, on_node
+from rlplatform.runtime.worker_environment import WorkerEnvironment
 
 CLOSE_SECONDS = 10
 
@@ -24,11 +24,11 @@ class Actor:
         factory: Callable[..., Any],
         args: tuple[Any, ...],
         bundle: Bundle,
-        room: Room,
+        room: ResourceRequest,
         stopping: Callable[[], bool],
     ) -> None:
         """One that reserves nothing, as replay does, stays on the node whose cache it reads."""
-        self._class = _hosting(getattr(factory, "__name__", "Worker"))
+        self._class = _hosting(getattr(factory, "__name__", "WorkerHost"))
         self._options = as_options(bundle) | ({} if bundle else {"scheduling_strategy": on_node()})
         self._recipe, self._room, self._stopping = (
             cloudpickle.dumps((factory, args)),
@@ -40,8 +40,7 @@ class Actor:
     def call(self, method: str, *args: Any) -> "_Pending":
         return _Pending(self._handle.call.remote(method, *args), self, after=self._built)
 
-    def replace(self) -> None:
-        """With one that is as this was when it was spawned."""
+    def restart(self) -> None:
         self.kill()
         self._start()
 
@@ -52,14 +51,24 @@ class Actor:
         ray.kill(self._handle)
         self._room.withdraw()
 
-    def while_waiting(self) -> None:
+    def check_nodes(self) -> None:
         """Ray would wait for ever for a node that has gone."""
-        if not self._built.is_done() and not self._room.check() and self._stopping():
+        if not self._built.done() and not self._room.check() and self._stopping():
             raise InterruptedError("The nodes had not come.")
 
     def _start(self) -> None:
         self._handle = self._class.options(**self._options).remote()
-        self._built = _Pending(self._handle.build.remote(self._recipe, Surroundings.here()), self)
+        self._built = _Pending(
+            self._handle.build.remote(self._recipe, WorkerEnvironment.here()), self
+        )
+
+
+def wait_for_any(futures: Sequence[Any]) -> list[Any]:
+    while not (done := [future for future in futures if future.done()]) and futures:
+        if not ray.wait([future.reference for future in futures], timeout=1)[0]:
+            for future in futures:
+                future.actor.check_nodes()
+    return done
 
 
 def close_all(actors: list[Actor]) -> None:
@@ -76,7 +85,7 @@ class _Pending:
     actor: Actor
     after: "_Pending | None" = None  # Its error is the cause of any error here.
 
-    def is_done(self) -> bool:
+    def done(self) -> bool:
         return bool(ray.wait([self.reference], timeout=0)[0])
 
     def result(self) -> Any:
@@ -84,7 +93,7 @@ class _Pending:
             try:
                 return ray.get(self.reference, timeout=1)  # Short waits let signals be handled.
             except GetTimeoutError:
-                self.actor.while_waiting()
+                self.actor.check_nodes()
             except RayTaskError as error:
                 if self.after:
                     self.after.result()
@@ -96,13 +105,13 @@ class _Pending:
 @cache
 def _hosting(name: str) -> Any:
     """Named after what it holds, which `ps` and Ray's dashboard then show."""
-    return ray.remote(type(name, (Worker,), {"__module__": __name__}))
+    return ray.remote(type(name, (WorkerHost,), {"__module__": __name__}))
 
 
-class Worker:
+class WorkerHost:
     """Opens its recipe only once users' modules can be imported."""
 
-    def build(self, recipe: bytes, surroundings: Surroundings) -> None:
+    def build(self, recipe: bytes, surroundings: WorkerEnvironment) -> None:
         surroundings.enter()
         factory, args = cloudpickle.loads(recipe)
         self.target = factory(*args)

@@ -16,8 +16,8 @@ import yaml
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from rlplatform.errors import InputError
-from rlplatform.runtime.losses import NoRoom
+from rlplatform.core.errors import InputError
+from rlplatform.core.faults import NodesUnavailable
 
 log = logging.getLogger(__name__)
 Bundle = dict[str, float]  # what one process reserves, or what one node has
@@ -73,7 +73,7 @@ class Cluster:
         )
 
 
-class Room:
+class ResourceRequest:
     """What a run reserves. While the nodes lack it, the autoscaler is asked and the user told."""
 
     def __init__(self, bundles: Sequence[Bundle], seconds: float) -> None:
@@ -104,7 +104,7 @@ class Room:
             self._request, self._since, self._told = ray.util.placement_group(self.bundles), now, 0
         if (left := self._since + self._seconds - now) <= 0:
             self.withdraw()
-            raise NoRoom(
+            raise NodesUnavailable(
                 f"No nodes with {describe(self.bundles)} came in {self._seconds:g} s. `ray status` "
                 "may say why. Repeat the command to go on, with a larger placement.wait_seconds "
                 "if they are only slow."

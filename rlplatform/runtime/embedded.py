@@ -15,9 +15,8 @@ from pathlib import Path
 
 import torch
 
-from rlplatform import helper_process
-from rlplatform.experiment import Resources
-from rlplatform.runtime import machine
+from rlplatform.core import helper_process, machine
+from rlplatform.experiment.interface import Resources
 
 
 def local_only() -> dict[str, str]:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from rlplatform.runtime import machine
+from rlplatform.core import machine
 
 # A node aborts unless its agents are up in 15 seconds, which no setting changes. A busy machine or
 # a cold network disk can take longer.

@@ -10,12 +10,12 @@ import torch
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rlplatform.config.base import Config
+from rlplatform.core.devices import choose_device
+from rlplatform.core.stopping import Stop
 from rlplatform.runtime import relay
-from rlplatform.runtime.cluster import Room, as_options
-from rlplatform.runtime.devices import choose_device
+from rlplatform.runtime.cluster import ResourceRequest, as_options
 from rlplatform.runtime.placement import Placement
 from rlplatform.runtime.session import RayContext
-from rlplatform.stopping import Stop
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ def train_in_an_actor(
     work: Callable[..., Any],
     config: Config,
     placed: Placement,
-    room: Room,
+    room: ResourceRequest,
     stop: Stop,
     tell: Callable[..., None],
 ) -> Any:
@@ -37,13 +37,13 @@ def train_in_an_actor(
             group = ray.util.placement_group(placed.bundles)
             stack.callback(ray.util.remove_placement_group, group)
             options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(group, 0, True)
-        actor: Any = ray.remote(Learner)
+        actor: Any = ray.remote(LearnerActor)
         stack.callback(ray.kill, learner := actor.options(**options).remote())
         call = learner.run.remote(job)
         return relay.follow(job, lambda: not ray.wait([call], timeout=0)[0], room, stop, tell)
 
 
-class Learner:
+class LearnerActor:
     def run(self, job: relay.Job) -> None:
         with relay.Link(job.mailbox, speaks=True) as link:
             try:

@@ -1,38 +1,17 @@
 """The context of `runtime=local`: workers are plain objects, and a call runs as it is made."""
 
-import logging
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 
-from rlplatform.experiment import Future, Worker
-from rlplatform.runs.store import Store
-from rlplatform.stopping import Stop
+from rlplatform.core.stopping import Stop
+from rlplatform.experiment.interface import Future, Worker
+from rlplatform.experiment.local_worker import LocalWorker
+from rlplatform.storage.store import Store
 
-log = logging.getLogger(__name__)
 T = TypeVar("T")
-
-
-@dataclass
-class _Done:
-    value: Any
-
-    def is_done(self) -> bool:
-        return True
-
-    def result(self) -> Any:
-        return self.value
-
-
-@dataclass
-class LocalWorker:
-    target: Any
-
-    def call(self, method: str, *args: Any) -> Future:
-        return _Done(getattr(self.target, method)(*args))
 
 
 class LocalContext:
@@ -43,7 +22,7 @@ class LocalContext:
         self.device, self._stop = device, stop
         self.step = 0
         self.run: Store | None = None  # where media go, if anywhere
-        self._objects: list[Any] = []
+        self._workers: list[Any] = []
 
     @property
     def stopping(self) -> bool:
@@ -62,8 +41,11 @@ class LocalContext:
     def spawn(
         self, factory: Callable[..., Any], *args: Any, cpus: float = 0, gpus: float = 0
     ) -> Worker:
-        self._objects.append(factory(*args))
-        return LocalWorker(self._objects[-1])
+        self._workers.append(LocalWorker(factory, *args))
+        return self._workers[-1]
+
+    def wait(self, futures: Sequence[Future]) -> list[Future]:
+        return list(futures)
 
     def save_media(self, name: str, data: bytes) -> None:
         if not re.fullmatch(r"[\w.-]+", name):
@@ -72,8 +54,5 @@ class LocalContext:
             self.run.write(f"media/step{self.step:09d}-{name}", data)
 
     def close(self) -> None:
-        for target in self._objects:
-            try:
-                getattr(target, "close", lambda: None)()
-            except Exception as error:
-                log.warning("Closing %s raised %r.", type(target).__name__, error)
+        for worker in self._workers:
+            worker.close()

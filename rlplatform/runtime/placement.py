@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from rlplatform import catalog
 from rlplatform.config.base import Config
-from rlplatform.errors import InputError
-from rlplatform.experiment import Resources
-from rlplatform.runtime.devices import named_device
+from rlplatform.core.devices import gpu_share, named_device
+from rlplatform.core.errors import InputError
+from rlplatform.experiment import registry
+from rlplatform.experiment.interface import Resources
 
 if TYPE_CHECKING:
     from rlplatform.runtime.cluster import Bundle, Cluster
@@ -34,13 +34,12 @@ def place(config: Config, cluster: "Cluster | None", in_a_trial: bool = False) -
     spread, asked = bool(cluster and cluster.is_spread), config._placement()
     wired, on_a_bare_head = is_wired(config), cluster and not cluster.own.get("CPU")
     device, on_a_gpu = device_for(config, None if wired else cluster)
-    experiment = catalog.experiment_class(config.experiment)
+    experiment = registry.experiment_class(config.experiment)
     needed = experiment.resources(config.model_copy(update={"device": device}))
     extra = asked.learner if spread else {}
-    if alike := experiment._has_alike_workers:
-        each = {"CPU": needed.cpus / config.workers, "GPU": gpu_share(needed.gpus, config.workers)}
-        workers = [_nonzero(each) | (asked.collectors if spread else {})] * config.workers
-        workers *= bool(needed.cpus)
+    if count := needed.workers:
+        each = _nonzero({"CPU": needed.cpus / count, "GPU": gpu_share(needed.gpus, count)})
+        workers = [each | (asked.collectors if spread else {})] * count if each else []
     else:  # Pieces of one CPU or GPU are the finest, so this never asks for more than is due.
         totals = {"CPU": needed.cpus, "GPU": needed.gpus}
         workers = [{k: x / math.ceil(x)} for k, x in totals.items() for _ in range(math.ceil(x))]
@@ -57,12 +56,8 @@ def place(config: Config, cluster: "Cluster | None", in_a_trial: bool = False) -
         left = round(1 - needed.gpus % 1, 4)  # Its workers have the rest of that GPU.
         learner = {"CPU": config.threads, "GPU": left * on_a_gpu} | extra
     apart = spread and learner is not None
-    return Placement(device, needed, learner and _nonzero(learner), workers, apart, alike)
-
-
-def gpu_share(gpus: float, count: int) -> float:
-    """Rounded down to Ray's finest."""
-    return math.floor(1e4 * gpus / count) / 1e4
+    exact = needed.workers is not None
+    return Placement(device, needed, learner and _nonzero(learner), workers, apart, exact)
 
 
 def _nonzero(bundle: "Bundle") -> "Bundle":

@@ -14,12 +14,12 @@ import ray
 from ray import cloudpickle
 from ray.exceptions import RayError
 
-from rlplatform.errors import InputError
-from rlplatform.runtime.cluster import Room, on_node
-from rlplatform.runtime.losses import Lost, cause_of, is_a_loss
+from rlplatform.core.errors import InputError
+from rlplatform.core.faults import WorkerDied, cause_of, is_worker_death
+from rlplatform.core.stopping import Stop
+from rlplatform.runtime.cluster import ResourceRequest, on_node
 from rlplatform.runtime.mailbox import Mailbox, Message
-from rlplatform.runtime.surroundings import Surroundings
-from rlplatform.stopping import Stop
+from rlplatform.runtime.worker_environment import WorkerEnvironment
 
 POST_SECONDS = 0.2
 
@@ -29,7 +29,7 @@ class Job:
     """What another process is given. It can open `work` once it has entered the surroundings."""
 
     mailbox: Any
-    surroundings: Surroundings
+    surroundings: WorkerEnvironment
     work: Any
 
     def open(self) -> Any:
@@ -42,13 +42,17 @@ def posted(work: object) -> Iterator[Job]:
     actor: Any = ray.remote(num_cpus=0)(Mailbox)
     mailbox = actor.options(scheduling_strategy=on_node()).remote()
     try:
-        yield Job(mailbox, Surroundings.here(), ray.put(cloudpickle.dumps(work)))
+        yield Job(mailbox, WorkerEnvironment.here(), ray.put(cloudpickle.dumps(work)))
     finally:
         ray.kill(mailbox)
 
 
 def follow(
-    job: Job, is_going: Callable[[], bool], room: Room, stop: Stop, tell: Callable[..., None]
+    job: Job,
+    is_going: Callable[[], bool],
+    room: ResourceRequest,
+    stop: Stop,
+    tell: Callable[..., None],
 ) -> Any:
     """In the driver: pass news and stops on, until there is an outcome or nobody to give one."""
     started = False
@@ -63,7 +67,7 @@ def follow(
         if outcome:
             return outcome[1]
         if not going:
-            raise Lost("A worker died")
+            raise WorkerDied("A worker died")
         if not started:
             room.check()
             if stop.requested:
@@ -131,7 +135,7 @@ def _portable(error: BaseException, where: str) -> BaseException:
     trace = "".join(traceback.format_exception(error))
     try:
         copy = cloudpickle.loads(
-            cloudpickle.dumps(Lost(cause_of(error)) if is_a_loss(error) else error)
+            cloudpickle.dumps(WorkerDied(cause_of(error)) if is_worker_death(error) else error)
         )
     except Exception:
         copy = RuntimeError(repr(error))

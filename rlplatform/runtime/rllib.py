@@ -15,7 +15,7 @@ from ray import cloudpickle
 from torch import nn
 
 from rlplatform.runtime.session import quieten_for_now, set_for_now
-from rlplatform.runtime.surroundings import Surroundings
+from rlplatform.runtime.worker_environment import WorkerEnvironment
 
 MODULE = "default_policy"
 FRAGMENT = 8  # SAC's decisions in a worker, between its turns at learning
@@ -37,7 +37,7 @@ class Learning:
             from ray.tune.trainable import trainable
 
             name = f"rlplatform-{seed}-{id(self)}"
-            recipe = cloudpickle.dumps(make_env), Surroundings.here()
+            recipe = cloudpickle.dumps(make_env), WorkerEnvironment.here()
             tune.register_env(name, partial(_make_env, *recipe))
             settings = _sac(config, step) if self._sac else _ppo(config)
             runners = config.workers * (config.workers > 1)
@@ -132,7 +132,7 @@ class Learning:
         self._add(episodes)
 
 
-def _make_env(recipe: bytes, surroundings: Surroundings, context: Any) -> Any:
+def _make_env(recipe: bytes, surroundings: WorkerEnvironment, context: Any) -> Any:
     if context.worker_index:  # The first is the learner's own process.
         surroundings.enter()
     return cloudpickle.loads(recipe)()

@@ -4,7 +4,7 @@ import logging
 import os
 import socket
 import sys
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,13 @@ from typing import Any
 import torch
 
 from rlplatform.config.base import Config
-from rlplatform.errors import InputError
-from rlplatform.experiment import Resources, Worker
+from rlplatform.core.devices import choose_device, named_device, torch_threads
+from rlplatform.core.errors import InputError
+from rlplatform.core.stopping import Stop
+from rlplatform.experiment.interface import Future, Resources, Worker
 from rlplatform.runtime import embedded
-from rlplatform.runtime.devices import choose_device, named_device, torch_threads
 from rlplatform.runtime.local import LocalContext
 from rlplatform.runtime.placement import Placement, place
-from rlplatform.stopping import Stop
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class RayContext(LocalContext):
         self, factory: Callable[..., Any], *args: Any, cpus: float = 0, gpus: float = 0
     ) -> Worker:
         from rlplatform.runtime.actors import Actor
-        from rlplatform.runtime.cluster import Cluster, Room, fits
+        from rlplatform.runtime.cluster import Cluster, ResourceRequest, fits
 
         bundle = {kind: amount for kind, amount in (("CPU", cpus), ("GPU", gpus)) if amount}
         self._cluster = self._cluster or Cluster.look()
@@ -43,14 +43,19 @@ class RayContext(LocalContext):
             self._cluster.refuse([bundle])
         # What `resources` declared may have been too fine to tell that this one has no place.
         whole = fits([bundle], self._bundles) or not bundle
-        room = Room(self._bundles if whole else [bundle], self._asked.wait_seconds)
-        self._objects.append(Actor(factory, args, bundle, room, lambda: self._stop.requested))
-        return self._objects[-1]
+        room = ResourceRequest(self._bundles if whole else [bundle], self._asked.wait_seconds)
+        self._workers.append(Actor(factory, args, bundle, room, lambda: self._stop.requested))
+        return self._workers[-1]
+
+    def wait(self, futures: Sequence[Future]) -> list[Future]:
+        from rlplatform.runtime.actors import wait_for_any
+
+        return wait_for_any(futures)
 
     def close(self) -> None:
         from rlplatform.runtime.actors import close_all
 
-        close_all(self._objects)
+        close_all(self._workers)
 
 
 @contextmanager

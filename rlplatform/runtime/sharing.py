@@ -10,11 +10,11 @@ import ray
 from ray.exceptions import RayError
 
 from rlplatform.config.base import Config, is_path, leaves
-from rlplatform.config.changes import settings_of
-from rlplatform.errors import InputError
-from rlplatform.runs.store import Store
+from rlplatform.core.errors import InputError
+from rlplatform.experiment.changes import settings_of
 from rlplatform.runtime.cluster import alive, on_node
-from rlplatform.runtime.surroundings import is_uploaded
+from rlplatform.runtime.worker_environment import is_uploaded
+from rlplatform.storage.store import Store
 
 PROBE_SECONDS = 120
 

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from rlplatform import catalog
 from rlplatform.config.base import Config
-from rlplatform.errors import InputError
-from rlplatform.runtime import machine
-from rlplatform.runtime.devices import named_device
+from rlplatform.core import machine
+from rlplatform.core.devices import named_device
+from rlplatform.core.errors import InputError
+from rlplatform.experiment import registry
 from rlplatform.runtime.placement import device_for, has_a_robot
 from rlplatform.runtime.session import refuse_ranks, starts_its_own
 
@@ -95,7 +95,7 @@ def slots_for(
     on_gpu = device.type == "cuda"
     needs: list[tuple[float, ...]] = []
     for config in configs:
-        needed = catalog.experiment_class(config.experiment).resources(config)
+        needed = registry.experiment_class(config.experiment).resources(config)
         refuse_ranks(config, needed.ranks)
         spawns = (needed.cpus, needed.gpus) if config.runtime == "ray" else (0, 0)
         if needed.ranks > 1:  # The trial's process only waits, and a CPU for it could deadlock.

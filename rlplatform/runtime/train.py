@@ -24,12 +24,12 @@ from ray.train.torch import TorchConfig, TorchTrainer
 from ray.train.v2._internal.execution.callback import ControllerCallback
 
 from rlplatform.config.base import Config
+from rlplatform.core.faults import WorkerDied
+from rlplatform.core.stopping import Stop
 from rlplatform.runtime import ranks, relay
-from rlplatform.runtime.cluster import Room
-from rlplatform.runtime.losses import Lost
+from rlplatform.runtime.cluster import ResourceRequest
 from rlplatform.runtime.placement import Placement
 from rlplatform.runtime.session import quieten_for_now, set_for_now
-from rlplatform.stopping import Stop
 
 
 class _Meeting(Backend):
@@ -93,7 +93,7 @@ def train_on_ranks(
     work: Callable[..., Any],
     config: Config,
     placed: Placement,
-    room: Room,
+    room: ResourceRequest,
     stop: Stop,
     tell: Callable[..., None],
 ) -> Any:
@@ -135,7 +135,7 @@ def train_on_ranks(
         (thread := threading.Thread(target=fit, name="fit", daemon=True)).start()
         try:
             return relay.follow(job, thread.is_alive, room, stop, tell)
-        except Lost as lost:
+        except WorkerDied as lost:
             raise lost from (failures[0] if failures else None)
         finally:
             if ray.get(job.mailbox.is_concluded.remote()):

@@ -13,8 +13,8 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, Protocol
 
 from rlplatform.config.base import Config
-from rlplatform.experiment import Resources
-from rlplatform.runs.store import Store
+from rlplatform.core.stopping import Stop
+from rlplatform.experiment.interface import Resources
 from rlplatform.runtime.session import (
     connected,
     joined,
@@ -23,7 +23,7 @@ from rlplatform.runtime.session import (
     starts_its_own,
 )
 from rlplatform.runtime.slots import Slots, slots_for
-from rlplatform.stopping import Stop
+from rlplatform.storage.store import Store
 
 if TYPE_CHECKING:
     from rlplatform.sweeps.config import Budget
@@ -53,13 +53,13 @@ def slots_in_reach(
         yield slots_for(configs, budget)
         return
     with joined():
-        from rlplatform.runtime.cluster import Cluster, Room
+        from rlplatform.runtime.cluster import Cluster, ResourceRequest
         from rlplatform.runtime.sharing import refuse_unshared
 
         for _ in range(2):  # The first nodes may be the only way to learn what the nodes are like.
             slots = slots_for(configs, budget, cluster := Cluster.look())
             cluster.refuse(slots.bundles)
-            Room(slots.bundles, configs[0]._placement().wait_seconds).wait(lambda: False)
+            ResourceRequest(slots.bundles, configs[0]._placement().wait_seconds).wait(lambda: False)
         refuse_unshared(folder, configs)
         cpus, gpus = cluster.total("CPU"), cluster.total("GPU")
         if cluster.grows and not cluster.possible:
@@ -67,14 +67,14 @@ def slots_in_reach(
         yield slots.within(cpus, gpus)
 
 
-def run_legs(driver: Driver, work: Callable[[Any], Any], slots: Slots, seconds: float) -> None:
+def run_segments(driver: Driver, work: Callable[[Any], Any], slots: Slots, seconds: float) -> None:
     """Until none is under way and the driver has no next. Lost nodes get `seconds` to return."""
     with ExitStack() as stack:
         if starts_its_own():
             needed = Resources(cpus=slots.total[0] * (slots.concurrency or 1))
             visible = str(slots.device) if slots.device.index is not None else "cpu"  # all GPUs
             stack.enter_context(connected(needed, 1, visible))
-        from rlplatform.runtime.cluster import Room
+        from rlplatform.runtime.cluster import ResourceRequest
         from rlplatform.runtime.tuner import fit
 
         log.info("Up to %d trial(s) run at once, each with %s.", slots.concurrency, slots)
@@ -83,7 +83,7 @@ def run_legs(driver: Driver, work: Callable[[Any], Any], slots: Slots, seconds: 
         quieten_for_now(stack, logging.CRITICAL, "ray.tune", "ray.air", "ray.train")
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         scratch = stack.enter_context(TemporaryDirectory(ignore_cleanup_errors=True))
-        stack.callback((room := Room(slots.bundles, seconds)).withdraw)
+        stack.callback((room := ResourceRequest(slots.bundles, seconds)).withdraw)
         fit(driver, work, slots, scratch, room)
 
 

@@ -8,9 +8,9 @@ from ray import cloudpickle, tune
 from ray.tune.search import Searcher
 from ray.util.placement_group import PlacementGroup
 
-from rlplatform.errors import Failure, InputError
-from rlplatform.runtime.cluster import Room
-from rlplatform.runtime.surroundings import Surroundings
+from rlplatform.core.errors import Failure, InputError
+from rlplatform.runtime.cluster import ResourceRequest
+from rlplatform.runtime.worker_environment import WorkerEnvironment
 
 if TYPE_CHECKING:
     from rlplatform.runtime.slots import Slots
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _A_TOKEN = {"memory": 2**20}  # Ray refuses a bundle that asks for nothing.
 
 
-class Leg(tune.Trainable):
+class SegmentTrainable(tune.Trainable):
     def step(self) -> dict[str, Any]:
         """The leg is opened only once users' modules can be imported."""
         packed, surroundings = cloudpickle.loads(bytes.fromhex(self.config["leg"]))
@@ -63,7 +63,7 @@ class _Asking(Searcher):
 
 
 class _Watching(tune.Callback):
-    def __init__(self, driver: "Driver", room: Room) -> None:
+    def __init__(self, driver: "Driver", room: ResourceRequest) -> None:
         self._driver, self._room, self._deaths = driver, room, 0
 
     def on_step_begin(self, iteration: int, trials: list[Any], **info: Any) -> None:
@@ -103,9 +103,9 @@ def fit(
     work: Callable[[Any], Any],
     slots: "Slots",
     scratch: str,
-    room: Room,
+    room: ResourceRequest,
 ) -> None:
-    surroundings = Surroundings.here()
+    surroundings = WorkerEnvironment.here()
 
     def pack(argument: Any) -> bytes:
         return cloudpickle.dumps((cloudpickle.dumps((work, argument)), surroundings))
@@ -113,7 +113,7 @@ def fit(
     own, actors = slots.group
     bundles = [_A_TOKEN | own, *[actors] * bool(actors)]
     tuner = tune.Tuner(
-        tune.with_resources(Leg, tune.PlacementGroupFactory(bundles)),
+        tune.with_resources(SegmentTrainable, tune.PlacementGroupFactory(bundles)),
         tune_config=tune.TuneConfig(
             search_alg=_Asking(driver, pack, slots.concurrency or 1),
             num_samples=-1,

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlplatform.experiment import Context
+from rlplatform.experiment.interface import Context
 from rlplatform.supervised.config import SupervisedConfig
 
-Batch = dict[str, Tensor]
+ExampleBatch = dict[str, Tensor]
 Rate = float | Callable[[int], float]  # a constant, or one for each update, counted from 1
 AHEAD = 2  # updates whose examples are being loaded
 
@@ -32,8 +32,8 @@ class Trainer:
         context: Context,
         model: nn.Module,
         rates: Sequence[tuple[nn.Module, Rate]],
-        load: Callable[[int, slice], Batch],
-        loss: Callable[[nn.Module, Batch], Tensor],
+        load: Callable[[int, slice], ExampleBatch],
+        loss: Callable[[nn.Module, ExampleBatch], Tensor],
     ) -> None:
         """
         Args:
@@ -58,7 +58,7 @@ class Trainer:
         mine = range(context.rank * config.accumulate, (context.rank + 1) * config.accumulate)
         self._parts = [slice(edges[part], edges[part + 1]) for part in mine]
         self._loader = ThreadPoolExecutor(1, "loader")
-        self._loading: dict[int, Future[list[Batch]]] = {}
+        self._loading: dict[int, Future[list[ExampleBatch]]] = {}
 
     def update(self) -> dict[str, float]:
         config, context, began = self.config, self.context, time.perf_counter()
@@ -117,13 +117,13 @@ class Trainer:
     def close(self) -> None:
         self._loader.shutdown(cancel_futures=True)
 
-    def _next_batches(self) -> list[Batch]:
+    def _next_batches(self) -> list[ExampleBatch]:
         for step in range(self.step, self.step + AHEAD + 1):
             if step not in self._loading:
                 self._loading[step] = self._loader.submit(self._load_parts, step)
         return self._loading.pop(self.step).result()
 
-    def _load_parts(self, step: int) -> list[Batch]:
+    def _load_parts(self, step: int) -> list[ExampleBatch]:
         batches = [self._load(step, part) for part in self._parts]
         if self.context.device.type == "cuda":
             return [{key: x.pin_memory() for key, x in batch.items()} for batch in batches]

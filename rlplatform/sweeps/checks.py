@@ -6,14 +6,14 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rlplatform.config import changes
 from rlplatform.config.base import Config, accepted_types, budget, flatten, leaves, on_resume
 from rlplatform.config.settings import Settings
-from rlplatform.errors import InputError, brief, suggest
-from rlplatform.experiment import Latest, Metric
-from rlplatform.launch import Plan, prepare
+from rlplatform.core.errors import InputError, brief, suggest
+from rlplatform.experiment import changes
+from rlplatform.experiment.interface import Metric
+from rlplatform.launch.spec import RunSpec, prepare
 from rlplatform.runs.score import default_last
-from rlplatform.runs.store import Store
+from rlplatform.storage.store import Store
 from rlplatform.sweeps import search
 from rlplatform.sweeps.config import MOST_TRIALS, Confirm, Goal, SweepConfig
 from rlplatform.sweeps.definition import Definition
@@ -40,8 +40,8 @@ def check(definition: Definition, folder: Store) -> Checked:
     milestones = _milestones(definition, examples)
     caveats: dict[str, str] = {}
 
-    def look_up(config: Config) -> tuple[Metric, Plan]:
-        plan = Plan(config.model_copy(update={"storage": folder.root}), folder, [], None, {})
+    def look_up(config: Config) -> tuple[Metric, RunSpec]:
+        plan = RunSpec(config.model_copy(update={"storage": folder.root}), folder, [], None, {})
         with prepare(plan, "check", None) as prepared:
             caveats.update(prepared.caveats)
         return prepared.metric, plan
@@ -220,14 +220,14 @@ def _milestones(definition: Definition, examples: list[Config]) -> list[int]:
     return list(range(first, end, first))
 
 
-def _goal(config: SweepConfig, own: Metric, plan: Plan) -> Goal:
+def _goal(config: SweepConfig, own: Metric, plan: RunSpec) -> Goal:
     name, mode = config.metric.name or own.name, config.metric.mode
     if name.startswith("test/"):
         raise InputError(
             f"metric is {name}, and a sweep that is steered by the test set spoils it. Use "
             f"{own.name}, and read test figures with `rlplatform compare --metric {name}`."
         )
-    if isinstance(own, Latest) and not config.metric.name:
+    if not own.ranked and not config.metric.name:
         raise InputError(
             "These runs have no evaluation that could rank them. Give them validation data or "
             "evaluation episodes, or name a figure in metric.name."
@@ -246,12 +246,12 @@ def _goal(config: SweepConfig, own: Metric, plan: Plan) -> Goal:
     return Goal(name=name, mode=mode or own.mode, last=last)
 
 
-def _evaluated_names(plan: Plan) -> list[str]:
+def _evaluated_names(plan: RunSpec) -> list[str]:
     """Found by evaluating the untrained experiment once, unless that would move a robot."""
-    from rlplatform.loop import as_numbers
+    from rlplatform.core.seeding import seeded
+    from rlplatform.core.stopping import Stop
+    from rlplatform.launch.loop import as_numbers
     from rlplatform.runtime.session import open_context
-    from rlplatform.seeding import seeded
-    from rlplatform.stopping import Stop
 
     if getattr(getattr(plan.config, "env", None), "exclusive", False):
         return []

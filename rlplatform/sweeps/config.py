@@ -63,7 +63,7 @@ class Budget(Section):
     )
 
 
-class Halving(Section):
+class HalvingConfig(Section):
     factor: int = setting(3, "One in this many configurations passes a rung.", ge=2, le=100)
     grace: int | None = setting(
         None,
@@ -109,7 +109,7 @@ class SweepConfig(Section):
     scheduler: Annotated[Literal["asha", "pbt"] | None, AnyCase] = setting(
         None, "`asha` stops the worse configurations early, and `pbt` replaces them."
     )
-    asha: Halving = Halving()
+    asha: HalvingConfig = HalvingConfig()
     pbt: Population = Population()
     seeds: int = setting(
         1, "Runs of a configuration on each task, from the base's `seed` on.", ge=1, le=MOST_SEEDS

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from rlplatform import catalog
 from rlplatform.config import presets
 from rlplatform.config.base import Config, leaves
-from rlplatform.config.request import Source, gather
 from rlplatform.config.settings import Settings, merge, read_layer, validate
 from rlplatform.config.text import read_file, untyped
-from rlplatform.errors import InputError, brief, suggest
+from rlplatform.core.errors import InputError, brief, suggest
+from rlplatform.experiment import registry
+from rlplatform.experiment.request import ConfigSource, gather
 from rlplatform.runs.checkpoint import checksum
 from rlplatform.sweeps.config import Budget, SweepConfig
 from rlplatform.sweeps.space import Dimension, Space, misspelt_kind, read_space
@@ -52,7 +52,7 @@ class Definition:
 
     @property
     def model(self) -> type[Config]:
-        return catalog.config_class(self.base["experiment"])
+        return registry.config_class(self.base["experiment"])
 
     @property
     def search(self) -> str:
@@ -90,7 +90,7 @@ class Definition:
         }
 
 
-def define(source: Source, overrides: Mapping[str, Any]) -> Definition:
+def define(source: ConfigSource, overrides: Mapping[str, Any]) -> Definition:
     tree, file = _open(source)
     here, beside = Path.cwd(), file.absolute().parent if file else Path.cwd()
     ours = {key: x for key, x in overrides.items() if key.partition(".")[0] in _OWN}
@@ -137,7 +137,7 @@ def define(source: Source, overrides: Mapping[str, Any]) -> Definition:
     return Definition(config, preset, settings, given, space, tasks)
 
 
-def _open(source: Source) -> tuple[dict[str, Any], Path | None]:
+def _open(source: ConfigSource) -> tuple[dict[str, Any], Path | None]:
     if isinstance(source, Mapping):
         return dict(source), None
     if not isinstance(source, str | os.PathLike):

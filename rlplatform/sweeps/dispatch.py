@@ -7,13 +7,13 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from rlplatform.importing import defined_here
-from rlplatform.runs import history, sweep
+from rlplatform.core.importing import defined_here
+from rlplatform.core.stopping import Stop
+from rlplatform.runs import checkpoint_manager, sweep
 from rlplatform.runs.adoption import adopt
-from rlplatform.stopping import Stop
 from rlplatform.sweeps import report
-from rlplatform.sweeps.ledger import OPEN, Outcome, Trial
-from rlplatform.sweeps.legs import Leg
+from rlplatform.sweeps.segments import TrialSegment
+from rlplatform.sweeps.state import OPEN, SegmentResult, Trial
 
 if TYPE_CHECKING:
     from rlplatform.sweeps.driver import SweepPlan
@@ -55,21 +55,21 @@ class Dispatcher:
         if str(settings.get("device")).lower().startswith("cuda:"):
             settings["device"] = "cuda"  # It is the only one that Ray shows.
         left = (limit := definition.config.budget.time) and limit - self.seconds
-        leg = partial(Leg, settings, definition.preset, definition.config.metric)
+        leg = partial(TrialSegment, settings, definition.preset, definition.config.metric)
         pause, seconds = self.ledger.pause_of(trial), left if searching else None
         return trial.name, leg(pause, trial.since, seconds, self.attempt, self.defined)
 
-    def record(self, name: str, outcome: Outcome | None) -> None:
+    def record(self, name: str, outcome: SegmentResult | None) -> None:
         """None means that the trial's process has died."""
         self.tick()
         trial = next(trial for trial in self.ledger.trials if trial.name == name)
         cause = "Its process died again and again. If memory ran out, lower budget.concurrency."
-        outcome = outcome or Outcome("died", error=cause)
+        outcome = outcome or SegmentResult("died", error=cause)
         waiting = [
             t for t in self.ledger.counted(trial.configuration, "search") if t.status in OPEN
         ]
         if outcome.end == "died":  # Only deaths in a row count, with no checkpoint between them.
-            saved = next((each.step for each in history.readable(self.folder / name)), 0)
+            saved = next((each.step for each in checkpoint_manager.readable(self.folder / name)), 0)
             trial.deaths *= saved <= self.died_at.get(name, saved)
             self.died_at[name] = saved
         self.ledger.record(trial, outcome)

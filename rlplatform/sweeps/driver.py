@@ -5,25 +5,25 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rlplatform.config.request import Source
-from rlplatform.console import LogFile, logging_to_console
-from rlplatform.errors import InputError
+from rlplatform.core.errors import InputError
+from rlplatform.core.stopping import Stop
+from rlplatform.experiment.request import ConfigSource
 from rlplatform.runs import attempts, sweep
 from rlplatform.runs.attempts import Attempt
 from rlplatform.runs.folder import read_attempts, stored_config
-from rlplatform.runs.store import Store
+from rlplatform.runs.logs import LogFile, logging_to_console
 from rlplatform.runs.tracker import Tracker
-from rlplatform.stopping import Stop
+from rlplatform.storage.store import Store
 from rlplatform.sweeps import report
 from rlplatform.sweeps.checks import Checked, check, continued, scored_differences
 from rlplatform.sweeps.definition import Definition, define
-from rlplatform.sweeps.ledger import OPEN, Ledger, Trial
 from rlplatform.sweeps.report import SweepResult
+from rlplatform.sweeps.state import OPEN, SweepState, Trial
 
 log = logging.getLogger(__name__)
 
 
-def tune(sweep: Source, /, **overrides: Any) -> SweepResult:
+def tune(sweep: ConfigSource, /, **overrides: Any) -> SweepResult:
     """Run a sweep, or continue the one of the same `name`.
 
     Args:
@@ -50,10 +50,10 @@ class SweepPlan:
     seen: list[str]  # the attempts that it had when the plan was made
     stored: dict[str, Any] | None
     checked: Checked
-    ledger: Ledger
+    ledger: SweepState
 
 
-def plan_sweep(source: Source, overrides: Mapping[str, Any]) -> SweepPlan:
+def plan_sweep(source: ConfigSource, overrides: Mapping[str, Any]) -> SweepPlan:
     definition = define(source, overrides)
     folder = Store.open(str(definition.config.storage)) / str(definition.config.name)
     seen, stored = attempts.ids(sweep.owner(folder)), sweep.read(folder)
@@ -73,7 +73,7 @@ def plan_sweep(source: Source, overrides: Mapping[str, Any]) -> SweepPlan:
             raise
         stored = None  # It never got going, so nothing is lost.
     checked = check(definition, folder)
-    ledger = Ledger(checked.definition, (stored or vars(checked))["milestones"], stored)
+    ledger = SweepState(checked.definition, (stored or vars(checked))["milestones"], stored)
     for trial in ledger.trials:
         if (
             not started
@@ -85,7 +85,7 @@ def plan_sweep(source: Source, overrides: Mapping[str, Any]) -> SweepPlan:
     return SweepPlan(folder, seen, stored, checked, ledger)
 
 
-def _is_mended(trial: Trial, ledger: Ledger, run: Store) -> bool:
+def _is_mended(trial: Trial, ledger: SweepState, run: Store) -> bool:
     """Whether a failed trial has since been resumed by hand, and finished as what it was."""
     records = read_attempts(run) if trial.status == "failed" and not ledger.config.scheduler else []
     if len(records) < 2 or records[-1]["status"] != "finished":
@@ -117,9 +117,9 @@ def dry_run(plan: SweepPlan) -> tuple[SweepResult, str]:
 
 
 def carry_out(plan: SweepPlan, stop: Stop, log_file: LogFile) -> SweepResult:
-    from rlplatform.runtime.tune import run_legs, slots_in_reach
+    from rlplatform.runtime.tune import run_segments, slots_in_reach
     from rlplatform.sweeps.dispatch import Dispatcher
-    from rlplatform.sweeps.legs import run_leg
+    from rlplatform.sweeps.segments import run_segment
 
     folder, owner, first = plan.folder, sweep.owner(plan.folder), plan.checked.examples[0]
     if records := attempts.records(owner):
@@ -139,7 +139,7 @@ def carry_out(plan: SweepPlan, stop: Stop, log_file: LogFile) -> SweepResult:
             tracker = Tracker(folder, attempt.id, first.tracking.uri)
             driver.tick()
             if plan.ledger.has_work():
-                run_legs(driver, run_leg, slots, first._placement().wait_seconds)
+                run_segments(driver, run_segment, slots, first._placement().wait_seconds)
             else:
                 log.info("Nothing is left to do. Raise the budget, or use another name.")
             none = not any(trial.status in ("finished", *OPEN) for trial in plan.ledger.trials)

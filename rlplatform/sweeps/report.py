@@ -6,10 +6,10 @@ from typing import Any
 
 from rlplatform.config.settings import Settings
 from rlplatform.config.text import dump
-from rlplatform.console import number, table
-from rlplatform.errors import printable
-from rlplatform.runs.store import Store
-from rlplatform.sweeps.ledger import STAGES, Ledger, Trial
+from rlplatform.core.console import number, table
+from rlplatform.core.errors import printable
+from rlplatform.storage.store import Store
+from rlplatform.sweeps.state import STAGES, SweepState, Trial
 
 SHOWN = 10  # configurations
 
@@ -30,7 +30,9 @@ class SweepResult:
         return self.sweep
 
 
-def result_of(ledger: Ledger, folder: Store, status: str, caveats: dict[str, str]) -> SweepResult:
+def result_of(
+    ledger: SweepState, folder: Store, status: str, caveats: dict[str, str]
+) -> SweepResult:
     scores = ledger.scores("search")
     configurations = [
         {
@@ -54,12 +56,12 @@ def result_of(ledger: Ledger, folder: Store, status: str, caveats: dict[str, str
     return SweepResult(folder.root, status, metric, trials, configurations, best, caveats)
 
 
-def _status(ledger: Ledger, number: int) -> str:
+def _status(ledger: SweepState, number: int) -> str:
     failed = any(ledger.status(number, stage) == "failed" for stage in STAGES)
     return "failed" if failed else ledger.status(number)
 
 
-def best_of(ledger: Ledger, folder: Store) -> dict[str, Any] | None:
+def best_of(ledger: SweepState, folder: Store) -> dict[str, Any] | None:
     if (winner := ledger.winner()) is None:
         return None
     confirmed = ledger.status(winner, "final") == "finished"
@@ -73,7 +75,7 @@ def best_of(ledger: Ledger, folder: Store) -> dict[str, Any] | None:
     }
 
 
-def best_yaml(ledger: Ledger, winner: int) -> str:
+def best_yaml(ledger: SweepState, winner: int) -> str:
     definition, configuration = ledger.definition, ledger.configurations[winner]
     settings = definition.run_config(configuration.params).model_dump(mode="json")
     notes = [f"Configuration {winner}, the best of its sweep: {words(configuration.params)}"]
@@ -91,7 +93,7 @@ def words(params: Settings) -> str:
     return printable(" ".join(f"{key}={x}" for key, x in zip(params, values, strict=True)))
 
 
-def line_of(ledger: Ledger, trial: Trial) -> str:
+def line_of(ledger: SweepState, trial: Trial) -> str:
     what = {"finished": "finished", "pending": f"reached step {trial.step}"}.get(trial.status)
     what = what or f"{trial.status} at step {trial.step}"
     outcome = trial.error if trial.status == "failed" else f"score {number(trial.score)}"
@@ -141,7 +143,7 @@ def as_text(result: SweepResult) -> str:
     return "\n".join(lines)
 
 
-def outline(ledger: Ledger) -> str:
+def outline(ledger: SweepState) -> str:
     config, definition = ledger.config, ledger.definition
     goal, count = config.metric, ledger.most_configurations
     timed = config.budget.time and not config.budget.trials

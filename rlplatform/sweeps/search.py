@@ -7,7 +7,7 @@ from random import Random
 from typing import Any
 
 from rlplatform.config.settings import Settings
-from rlplatform.seeding import derive_seed
+from rlplatform.core.seeding import derive_seed
 from rlplatform.sweeps.definition import Definition
 from rlplatform.sweeps.space import Space
 

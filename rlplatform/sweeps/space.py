@@ -8,7 +8,7 @@ from random import Random
 from typing import Any
 
 from rlplatform.config.text import untyped
-from rlplatform.errors import InputError, brief, suggest
+from rlplatform.core.errors import InputError, brief, suggest
 
 KINDS = ("grid", "choice", "uniform", "log_uniform", "integer")
 MOST_VALUES = 10_000

@@ -9,10 +9,10 @@ from mlflow import MlflowClient
 
 import rlplatform
 from rlplatform.config.text import read_file
-from rlplatform.runs import attempts, history
+from rlplatform.core.seeding import derive_seed
+from rlplatform.runs import attempts, checkpoint_manager
 from rlplatform.runs.metrics import read_rows
-from rlplatform.runs.store import Store
-from rlplatform.seeding import derive_seed
+from rlplatform.storage.store import Store
 from tests import servers
 from tests.algorithms.classifier import samples as classifier
 from tests.algorithms.diffusion import samples as diffusion
@@ -113,7 +113,7 @@ def test_tdmpc_outlives_its_node_and_ends_as_if_nothing_had_happened(lab):
         wait_until(lambda: len(collected()) > 1.5 * INTERVAL)
         end(lab.worker)
         wait_until(lambda: "Waiting for nodes with 3 × 1 CPU" in run.read("log.txt").decode())
-        saved = history.last(run).step
+        saved = checkpoint_manager.last(run).step
         lab.worker = lab.nodes.add("second", CPU=3)
         said = job.communicate(timeout=PATIENCE)[0]
     assert job.returncode == 0, said

@@ -11,15 +11,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlplatform.config.changes import differences
-from rlplatform.config.request import resolve
-from rlplatform.errors import InputError
-from rlplatform.runtime import machine
+from rlplatform.core import machine
+from rlplatform.core.errors import InputError
+from rlplatform.experiment.changes import differences
+from rlplatform.experiment.request import resolve
 from rlplatform.runtime.cluster import Cluster, fits
 from rlplatform.runtime.placement import place
 from rlplatform.runtime.slots import slots_for
 from rlplatform.sweeps.config import Budget, Goal
-from rlplatform.sweeps.legs import Leg, run_leg
+from rlplatform.sweeps.segments import TrialSegment, run_segment
 from tests.cluster.nodes import can_mount, cluster
 from tests.helpers import (
     COMMAND,
@@ -269,6 +269,6 @@ def test_a_path_in_the_uploaded_folder_is_the_same_after_an_edit_or_on_a_new_clu
 
 def test_a_trial_on_a_node_without_the_sweeps_folder_fails_with_the_remedy():
     settings = BASE | {"storage": str(Path("absent/hill").absolute()), "name": "c000"}
-    outcome = run_leg(Leg(settings, None, Goal(), None, 0, None, "0001-abcdef", {}))
+    outcome = run_segment(TrialSegment(settings, None, Goal(), None, 0, None, "0001-abcdef", {}))
     assert (outcome.end, "cannot see. Use s3://" in outcome.error) == ("failed", True)
     assert not Path("absent").exists()

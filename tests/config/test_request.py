@@ -5,11 +5,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rlplatform import InputError, catalog
+from rlplatform import InputError
 from rlplatform.config import presets
 from rlplatform.config.base import leaves
-from rlplatform.config.request import resolve
 from rlplatform.config.text import dump, parse_override
+from rlplatform.experiment import registry
+from rlplatform.experiment.request import resolve
 from tests.helpers import ROOT
 
 
@@ -111,7 +112,7 @@ def test_every_preset_is_valid_and_described(name):
 
 
 def test_every_setting_is_described_and_the_reference_is_current():
-    models = map(catalog.config_class, catalog.BUILT_IN)
+    models = map(registry.config_class, registry.BUILT_IN)
     assert all(field.description for model in models for _, field in leaves(model))
     page = subprocess.check_output([sys.executable, ROOT / "docs/generate_reference.py", "-"])
     assert page == (ROOT / "docs/configuration.md").read_bytes(), "run `make docs`"

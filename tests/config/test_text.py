@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from rlplatform import InputError
 from rlplatform.config import text
-from rlplatform.config.request import resolve
+from rlplatform.experiment.request import resolve
 
 CLEAN = "preset: tdmpc-pendulum\nname: café\nlr: 3e-4\nenv:\n  kwargs:\n    g: 9.5\n"
 

@@ -17,7 +17,7 @@ from PIL import Image
 from rlplatform.data.config import DatasetConfig
 from rlplatform.data.formats.detect import open_dataset
 from rlplatform.data.inspection import inspect
-from rlplatform.data.transitions import prepare_transitions
+from rlplatform.rl.transitions import prepare_transitions
 
 CAMERA = "observation.images.top"
 V2 = {

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from rlplatform import InputError
-from rlplatform.data import cache
 from rlplatform.data.formats.video import Decoder
+from rlplatform.storage import cache
 from tests.data import files
 from tests.data.files import prepared
 

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import rlplatform
 from rlplatform.algorithms.classifier.model import Classifier, Head, Network
-from rlplatform.data.spaces import Input
+from rlplatform.core.spaces import Input
 from rlplatform.export import check, onnx_model, program
 from rlplatform.export.operators import ResizingByProducts
 from rlplatform.export.signature import call_of

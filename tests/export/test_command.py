@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import rlplatform
 from rlplatform.export import onnx_model, program
 from rlplatform.runs import sweep
-from rlplatform.runs.store import Store
+from rlplatform.storage.store import Store
 from tests.export.samples import odd, seeded
 from tests.helpers import SINE, snapshot
 

@@ -11,8 +11,8 @@ from gymnasium import spaces
 from torch.testing import assert_close
 
 import rlplatform
-from rlplatform.algorithms.baselines.policy import Actor
-from rlplatform.algorithms.tdmpc.policy import Policy
+from rlplatform.algorithms.baselines.policy import BaselinePolicy
+from rlplatform.algorithms.tdmpc.policy import PlanningPolicy
 from rlplatform.envs.spaces import describe_spaces
 from rlplatform.export import check, onnx_model, program
 from rlplatform.export.signature import call_of
@@ -120,7 +120,7 @@ def test_every_kind_of_observation_gives_the_same_actions(planner):
         planner={"samples": 8, "policy_samples": 2, "elites": 2, "iterations": 1} | planner,
     )
     torch.manual_seed(0), space.seed(0)
-    policy = Policy(config, describe_spaces(space, ACTIONS, "Test-v0"))
+    policy = PlanningPolicy(config, describe_spaces(space, ACTIONS, "Test-v0"))
     for parameter in policy.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
     module, session = converted(policy)
@@ -142,7 +142,7 @@ def test_every_kind_of_observation_gives_the_same_actions(planner):
 @pytest.mark.parametrize("actions", [ACTIONS, spaces.Discrete(4, start=-1)], ids=["sac", "ppo"])
 def test_a_baseline_has_the_same_call_with_an_empty_state(actions):
     described = describe_spaces(spaces.Box(-1, 1, (3,)), actions, "Test-v0", discrete=True)
-    actor = Actor(described, [16], 1, squashed=actions is ACTIONS)
+    actor = BaselinePolicy(described, [16], 1, squashed=actions is ACTIONS)
     module, session = converted(actor)
     observation, state = 5 * torch.randn(50, 3), torch.zeros(50, 0)
     expected = actor(observation)

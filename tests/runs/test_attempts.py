@@ -10,7 +10,7 @@ import rlplatform
 from examples.regression import Regression
 from rlplatform import InputError
 from rlplatform.runs import attempts
-from rlplatform.runs.store import Store
+from rlplatform.storage.store import Store
 from tests.helpers import SINE, checkpoints, snapshot
 
 

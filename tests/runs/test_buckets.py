@@ -13,9 +13,9 @@ from mlflow import MlflowClient
 
 import rlplatform
 from examples.regression import Regression
-from rlplatform.data.downloads import local_copy
-from rlplatform.runs import history
-from rlplatform.runs.store import Store
+from rlplatform.runs import checkpoint_manager
+from rlplatform.storage.downloads import local_copy
+from rlplatform.storage.store import Store
 from tests import servers
 from tests.algorithms.classifier import samples as classifier
 from tests.helpers import (
@@ -68,7 +68,9 @@ def test_a_run_in_a_bucket_resumes_exactly_and_every_command_reads_it(s3, call):
     twin = rlplatform.run(TINY, steps=120) and rlplatform.run(TINY)
     assert_same_run(fetched, twin)
     assert "Finished at step" in (fetched / "log.txt").read_text().split("Continuing")[1]
-    assert len(history.names(Store.open(first))) == len(history.names(Store.open(twin)))
+    assert len(checkpoint_manager.names(Store.open(first))) == len(
+        checkpoint_manager.names(Store.open(twin))
+    )
 
     assert [run["run"] for run in json.loads(call("ls", storage, "--json")[1])["runs"]] == [
         first.run
@@ -122,7 +124,12 @@ def test_uploads_are_retried_and_a_long_outage_keeps_the_last_checkpoint(s3, mon
     settings = SINE | {"storage": "s3://lab/outage"}
 
     def go_down_after(step):
-        wait_until(lambda: next(history.readable(run), None) and history.last(run).step == step)
+        wait_until(
+            lambda: (
+                next(checkpoint_manager.readable(run), None)
+                and checkpoint_manager.last(run).step == step
+            )
+        )
         time.sleep(1)  # for the server to have it on its disk
         s3.stop()
 
@@ -178,7 +185,9 @@ def test_a_run_in_an_emulator_of_googles_storage_resumes_exactly(call):
         first = rlplatform.run(SINE, storage=f"gs://lab/runs{options}", steps=20)
         assert call("resume", first.run, "steps=60")[0] == 0
         run, twin = Store.open(first), Store.open(rlplatform.run(SINE, steps=60))
-        assert_identical(history.last(run).read("model"), history.last(twin).read("model"))
-        assert len(history.names(run)) == len(history.names(twin))
+        assert_identical(
+            checkpoint_manager.last(run).read("model"), checkpoint_manager.last(twin).read("model")
+        )
+        assert len(checkpoint_manager.names(run)) == len(checkpoint_manager.names(twin))
         assert "finished" in call("ls", f"gs://lab/runs{options}")[1]
         assert (local_copy(run.path("metrics")).is_dir(), run.parent.names()) == (True, ["sine"])

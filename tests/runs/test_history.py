@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import rlplatform
-from rlplatform import InputError, training
-from rlplatform.runs.store import Store
+from rlplatform import InputError
+from rlplatform.launch import driver
+from rlplatform.storage.store import Store
 from tests.helpers import SINE, TINY, assert_same_run, checkpoints, rows, snapshot, summary
 
 STATES = ("model", "optimizer")
@@ -88,7 +89,7 @@ class Killed(BaseException):
 
 def test_dying_at_any_write_or_delete_loses_nothing(monkeypatch):
     """From the nth change to the folder on, nothing more reaches it, as after SIGKILL."""
-    monkeypatch.setattr(training, "learning_curve", lambda *arguments: b"")
+    monkeypatch.setattr(driver, "learning_curve", lambda *arguments: b"")
     settings = SINE | {"steps": 30, "log_every": 10, "keep_checkpoints": 2}
     whole, allowed = rlplatform.run(settings, name="whole"), [0]
 

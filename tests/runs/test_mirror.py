@@ -15,7 +15,7 @@ import rlplatform
 from examples.regression import Regression
 from rlplatform.runs.mirror import Server, _legal
 from rlplatform.runs.mirroring import RunMirror
-from rlplatform.runs.store import Store
+from rlplatform.storage.store import Store
 from tests import helpers
 from tests.helpers import COMMAND, SINE, TINY, checkpoints, free_port, rows, summary, wait_until
 from tests.servers import answers, mlflow_server

@@ -11,10 +11,10 @@ import pytest
 import torch
 
 import rlplatform
-from rlplatform.runs import history
+from rlplatform.runs import checkpoint_manager
 from rlplatform.runs.checkpoint import read_checked, verify
-from rlplatform.runs.store import Store
 from rlplatform.runtime import session
+from rlplatform.storage.store import Store
 from tests.helpers import checkpoints, rows, snapshot, summary
 
 RELEASED = Path(__file__).with_name("released")
@@ -81,7 +81,7 @@ def output(name, model):
 
 def committed_rows(run):
     """From the segments, as the oldest fixture has no metrics.jsonl."""
-    segments = history.last(Store.open(run)).manifest["metrics"]
+    segments = checkpoint_manager.last(Store.open(run)).manifest["metrics"]
     lines = [line for each in segments for line in (run / each).read_text().splitlines()]
     return [json.loads(line) for line in lines]
 
@@ -99,8 +99,8 @@ def test_ls_lists_them_all(answer):
 @pytest.mark.parametrize("name", [*RUNS, *TRIALS])
 def test_every_checkpoint_verifies(runs, name):
     run = Store.open(runs / name)
-    readable = list(history.readable(run))
-    assert len(readable) == len(history.names(run)) > 0
+    readable = list(checkpoint_manager.readable(run))
+    assert len(readable) == len(checkpoint_manager.names(run)) > 0
     for checkpoint in readable:
         # The oldest fixture has the replay shards of its last checkpoint only.
         verify(checkpoint, shards=name != "online-tdmpc" or checkpoint is readable[0])

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 import rlplatform
-from rlplatform import training
-from rlplatform.runs import attempts, history, sweep
+from rlplatform.launch import driver
+from rlplatform.runs import attempts, checkpoint_manager, sweep
 from rlplatform.runs.checkpoint import verify
 from rlplatform.runs.metrics import read_rows
-from rlplatform.runs.store import Store
+from rlplatform.storage.store import Store
 from tests.helpers import TINY, assert_same_run, has_checkpoint, rows
 
 SETTINGS = {"steps": 240, "keep_checkpoints": 2, "utd": 0.1, "replay.capacity": 32}
@@ -19,7 +19,7 @@ SETTINGS |= {"planner.enabled": False, "eval_every": 1000, "eval_episodes": 0}
 
 def test_held_up_before_any_write_or_delete_it_damages_nothing(monkeypatch):
     """At that point another takes the run over and ends it. Then the first goes on as it was."""
-    monkeypatch.setattr(training, "learning_curve", lambda *arguments: b"")
+    monkeypatch.setattr(driver, "learning_curve", lambda *arguments: b"")
     monkeypatch.setattr(attempts, "is_live", lambda run, record: False)
     monkeypatch.setattr(attempts, "HEARTBEAT_SECONDS", 1e6)
     whole, plan, kinds = rlplatform.run(TINY, name="whole", **SETTINGS), {}, []
@@ -44,8 +44,8 @@ def test_held_up_before_any_write_or_delete_it_damages_nothing(monkeypatch):
         if plan:
             break
         run = Store.open(f"runs/{name}")
-        verify(history.last(run), shards=True)
-        assert history.best(run).step == history.best(Store.open(whole)).step
+        verify(checkpoint_manager.last(run), shards=True)
+        assert checkpoint_manager.best(run).step == checkpoint_manager.best(Store.open(whole)).step
         assert [row["step"] for row in read_rows(run)] == [row["step"] for row in rows(whole)]
         assert rlplatform.run(TINY, name=name, **SETTINGS).metrics == whole.metrics
         assert_same_run(run.root, whole)

@@ -7,7 +7,7 @@ import torch
 
 from rlplatform.algorithms.classifier.experiment import RewardClassifier
 from rlplatform.algorithms.diffusion.experiment import ProcedurePlanning
-from rlplatform.seeding import derive_seed
+from rlplatform.core.seeding import derive_seed
 
 
 def apart(context, *modules):

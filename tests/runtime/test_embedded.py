@@ -10,7 +10,7 @@ import pytest
 from nbclient import NotebookClient
 
 import rlplatform
-from rlplatform.experiment import Resources
+from rlplatform.experiment.interface import Resources
 from rlplatform.runtime.session import connected
 from tests.helpers import PATIENCE, ROOT, TINY, assert_same_run
 

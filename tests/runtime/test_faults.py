@@ -16,14 +16,14 @@ from gymnasium.envs.classic_control import PendulumEnv
 
 import rlplatform
 from benchmarks import soak
-from rlplatform import watchdog
 from rlplatform.algorithms.tdmpc.experiment import TDMPC
-from rlplatform.errors import Failure
-from rlplatform.experiment import Resources
-from rlplatform.runs import attempts, history
+from rlplatform.core import watchdog
+from rlplatform.core.errors import Failure
+from rlplatform.experiment.interface import Resources
+from rlplatform.runs import attempts, checkpoint_manager
 from rlplatform.runs.state import decode
-from rlplatform.runs.store import Store
 from rlplatform.runtime.session import connected
+from rlplatform.storage.store import Store
 from tests.cluster.nodes import can_mount, with_own_disk
 from tests.envs.samples import Mishaps
 from tests.helpers import ROOT, TINY, assert_same_run, rows, summary
@@ -149,7 +149,7 @@ def test_an_environment_that_retries_for_ever_and_will_not_close_times_out(call)
 
 def test_time_spent_suspended_does_not_count_as_a_hang():
     code = (
-        "import os, signal, time; from rlplatform.watchdog import limited\n"
+        "import os, signal, time; from rlplatform.core.watchdog import limited\n"
         "limited(lambda: (os.kill(os.getpid(), signal.SIGSTOP), time.sleep(0.01)), 1, str)"
     )
     process = psutil.Popen([sys.executable, "-c", code])
@@ -172,7 +172,7 @@ def test_a_full_disk_keeps_the_last_checkpoint_and_the_run_goes_on_elsewhere():
     assert done.stdout.strip() == "1" and "Traceback" not in done.stderr
     assert "No space left on device" in done.stderr and "Free some space" in done.stderr
     run = Store.open("runs/tiny")
-    assert history.last(run).name == history.names(run)[0]
+    assert checkpoint_manager.last(run).name == checkpoint_manager.names(run)[0]
     assert summary(run.root)["status"] == "failed"
     result = rlplatform.run(TINY)
     assert 0 < result.resumed_from < 200

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import rlplatform
-from rlplatform.runs import history
-from rlplatform.runs.store import Store
-from rlplatform.trained import evaluate
+from rlplatform.launch.evaluation import evaluate
+from rlplatform.runs import checkpoint_manager
+from rlplatform.storage.store import Store
 from tests.algorithms.diffusion.samples import QUICK, STATES, predictions
 from tests.helpers import COMMAND, alive, assert_same_run, has_checkpoint, rows, started, wait_until
 
@@ -24,7 +24,9 @@ TWO = {"runtime": "ray", "workers": 2, "accumulate": 2}
 
 
 def state(run, step, name):
-    return next(each for each in history.readable(Store.open(run)) if each.step == step).read(name)
+    return next(
+        each for each in checkpoint_manager.readable(Store.open(run)) if each.step == step
+    ).read(name)
 
 
 def test_two_ranks_match_one_and_a_killed_run_ends_bit_identical():

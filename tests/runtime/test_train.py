@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 import rlplatform
-from rlplatform.runs import history
-from rlplatform.runs.store import Store
-from rlplatform.trained import evaluate
+from rlplatform.launch.evaluation import evaluate
+from rlplatform.runs import checkpoint_manager
+from rlplatform.storage.store import Store
 from tests.algorithms.classifier.samples import QUICK, dataset
 from tests.helpers import (
     COMMAND,
@@ -31,7 +31,7 @@ TWO = {"runtime": "ray", "workers": 2}
 
 
 def weights(run, step):
-    found = next(each for each in history.readable(Store.open(run)) if each.step == step)
+    found = next(each for each in checkpoint_manager.readable(Store.open(run)) if each.step == step)
     return found.read("model")["weights"]
 
 
@@ -80,18 +80,18 @@ def test_a_killed_worker_a_killed_driver_and_ctrl_c_all_end_bit_identical(runs):
         wait_until(lambda: has_checkpoint("runs/judge", 20))
         os.kill(int(Path("rank1.pid").read_text()), signal.SIGKILL)
         wait_until(lambda: "started again" in Path("runs/judge/log.txt").read_text())
-        last = history.last(Store.open("runs/judge")).step
+        last = checkpoint_manager.last(Store.open("runs/judge")).step
         wait_until(lambda: has_checkpoint("runs/judge", last + 20))
         family = psutil.Process(driver.pid).children(recursive=True)
         driver.kill()
     wait_until(lambda: not alive(family))
-    last = history.last(Store.open("runs/judge")).step
+    last = checkpoint_manager.last(Store.open("runs/judge")).step
     with started(command) as driver:
         wait_until(lambda: has_checkpoint("runs/judge", last + 10))
         os.killpg(driver.pid, signal.SIGINT)
         stopped = json.loads(driver.communicate()[0])
     assert (driver.returncode, stopped["status"]) == (130, "stopped")
-    ours, theirs = (history.last(Store.open(run)) for run in ("runs/judge", whole))
+    ours, theirs = (checkpoint_manager.last(Store.open(run)) for run in ("runs/judge", whole))
     assert 0 < stopped["resumed_from"] < ours.step < theirs.step
     assert rows("runs/judge") == rows(whole)[: len(rows("runs/judge"))]
     step = ours.step // 10 * 10

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import nn
 
+from rlplatform.core.stopping import Stop
 from rlplatform.runtime.local import LocalContext
-from rlplatform.stopping import Stop
 from rlplatform.supervised import trainer as module
 from rlplatform.supervised.config import SupervisedConfig
 from rlplatform.supervised.trainer import Trainer, choose_precision, map_sharded

@@ -10,7 +10,7 @@ import pytest
 from mlflow import MlflowClient
 
 from rlplatform.runs import sweep
-from rlplatform.runs.store import Store
+from rlplatform.storage.store import Store
 from tests.helpers import COMMAND, alive, cli, rows, started, wait_until
 from tests.sweeps.samples import BASE, advanced, height, hill, luck
 

@@ -10,20 +10,22 @@ from hypothesis import strategies as st
 from benchmarks import luck
 from rlplatform.runs.score import score
 from rlplatform.sweeps.definition import define
-from rlplatform.sweeps.ledger import Ledger, Outcome
+from rlplatform.sweeps.state import SegmentResult, SweepState
 from tests.sweeps.samples import height, hill
 
 RANGE = {"x": {"uniform": [-1, 1]}}
 
 
 def ledger_of(milestones=(), record=None, **settings):
-    return Ledger(define(hill(**{"metric.mode": "max"} | settings), {}), list(milestones), record)
+    return SweepState(
+        define(hill(**{"metric.mode": "max"} | settings), {}), list(milestones), record
+    )
 
 
 def leg(ledger, trial, value=lambda x, trial: height(x)):
     pause, found = ledger.pause_of(trial), value(x_of(ledger, trial.configuration), trial)
     end = "failed" if found is None else "paused" if pause else "finished"
-    ledger.record(trial, Outcome(end, pause or 9, found))
+    ledger.record(trial, SegmentResult(end, pause or 9, found))
 
 
 def play(ledger, *value):

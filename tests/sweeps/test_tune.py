@@ -11,11 +11,11 @@ import torch
 
 import rlplatform
 from rlplatform import InputError
-from rlplatform.runs import attempts, history
-from rlplatform.runs.store import Store
+from rlplatform.launch.evaluation import evaluate
+from rlplatform.runs import attempts, checkpoint_manager
 from rlplatform.runs.sweep import read
 from rlplatform.runtime import session
-from rlplatform.trained import evaluate
+from rlplatform.storage.store import Store
 from tests.algorithms.diffusion.samples import QUICK
 from tests.helpers import TINY, assert_same_run, has_checkpoint, rows, summary, wait_until
 from tests.sweeps.samples import advanced, height, hill
@@ -112,7 +112,7 @@ def test_a_sweep_whose_first_write_was_cut_short_is_not_damaged(call, monkeypatc
 
     sweep = hill(space={"x": [0.3]})
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr("rlplatform.runs.store._flush_to_disk", cut_short)
+        patch.setattr("rlplatform.storage.store._flush_to_disk", cut_short)
         rlplatform.tune(sweep)
     assert ends(rlplatform.tune(sweep)) == [("finished", 9)]
 
@@ -155,7 +155,7 @@ def test_pbt_moves_tdmpcs_replay_between_trials_that_have_collector_actors(ray):
     assert [trial["status"] for trial in result.trials] == ["finished"] * 2
     (taker,) = (trial for trial in result.trials if summary(trial["run"])["changes"])
     (giver,) = (trial for trial in result.trials if trial is not taker)
-    assert history.last(Store.open(taker["run"])).step == taker["step"]
+    assert checkpoint_manager.last(Store.open(taker["run"])).step == taker["step"]
     assert rlplatform.load(taker["run"]).action_repeat
     assert_same_run(giver["run"], rlplatform.run(TINY, **giver["params"]))
     last = [row["eval/return"] for row in rows(giver["run"]) if "eval/return" in row][1:][-3:]

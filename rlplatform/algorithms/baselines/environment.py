@@ -6,10 +6,10 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from rlplatform.data.spaces import Spaces
+from rlplatform.core.spaces import Spaces
 from rlplatform.envs.factory import EnvFactory
-from rlplatform.nn.controller import to_environment
 from rlplatform.nn.prepare import as_tensor, prepare_state, prepared_shapes
+from rlplatform.rl.policy import to_environment
 
 
 class Flattened(gym.Env[np.ndarray, Any]):

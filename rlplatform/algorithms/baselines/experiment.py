@@ -7,24 +7,23 @@ from typing import TYPE_CHECKING, Any
 
 from rlplatform.algorithms.baselines.config import BaselineConfig, PPOConfig, SACConfig
 from rlplatform.algorithms.baselines.environment import Flattened
-from rlplatform.algorithms.baselines.policy import Actor
-from rlplatform.data.spaces import Spaces
-from rlplatform.envs.collector import Collector
-from rlplatform.envs.factory import EnvFactory, Traits
-from rlplatform.envs.pool import Pool
-from rlplatform.errors import InputError
-from rlplatform.experiment import (
+from rlplatform.algorithms.baselines.policy import BaselinePolicy
+from rlplatform.core.errors import InputError
+from rlplatform.core.seeding import derive_seed
+from rlplatform.core.spaces import Spaces
+from rlplatform.envs.factory import EnvFactory, EnvInfo
+from rlplatform.experiment.interface import (
     Checkpoint,
     Context,
     Experiment,
     Metric,
-    Occasion,
-    Prepared,
     Resources,
+    Setup,
+    StartInfo,
 )
-from rlplatform.runs.checkpoint import StoredCheckpoint
-from rlplatform.runtime.local import LocalWorker
-from rlplatform.seeding import derive_seed
+from rlplatform.experiment.local_worker import LocalWorker
+from rlplatform.rl.collector import Collector
+from rlplatform.rl.pool import CollectorPool
 
 if TYPE_CHECKING:
     from rlplatform.runtime.rllib import Learning
@@ -33,12 +32,11 @@ if TYPE_CHECKING:
 class Baseline(Experiment):
     metric = Metric("eval/return", "max")
     phase = "online"
-    _has_alike_workers = True
 
     @classmethod
     @contextmanager
-    def _prepare(cls, config: BaselineConfig, occasion: Occasion) -> Iterator[Prepared]:
-        if config.runtime != "ray" and occasion.purpose != "evaluate":
+    def open_inputs(cls, config: BaselineConfig, start: StartInfo) -> Iterator[Setup]:
+        if config.runtime != "ray" and start.purpose != "evaluate":
             raise InputError(f"{config.experiment} is RLlib's, which needs Ray. Set runtime=ray.")
         factory = EnvFactory.resolve(config.env)
         traits = factory.check(discrete=isinstance(config, PPOConfig))
@@ -47,44 +45,45 @@ class Baseline(Experiment):
                 f"env.id: {factory.id} has the image {images[0]}, and {config.experiment} takes "
                 "states only. Leave it out with env.wrappers, or use TD-MPC."
             )
-        if occasion.weights:
-            saved = occasion.weights.read("policy")
+        if start.checkpoint:
+            saved = start.checkpoint.read("policy")
             theirs = Spaces.from_state_dict(saved["spaces"])
             if (theirs, saved["hidden"]) != (traits.spaces, config.hidden):
                 raise InputError(
                     f"The stored model has {theirs}, and hidden={saved['hidden']}. This run has "
                     f"{traits.spaces}, and hidden={config.hidden}. Make them agree."
                 )
-        yield Prepared(partial(cls, config, factory=factory, traits=traits), cls.metric)
+        yield Setup(partial(cls, config, factory=factory, traits=traits), cls.metric)
 
     @classmethod
     def resources(cls, config: BaselineConfig) -> Resources:
         """One worker is the learner's own process."""
-        return Resources(cpus=config.workers * (config.workers > 1))
+        actors = config.workers if config.workers > 1 else 0
+        return Resources(cpus=actors, workers=actors)
 
     @classmethod
     def predictor(
         cls, config: BaselineConfig, checkpoint: Checkpoint
-    ) -> tuple[Actor, tuple[Any, ...]]:
+    ) -> tuple[BaselinePolicy, tuple[Any, ...]]:
         saved = checkpoint.read("policy")
         policy = _actor(config, Spaces.from_state_dict(saved["spaces"]))
         policy.load_state_dict(saved["weights"])
         return policy, policy.example_inputs()
 
     def __init__(
-        self, config: BaselineConfig, context: Context, factory: EnvFactory, traits: Traits
+        self, config: BaselineConfig, context: Context, factory: EnvFactory, traits: EnvInfo
     ) -> None:
         self.config, self.context, self.factory = config, context, factory
         self.policy, self.step = _actor(config, traits.spaces), 0
-        self.collector = Collector(
-            factory, partial(_actor, config, traits.spaces), "cpu", config.threads
+        self.collector = LocalWorker(
+            Collector, factory, partial(_actor, config, traits.spaces), "cpu", config.threads
         )
         film = traits.renders and config.eval_video
-        self.pool = Pool([LocalWorker(self.collector)], context, film, False, None)
+        self.pool = CollectorPool([self.collector], context, film, False, None)
         self.learning: Learning | None = None  # RLlib starts only when there is something to train.
         self.stored: dict[str, Any] = {}  # what it will then be given
         self.shards: list[tuple[int, str]] = []  # each one's transitions, and its file
-        self.source: StoredCheckpoint | None = None
+        self.source: Checkpoint | None = None
 
     def advance(self, target: int) -> tuple[int, Mapping[str, float]]:
         self.learning = self.learning or self._start()
@@ -99,7 +98,6 @@ class Baseline(Experiment):
         return self.pool.evaluate(self.policy, seed, self.config.eval_episodes)
 
     def save(self, checkpoint: Checkpoint) -> None:
-        assert isinstance(checkpoint, StoredCheckpoint)
         saved = {"spaces": self.policy.spaces.state_dict(), "hidden": self.config.hidden}
         checkpoint.write("policy", saved | {"weights": self.policy.state_dict()})
         checkpoint.write("learner", self.learning.state_dict() if self.learning else self.stored)
@@ -112,7 +110,6 @@ class Baseline(Experiment):
         checkpoint.write("replay", self.shards)
 
     def load(self, checkpoint: Checkpoint) -> None:
-        assert isinstance(checkpoint, StoredCheckpoint)
         self.policy.load_state_dict(checkpoint.read("policy")["weights"])
         self.stored, self.shards = checkpoint.read("learner"), checkpoint.read("replay")
         self.step, self.source = checkpoint.step, checkpoint
@@ -136,7 +133,7 @@ class Baseline(Experiment):
             learning.load_state_dict(self.stored)
         for _, path in self.shards:
             assert self.source
-            learning.restore_transitions(self.source.read_file(path))
+            learning.restore_transitions(self.source.read_shard(path))
         return learning
 
 
@@ -148,5 +145,7 @@ class PPO(Baseline):
     Config = PPOConfig
 
 
-def _actor(config: BaselineConfig, spaces: Spaces) -> Actor:
-    return Actor(spaces, config.hidden, config.env.action_repeat, isinstance(config, SACConfig))
+def _actor(config: BaselineConfig, spaces: Spaces) -> BaselinePolicy:
+    return BaselinePolicy(
+        spaces, config.hidden, config.env.action_repeat, isinstance(config, SACConfig)
+    )

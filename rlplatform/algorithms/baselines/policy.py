@@ -5,12 +5,12 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
-from rlplatform.data.spaces import Spaces
-from rlplatform.nn.controller import Controller
-from rlplatform.nn.prepare import Prepared
+from rlplatform.core.spaces import Spaces
+from rlplatform.nn.prepare import Observation
+from rlplatform.rl.policy import Policy
 
 
-class Actor(Controller):
+class BaselinePolicy(Policy):
     state_size = noise_size = 0
 
     def __init__(self, spaces: Spaces, hidden: Sequence[int], repeat: int, squashed: bool) -> None:
@@ -25,7 +25,7 @@ class Actor(Controller):
         self.requires_grad_(False)
 
     def decide(
-        self, seen: Prepared, state: Tensor, noise: Tensor, explore: bool
+        self, seen: Observation, state: Tensor, noise: Tensor, explore: bool
     ) -> tuple[Tensor, Tensor]:
         """A discrete action is its number among the choices."""
         x = self.layers(seen["state"])

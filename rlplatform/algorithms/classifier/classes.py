@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from rlplatform.algorithms.classifier.config import LabelledConfig
-from rlplatform.data.spaces import Input
-from rlplatform.data.survey import named
-from rlplatform.errors import InputError
+from rlplatform.core.errors import InputError
+from rlplatform.core.spaces import Input
+from rlplatform.data.stats import named
 
 _SUCCESS = r"success(ful|es)?|succeeded|positives?|pos|yes|true|done|good"
 _NOT = r"(not|no|non|un)[ _-]?"

@@ -57,7 +57,7 @@ class LabelledConfig(SourceConfig):
         return self
 
 
-class ModelConfig(Section):
+class ClassifierModelConfig(Section):
     backbone: str = setting(
         "microsoft/resnet-18",
         "A ResNet, ConvNeXt, ViT or DINOv2 for `transformers`, by its name on the Hub or its "
@@ -78,7 +78,7 @@ class ModelConfig(Section):
 
 class ClassifierConfig(SupervisedConfig):
     dataset: LabelledConfig = LabelledConfig()
-    model: ModelConfig = ModelConfig()
+    model: ClassifierModelConfig = ClassifierModelConfig()
     backbone_lr: float = setting(
         1e-5,
         "Learning rate of a pretrained backbone, with `model.fine_tune`.",
@@ -120,5 +120,5 @@ class ClassifierConfig(SupervisedConfig):
             )
         return self
 
-    def _free_in_evaluation(self) -> tuple[str, ...]:
+    def keys_free_in_evaluation(self) -> tuple[str, ...]:
         return "seed", "dataset"

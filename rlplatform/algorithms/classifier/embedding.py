@@ -10,14 +10,14 @@ import torch
 
 from rlplatform.algorithms.classifier.classes import Examples
 from rlplatform.algorithms.classifier.config import ClassifierConfig
-from rlplatform.console import progress_bar
-from rlplatform.data import cache
-from rlplatform.errors import InputError
+from rlplatform.core.console import progress_bar
+from rlplatform.core.devices import choose_device
+from rlplatform.core.errors import InputError
+from rlplatform.core.seeding import derive_seed
 from rlplatform.nn.augment import random_shift
 from rlplatform.nn.backbones import Pretrained
-from rlplatform.pretrained import Backbone
-from rlplatform.runtime.devices import choose_device
-from rlplatform.seeding import derive_seed
+from rlplatform.storage import cache
+from rlplatform.supervised.pretrained import Backbone
 
 
 @dataclass(frozen=True)

@@ -11,15 +11,15 @@ from rlplatform.algorithms.classifier.classes import Classes, Examples, in_order
 from rlplatform.algorithms.classifier.config import ClassifierConfig
 from rlplatform.algorithms.classifier.folders import class_folders, from_folders
 from rlplatform.algorithms.classifier.labels import read_labels
-from rlplatform.data import cache
-from rlplatform.data.downloads import local_copy
+from rlplatform.core.errors import InputError
+from rlplatform.core.spaces import Input
 from rlplatform.data.formats.detect import is_dataset, open_dataset
 from rlplatform.data.frames import CameraFrames
 from rlplatform.data.sources import Source, as_input
-from rlplatform.data.spaces import Input
-from rlplatform.data.survey import Survey, named
-from rlplatform.errors import InputError
+from rlplatform.data.stats import DatasetStats, named
 from rlplatform.nn.prepare import prepared_sides
+from rlplatform.storage import cache
+from rlplatform.storage.downloads import local_copy
 
 
 @contextmanager
@@ -37,13 +37,13 @@ def open_examples(
         yield from_folders(root, classes, config, known)
     else:
         with open_dataset(config.dataset) as dataset:
-            survey = Survey(dataset, config.dataset)
+            survey = DatasetStats(dataset, config.dataset)
             yield _from_dataset(survey, config, known, labelled)
             survey.warn([*survey.dataset.cameras])
 
 
 def _from_dataset(
-    survey: Survey, config: ClassifierConfig, known: Classes | None, labelled: bool
+    survey: DatasetStats, config: ClassifierConfig, known: Classes | None, labelled: bool
 ) -> tuple[Examples, list[cache.Entry]]:
     settings, inputs = config.dataset, _cameras(survey, config)
     blank = {episode.index: np.zeros(episode.frames) for episode in survey.episodes}
@@ -80,7 +80,7 @@ def _from_dataset(
     return examples, entries
 
 
-def _cameras(survey: Survey, config: ClassifierConfig) -> list[Input]:
+def _cameras(survey: DatasetStats, config: ClassifierConfig) -> list[Input]:
     settings, declared = config.dataset, survey.dataset.cameras
     if not declared:
         raise InputError(

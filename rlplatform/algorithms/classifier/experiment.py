@@ -15,25 +15,25 @@ from rlplatform.algorithms.classifier.config import ClassifierConfig
 from rlplatform.algorithms.classifier.latency import measure_latency
 from rlplatform.algorithms.classifier.model import Classifier, Head, Network, success_log_odds
 from rlplatform.algorithms.classifier.sampling import Sampler, parts_of
-from rlplatform.algorithms.classifier.setup import Material, gather_material
-from rlplatform.data import cache
-from rlplatform.data.spaces import Input
-from rlplatform.errors import InputError
-from rlplatform.experiment import (
+from rlplatform.algorithms.classifier.setup import ClassifierData, open_training_data
+from rlplatform.core.errors import InputError
+from rlplatform.core.seeding import derive_seed
+from rlplatform.core.spaces import Input
+from rlplatform.experiment.interface import (
     Checkpoint,
     Context,
     Experiment,
     Metric,
-    Occasion,
-    Prepared,
     Resources,
+    Setup,
+    StartInfo,
 )
 from rlplatform.nn.augment import random_shift
 from rlplatform.nn.backbones import SmallCNN
 from rlplatform.nn.layers import feature_scales
-from rlplatform.pretrained import Backbone, store_backbone, stored_backbone
-from rlplatform.seeding import derive_seed
-from rlplatform.supervised.trainer import Batch, Trainer, map_sharded
+from rlplatform.storage import cache
+from rlplatform.supervised.pretrained import Backbone, store_backbone, stored_backbone
+from rlplatform.supervised.trainer import ExampleBatch, Trainer, map_sharded
 
 EVALUATION_BATCH = 64
 
@@ -44,16 +44,16 @@ class RewardClassifier(Experiment):
 
     @classmethod
     @contextmanager
-    def _prepare(cls, config: ClassifierConfig, occasion: Occasion) -> Iterator[Prepared]:
-        material = gather_material(config, occasion)
-        build = partial(cls, config, material=material)
-        yield Prepared(build, cls.metric, material.examples.fingerprint)
+    def open_inputs(cls, config: ClassifierConfig, start: StartInfo) -> Iterator[Setup]:
+        data = open_training_data(config, start)
+        build = partial(cls, config, data=data)
+        yield Setup(build, cls.metric, data.examples.fingerprint)
 
     @classmethod
-    def _predict(cls, model: Any, inputs: Sequence[str]) -> tuple[dict[str, Any], str]:
+    def predict_files(cls, model: Any, paths: Sequence[str]) -> tuple[dict[str, Any], str]:
         from rlplatform.algorithms.classifier.prediction import predict
 
-        return predict(model, inputs)
+        return predict(model, paths)
 
     @classmethod
     def resources(cls, config: ClassifierConfig) -> Resources:
@@ -71,9 +71,9 @@ class RewardClassifier(Experiment):
         model = Classifier(network, cameras, saved["classes"], saved["success"], saved["threshold"])
         return model.requires_grad_(False), (model._example_inputs(),)
 
-    def __init__(self, config: ClassifierConfig, context: Context, material: Material) -> None:
-        self.config, self.context, self.material = config, context, material
-        self.examples, embeddings = material.examples, material.embeddings
+    def __init__(self, config: ClassifierConfig, context: Context, data: ClassifierData) -> None:
+        self.config, self.context, self.data = config, context, data
+        self.examples, embeddings = data.examples, data.embeddings
         self.frames = [cache.load(entry)["frames"] for entry in self.examples.frames]
         self.plain, self.shifted = (
             [cache.load(entry)["features"] for entry in entries]
@@ -83,11 +83,11 @@ class RewardClassifier(Experiment):
         rates: list[tuple[nn.Module, float]] = [(self.network.head, config.lr)]
         if self.network.backbone:
             rates.append(
-                (self.network.backbone, config.backbone_lr if material.backbone else config.lr)
+                (self.network.backbone, config.backbone_lr if data.backbone else config.lr)
             )
         views = config.views if self.shifted else 0
         self.sampler = Sampler(
-            self.examples.label, material.split.train, material.boundary, views, config.seed
+            self.examples.label, data.split.train, data.boundary, views, config.seed
         )
         self.trainer = Trainer(config, context, self.network, rates, self._load, _loss)
         self.threshold = 0.0  # in log-odds, from the latest evaluation
@@ -100,9 +100,9 @@ class RewardClassifier(Experiment):
     def evaluate(self, seed: int) -> Mapping[str, float]:
         from rlplatform.algorithms.classifier.scores import choose_threshold
 
-        chosen, success = self.material.split.validation, self.examples.success
+        chosen, success = self.data.split.validation, self.examples.success
         logits = self._logits(chosen)
-        if self.material.judging:
+        if self.data.judging:
             return self._scores("eval", chosen, logits) | self._test()
         score, positive = (
             success_log_odds(logits, success).numpy(),
@@ -113,7 +113,7 @@ class RewardClassifier(Experiment):
 
     def finish(self, best: Checkpoint) -> Mapping[str, float]:
         self.load_weights(best)
-        chosen, config = self.material.split.validation, self.config
+        chosen, config = self.data.split.validation, self.config
         logits, scores = self._logits(chosen), self._test()
         if self.context.rank == 0:
             from rlplatform.algorithms.classifier.plots import draw_all
@@ -132,7 +132,7 @@ class RewardClassifier(Experiment):
         return scores
 
     def save(self, checkpoint: Checkpoint) -> None:
-        self.backbone_file = store_backbone(checkpoint, self.material.backbone, self.backbone_file)
+        self.backbone_file = store_backbone(checkpoint, self.data.backbone, self.backbone_file)
         examples, model = self.examples, self.config.model
         saved = {
             "cameras": list(map(asdict, examples.cameras)),
@@ -140,8 +140,8 @@ class RewardClassifier(Experiment):
             "success": examples.success,
             "threshold": self.threshold,
             "fingerprint": examples.fingerprint,
-            "parts": parts_of(examples, self.material.split),
-            "marks": self.material.marks,
+            "parts": parts_of(examples, self.data.split),
+            "marks": self.data.marks,
             "selection": self.config.dataset.model_dump(include={"labels", "episodes", "exclude"}),
             "name": model.backbone,
             "frozen": model.frozen,
@@ -173,11 +173,11 @@ class RewardClassifier(Experiment):
         self.trainer.close()
 
     def _build_network(self) -> Network:
-        config, train = self.config, self.material.split.train
-        encoder = None if config.model.frozen else _encoder(self.material.backbone)
+        config, train = self.config, self.data.split.train
+        encoder = None if config.model.frozen else _encoder(self.data.backbone)
         first = self._inputs(np.zeros(1, int))
         features = torch.cat([encoder(x) for x in first] if encoder else first, 1)
-        if encoder and self.material.backbone:  # DDP would wait for ever for a gradient of these.
+        if encoder and self.data.backbone:  # DDP would wait for ever for a gradient of these.
             features.sum().backward()
             for parameter in encoder.parameters():
                 parameter.requires_grad_(parameter.grad is not None).grad = None
@@ -193,8 +193,8 @@ class RewardClassifier(Experiment):
             return [torch.from_numpy(features[chosen]) for features in self.plain]
         return [torch.from_numpy(frames[chosen]).expand(-1, 3, -1, -1) for frames in self.frames]
 
-    def _load(self, step: int, part: slice) -> Batch:
-        config, near = self.config, self.material.boundary
+    def _load(self, step: int, part: slice) -> ExampleBatch:
+        config, near = self.config, self.data.boundary
         chosen, view = (x[part] for x in self.sampler.draw(step, config.batch_size))
         inputs = self._inputs(chosen)
         for x, shifted in zip(inputs, self.shifted, strict=False):
@@ -230,7 +230,7 @@ class RewardClassifier(Experiment):
         return map_sharded(logits, chosen, EVALUATION_BATCH, self.context)
 
     def _test(self) -> dict[str, float]:
-        chosen = self.material.split.test
+        chosen = self.data.split.test
         return self._scores("test", chosen, self._logits(chosen)) if len(chosen) else {}
 
     def _scores(self, prefix: str, chosen: np.ndarray, logits: Tensor) -> dict[str, float]:
@@ -245,6 +245,6 @@ def _encoder(backbone: Backbone | None) -> nn.Module:
     return backbone.build() if backbone else SmallCNN()
 
 
-def _loss(network: nn.Module, batch: Batch) -> Tensor:
+def _loss(network: nn.Module, batch: ExampleBatch) -> Tensor:
     cameras = [x for key, x in batch.items() if key.startswith("camera")]
     return F.cross_entropy(network(cameras, batch["dropout"]), batch["label"], reduction="none")

@@ -16,14 +16,15 @@ from rlplatform.algorithms.classifier.classes import (
 )
 from rlplatform.algorithms.classifier.config import ClassifierConfig, LabelledConfig
 from rlplatform.algorithms.classifier.labels import MOST_CLASSES
-from rlplatform.console import progress_bar
-from rlplatform.data import cache, pictures
+from rlplatform.core.console import progress_bar
+from rlplatform.core.errors import InputError
+from rlplatform.core.spaces import Input
+from rlplatform.data import pictures
 from rlplatform.data.dataset import Problem, Unreadable, describe
 from rlplatform.data.formats.detect import is_dataset
-from rlplatform.data.spaces import Input
-from rlplatform.data.survey import named
-from rlplatform.errors import InputError
+from rlplatform.data.stats import named
 from rlplatform.nn.prepare import as_tensor, prepare_image
+from rlplatform.storage import cache
 
 log = logging.getLogger(__name__)
 PICTURE = "image"  # the camera of a folder of pictures

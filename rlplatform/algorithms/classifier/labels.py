@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from rlplatform.algorithms.classifier.config import LabelledConfig
-from rlplatform.data import survey as roles
+from rlplatform.core.errors import InputError, brief
+from rlplatform.data import stats as roles
 from rlplatform.data.dataset import name_episodes
-from rlplatform.data.downloads import local_copy
 from rlplatform.data.sheets import read_sheet, whole_number
-from rlplatform.data.survey import Survey, named
-from rlplatform.errors import InputError, brief
+from rlplatform.data.stats import DatasetStats, named
+from rlplatform.storage.downloads import local_copy
 
 log = logging.getLogger(__name__)
 MOST_CLASSES = 32
@@ -29,7 +29,7 @@ class Unlabelled(InputError):
     """The dataset has no labels, and none were given."""
 
 
-def read_labels(survey: Survey, config: LabelledConfig) -> tuple[dict[int, np.ndarray], str]:
+def read_labels(survey: DatasetStats, config: LabelledConfig) -> tuple[dict[int, np.ndarray], str]:
     """The labelled episodes' values, one a frame, and where they came from."""
     if config.labels:
         values, source = _from_sheet(survey, local_copy(config.labels)), config.labels
@@ -54,7 +54,7 @@ def read_labels(survey: Survey, config: LabelledConfig) -> tuple[dict[int, np.nd
     return shifted, source
 
 
-def _from_column(survey: Survey, config: LabelledConfig) -> tuple[dict[int, np.ndarray], str]:
+def _from_column(survey: DatasetStats, config: LabelledConfig) -> tuple[dict[int, np.ndarray], str]:
     scalars = [name for name, column in survey.columns.items() if math.prod(column.shape) == 1]
     if config.label:
         name = named(config.label, scalars, "dataset.label")
@@ -82,7 +82,7 @@ def _from_column(survey: Survey, config: LabelledConfig) -> tuple[dict[int, np.n
     return values, name
 
 
-def _from_sheet(survey: Survey, path: Path) -> dict[int, np.ndarray]:
+def _from_sheet(survey: DatasetStats, path: Path) -> dict[int, np.ndarray]:
     """Every frame from the first successful one on is a success."""
     lengths = {episode.index: episode.frames for episode in survey.dataset.episodes}
     firsts: dict[int, int | None] = {}

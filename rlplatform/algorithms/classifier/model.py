@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlplatform.data.spaces import Input, image_axes
-from rlplatform.errors import InputError
+from rlplatform.core.errors import InputError
+from rlplatform.core.spaces import Input, image_axes
 from rlplatform.nn.portable import Call, Portable
 from rlplatform.nn.prepare import as_tensor, prepare_image
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from rlplatform.algorithms.classifier.classes import Examples
 from rlplatform.algorithms.classifier.model import success_log_odds
 from rlplatform.algorithms.classifier.scores import predicted_classes
-from rlplatform.analysis.curves import as_png, literal
+from rlplatform.runs.curves import as_png, literal
 
 EPISODES_A_PAGE = 24
 

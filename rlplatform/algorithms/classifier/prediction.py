@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from rlplatform.algorithms.classifier.model import Classifier
-from rlplatform.console import progress_bar, table
+from rlplatform.core.console import progress_bar, table
+from rlplatform.core.errors import InputError, printable
 from rlplatform.data import pictures
 from rlplatform.data.config import SourceConfig
 from rlplatform.data.dataset import Unreadable
 from rlplatform.data.formats.detect import is_dataset, open_dataset
 from rlplatform.data.formats.video import VIDEO_SUFFIXES, Decoder, index_video
-from rlplatform.data.survey import Survey, named
-from rlplatform.errors import InputError, printable
+from rlplatform.data.stats import DatasetStats, named
 
 # Where a frame is from, and its picture from each camera.
 Frames = Iterator[tuple[dict[str, Any], dict[str, np.ndarray]]]
@@ -101,7 +101,7 @@ def _from_files(paths: list[Path]) -> Iterator[tuple[dict[str, Any], np.ndarray]
 
 def _from_dataset(model: Classifier, path: str, given: dict[str, str]) -> Frames:
     with open_dataset(config := SourceConfig(path=path)) as dataset:
-        survey = Survey(dataset, config)
+        survey = DatasetStats(dataset, config)
         names = survey.cameras_for(model._inputs, given, "CAMERA=NAME, after the dataset")
         for name in names.values():
             list(survey.clips(name))

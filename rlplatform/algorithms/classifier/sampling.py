@@ -8,9 +8,9 @@ import numpy as np
 
 from rlplatform.algorithms.classifier.classes import Examples
 from rlplatform.algorithms.classifier.config import LabelledConfig
-from rlplatform.data import cache
-from rlplatform.errors import InputError
-from rlplatform.seeding import derive_seed
+from rlplatform.core.errors import InputError
+from rlplatform.core.seeding import derive_seed
+from rlplatform.storage import cache
 
 
 @dataclass(frozen=True)

@@ -18,19 +18,19 @@ from rlplatform.algorithms.classifier.sampling import (
     parts_of,
     split_by_episode,
 )
-from rlplatform.data import cache
-from rlplatform.data.spaces import Input
-from rlplatform.errors import InputError
-from rlplatform.experiment import Occasion
-from rlplatform.pretrained import Backbone, fetch_backbone, stored_backbone
-from rlplatform.runtime.devices import torch_threads
+from rlplatform.core.devices import torch_threads
+from rlplatform.core.errors import InputError
+from rlplatform.core.spaces import Input
+from rlplatform.experiment.interface import StartInfo
+from rlplatform.storage import cache
+from rlplatform.supervised.pretrained import Backbone, fetch_backbone, stored_backbone
 
 log = logging.getLogger(__name__)
 FEW = 30  # examples of a class, below which a figure is mostly luck
 
 
 @dataclass(frozen=True)
-class Material:
+class ClassifierData:
     """What every rank is given."""
 
     examples: Examples
@@ -42,21 +42,21 @@ class Material:
     judging: bool  # It is being evaluated, so its threshold stands.
 
 
-def gather_material(config: ClassifierConfig, occasion: Occasion) -> Material:
-    stored = occasion.weights.read("model") if occasion.weights else None
-    judging = occasion.purpose == "evaluate"
+def open_training_data(config: ClassifierConfig, start: StartInfo) -> ClassifierData:
+    stored = start.checkpoint.read("model") if start.checkpoint else None
+    judging = start.purpose == "evaluate"
     known = (stored["classes"], stored["success"]) if stored and judging else None
     with open_examples(config, known) as (examples, entries):
         if stored:
-            _refuse_other_data(config, examples, stored, occasion)
+            _refuse_other_data(config, examples, stored, start)
         same = stored and stored["fingerprint"] == examples.fingerprint
         if stored and (same or judging):
             split = as_split(examples, stored["parts"])
         else:
             split = split_by_episode(examples, config.dataset, config.seed)
         backbone = embeddings = None
-        if occasion.weights and stored:
-            backbone = stored_backbone(occasion.weights, stored["backbone"])
+        if start.checkpoint and stored:
+            backbone = stored_backbone(start.checkpoint, stored["backbone"])
         elif config.model.backbone != SMALL_CNN:
             backbone = fetch_backbone(config.model.backbone)
         near = boundary(examples)
@@ -67,8 +67,8 @@ def gather_material(config: ClassifierConfig, occasion: Occasion) -> Material:
             )
             entries += more
         cache.require_space(entries)
-        if occasion.purpose == "check":
-            return Material(examples, split, {}, near, backbone, embeddings, judging)
+        if start.purpose == "check":
+            return ClassifierData(examples, split, {}, near, backbone, embeddings, judging)
         _build(entries, config)
     marks = episode_marks(examples)
     if stored and not same:
@@ -79,13 +79,13 @@ def gather_material(config: ClassifierConfig, occasion: Occasion) -> Material:
         else:
             split = _inherited(examples, split, before)
     _report(examples, split)
-    return Material(examples, split, marks, near, backbone, embeddings, judging)
+    return ClassifierData(examples, split, marks, near, backbone, embeddings, judging)
 
 
 def embed(config: ClassifierConfig) -> Examples:
     """What a run would cache. With no labels yet, that leaves out the shifted views."""
     try:
-        return gather_material(config, Occasion("train", None)).examples
+        return open_training_data(config, StartInfo("train", None)).examples
     except Unlabelled:
         with open_examples(config, (("0", "1"), 1), labelled=False) as (examples, entries):
             backbone = fetch_backbone(config.model.backbone)
@@ -139,9 +139,9 @@ def _inherited(examples: Examples, split: Split, before: dict[int, str]) -> Spli
 
 
 def _refuse_other_data(
-    config: ClassifierConfig, examples: Examples, stored: dict, occasion: Occasion
+    config: ClassifierConfig, examples: Examples, stored: dict, start: StartInfo
 ) -> None:
-    if occasion.resumed and stored["fingerprint"] != examples.fingerprint:
+    if start.resumed and stored["fingerprint"] != examples.fingerprint:
         raise InputError(
             f"The frames or labels in {config.dataset.path} have the fingerprint "
             f"{examples.fingerprint}, and this run was trained on {stored['fingerprint']}. Point "

@@ -12,8 +12,8 @@ from rlplatform.algorithms.diffusion.denoiser import Denoiser, KnownEnds, Own, R
 from rlplatform.algorithms.diffusion.planner import SECONDS, Networks, TaskClassifier
 from rlplatform.algorithms.diffusion.process import cosine_schedule
 from rlplatform.algorithms.diffusion.unet import UNet
-from rlplatform.errors import InputError, brief, first_line
-from rlplatform.importing import import_object
+from rlplatform.core.errors import InputError, brief, first_line
+from rlplatform.core.importing import import_object
 
 
 def build_networks(config: DiffusionConfig, sizes: Sizes) -> Networks:

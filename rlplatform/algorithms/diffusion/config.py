@@ -45,7 +45,7 @@ class ProceduresConfig(Section):
     standardise: bool = setting(True, "Give each feature mean 0 and deviation 1 in training.")
 
 
-class ModelConfig(Section):
+class DiffusionModelConfig(Section):
     denoiser: str = setting(
         "mlp", "`mlp`, the U-Net `pdpp` or `actiondiffusion`, or your own as `module:Class`."
     )
@@ -164,7 +164,7 @@ class DiffusionConfig(SupervisedConfig):
         "Give the planner the true task; or that and the true first and last steps, in place of "
         "features.",
     )
-    model: ModelConfig = ModelConfig()
+    model: DiffusionModelConfig = DiffusionModelConfig()
     noise: NoiseConfig = NoiseConfig()
     sampler: SamplerConfig = SamplerConfig()
     ema: EMAConfig = EMAConfig()
@@ -206,5 +206,5 @@ class DiffusionConfig(SupervisedConfig):
             )
         return self
 
-    def _free_in_evaluation(self) -> tuple[str, ...]:
+    def keys_free_in_evaluation(self) -> tuple[str, ...]:
         return "seed", "dataset.name", "dataset.windows"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rlplatform.algorithms.diffusion.draws import Draws
+from rlplatform.algorithms.diffusion.draws import ShardedNoise
 
 Condition = Sequence[Tensor]  # each with the batch first
 
@@ -22,13 +22,13 @@ class Denoiser(nn.Module):
     """x̂₀ from xₙ, in two stages, so that sampling does the first only once."""
 
     def condition(
-        self, task: Tensor, start: Tensor, goal: Tensor, draws: Draws | None = None
+        self, task: Tensor, start: Tensor, goal: Tensor, draws: ShardedNoise | None = None
     ) -> Condition:
         """From a one-hot task [B, C] and observations [B, O]. Dropout comes from `draws`."""
         return task, start, goal
 
     def forward(
-        self, x: Tensor, level: Tensor, condition: Condition, draws: Draws | None = None
+        self, x: Tensor, level: Tensor, condition: Condition, draws: ShardedNoise | None = None
     ) -> Tensor:
         """[B, T, A] from [B, T, A]. `level` is [B], or [1] if the batch shares it."""
         raise NotImplementedError
@@ -42,7 +42,7 @@ class Own(Denoiser):
         self.network = network
 
     def forward(
-        self, x: Tensor, level: Tensor, condition: Condition, draws: Draws | None = None
+        self, x: Tensor, level: Tensor, condition: Condition, draws: ShardedNoise | None = None
     ) -> Tensor:
         return self.network(x, level.expand(x.shape[0]), *condition)
 
@@ -87,13 +87,13 @@ class ResidualMLP(Denoiser):
         self.register_buffer("evidence", evidence, persistent=False)
 
     def condition(
-        self, task: Tensor, start: Tensor, goal: Tensor, draws: Draws | None = None
+        self, task: Tensor, start: Tensor, goal: Tensor, draws: ShardedNoise | None = None
     ) -> Condition:
         h = self.task(task) + self.start(start) + self.goal(goal)
         return h, self._prior(self.guess(h))
 
     def forward(
-        self, x: Tensor, level: Tensor, condition: Condition, draws: Draws | None = None
+        self, x: Tensor, level: Tensor, condition: Condition, draws: ShardedNoise | None = None
     ) -> Tensor:
         (h, prior), likelihood = condition, self.evidence[level, None, None] * x
         beliefs = (prior + likelihood).softmax(2)
@@ -117,12 +117,12 @@ class KnownEnds(Denoiser):
         self.inner = inner
 
     def condition(
-        self, task: Tensor, start: Tensor, goal: Tensor, draws: Draws | None = None
+        self, task: Tensor, start: Tensor, goal: Tensor, draws: ShardedNoise | None = None
     ) -> Condition:
         return start[:, None], goal[:, None], *self.inner.condition(task, start, goal, draws)
 
     def forward(
-        self, x: Tensor, level: Tensor, condition: Condition, draws: Draws | None = None
+        self, x: Tensor, level: Tensor, condition: Condition, draws: ShardedNoise | None = None
     ) -> Tensor:
         first, last, *rest = condition
         x0 = self.inner(torch.cat([first, x[:, 1:-1], last], 1), level, rest, draws)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 
-class Draws:
+class ShardedNoise:
     """Each call draws for all `total` examples, and returns the rows that `part` picks."""
 
     def __init__(

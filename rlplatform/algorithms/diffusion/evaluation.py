@@ -11,12 +11,12 @@ from torch import Tensor
 
 from rlplatform.algorithms.diffusion import baselines, scores
 from rlplatform.algorithms.diffusion.config import DiffusionConfig
-from rlplatform.algorithms.diffusion.draws import Draws
+from rlplatform.algorithms.diffusion.draws import ShardedNoise
 from rlplatform.algorithms.diffusion.examples import Observations, evenly
 from rlplatform.algorithms.diffusion.planner import Planner
-from rlplatform.algorithms.diffusion.setup import Material
-from rlplatform.experiment import Context
-from rlplatform.seeding import derive_seed
+from rlplatform.algorithms.diffusion.setup import PlannerData
+from rlplatform.core.seeding import derive_seed
+from rlplatform.experiment.interface import Context
 from rlplatform.supervised.trainer import map_sharded
 
 BATCH = 256
@@ -36,19 +36,19 @@ class Predictions:
 
 
 @dataclass(frozen=True)
-class Judge:
+class Evaluator:
     config: DiffusionConfig
     context: Context
-    material: Material
+    data: PlannerData
     planner: Planner
     observations: Observations
 
     def predict(self, chosen: np.ndarray, seed: int) -> Predictions:
-        horizon, actions = self.material.sizes[:2]
+        horizon, actions = self.data.sizes[:2]
 
         def some(part: np.ndarray) -> Tensor:
             task, start, goal = self._condition(part)
-            draws = Draws(derive_seed(seed, int(part[0])), len(part), start.device)
+            draws = ShardedNoise(derive_seed(seed, int(part[0])), len(part), start.device)
             x0 = self.planner._predict(task, start, goal, lambda: draws.normal(horizon, actions))
             ranked = x0.argsort(dim=2, descending=True, stable=True)[..., :5]
             return torch.cat([task[:, None], ranked.flatten(1)], 1)
@@ -57,7 +57,7 @@ class Judge:
         return Predictions(chosen, found[:, 0], found[:, 1:].reshape(len(chosen), horizon, -1))
 
     def measure(self, found: Predictions) -> dict[str, float]:
-        windows = self.material.windows
+        windows = self.data.windows
         figures = scores.measure(windows.actions[found.chosen], found.ranked)
         if self.config.oracle == "none":
             figures["task_accuracy"] = 100 * (found.task == windows.task[found.chosen]).mean()
@@ -65,7 +65,7 @@ class Judge:
 
     def uncertainty(self, chosen: np.ndarray, seed: int) -> dict[str, float]:
         """`chosen` is a whole part, whose plans are the references."""
-        settings, plans = self.config.uncertainty, self.material.windows.actions
+        settings, plans = self.config.uncertainty, self.data.windows.actions
         if not settings.samples:
             return {}
         known = plans[chosen]
@@ -74,7 +74,7 @@ class Judge:
             own = derive_seed(seed, "uncertainty", int(window[0]))
             samples = self.planner._draw(*self._condition(window), settings.samples, own)
             alike = known[(known[:, [0, -1]] == plans[window][:, [0, -1]]).all(1)]
-            figures = scores.uncertainty(samples.cpu().numpy(), alike, self.material.sizes.actions)
+            figures = scores.uncertainty(samples.cpu().numpy(), alike, self.data.sizes.actions)
             return torch.tensor([figures], dtype=torch.float64)
 
         found = map_sharded(one, evenly(chosen, settings.windows), 1, self.context)
@@ -82,7 +82,7 @@ class Judge:
 
     def put_in_context(self, found: Predictions) -> dict[str, float]:
         """Bootstrap intervals, and the success rates of the baselines on the same windows."""
-        windows, train = self.material.windows, self.material.chosen("train")
+        windows, train = self.data.windows, self.data.chosen("train")
         true, video = windows.actions[found.chosen], windows.video[found.chosen]
         own, figures = scores.by_window(true, found.plans), {}
         for name in ("success_rate", "accuracy", "miou") * (len(set(video)) >= FEWEST_VIDEOS):
@@ -101,11 +101,11 @@ class Judge:
         return figures
 
     def as_parquet(self, found: Predictions) -> bytes:
-        material, windows = self.material, self.material.windows
+        data, windows = self.data, self.data.windows
         true, spans = windows.actions[found.chosen], windows.spans[found.chosen]
-        tasks, steps = (np.array(names, object) for names in (material.tasks, material.steps))
+        tasks, steps = (np.array(names, object) for names in (data.tasks, data.steps))
         columns = {
-            "video": np.array(list(material.parts), object)[windows.video[found.chosen]],
+            "video": np.array(list(data.parts), object)[windows.video[found.chosen]],
             "start": spans[:, 0, 0],
             "end": spans[:, -1, 1],
             "task": tasks[windows.task[found.chosen]],
@@ -115,9 +115,9 @@ class Judge:
             "true_steps": steps[true].tolist(),
             "predicted_steps": steps[found.plans].tolist(),
             "correct": (true == found.plans).all(1),
-            "caveats": [", ".join(material.caveats)] * len(true),
+            "caveats": [", ".join(data.caveats)] * len(true),
         }
-        about = {"format_version": FORMAT_VERSION, "caveats": material.caveats}
+        about = {"format_version": FORMAT_VERSION, "caveats": data.caveats}
         table = pa.table(columns, metadata={"rlplatform": json.dumps(about)})
         parquet.write_table(table, sink := pa.BufferOutputStream())
         return sink.getvalue().to_pybytes()
@@ -126,4 +126,4 @@ class Judge:
         start, goal = (x.to(self.context.device) for x in self.observations(chosen))
         if self.config.oracle == "none":
             return self.planner._classify(start, goal), start, goal
-        return torch.from_numpy(self.material.windows.task[chosen]).to(start.device), start, goal
+        return torch.from_numpy(self.data.windows.task[chosen]).to(start.device), start, goal

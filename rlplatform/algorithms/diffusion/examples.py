@@ -6,20 +6,20 @@ import numpy as np
 import torch
 
 from rlplatform.algorithms.diffusion.planner import SECONDS
-from rlplatform.algorithms.diffusion.setup import Material
+from rlplatform.algorithms.diffusion.setup import PlannerData
+from rlplatform.core.seeding import derive_seed
 from rlplatform.nn.layers import feature_scales
-from rlplatform.seeding import derive_seed
 
 
 class Observations:
     """Windows' starts and goals [B, O]. Only those of an oracle come from the labels."""
 
-    def __init__(self, material: Material) -> None:
-        table, windows = material.table, material.windows
+    def __init__(self, data: PlannerData) -> None:
+        table, windows = data.table, data.windows
         ends = windows.actions[:, 0], windows.actions[:, -1]
         self._table = table.open() if table else None
         self._rows = windows.rows(table.lengths) if table else ends
-        self._width = material.sizes.observation
+        self._width = data.sizes.observation
 
     def __call__(self, chosen: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
         start, goal = (self._read(rows[chosen]) for rows in self._rows)

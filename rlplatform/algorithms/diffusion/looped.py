@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-Update = tuple[int, float, float, float]  # the level, a, b and c
-_LAST: Update = (0, 0.0, 1.0, 0.0)
+SamplerStep = tuple[int, float, float, float]  # the level, a, b and c
+_LAST: SamplerStep = (0, 0.0, 1.0, 0.0)
 
 
-def ddpm_updates(alpha_bar: Sequence[float]) -> list[Update]:
+def ddpm_updates(alpha_bar: Sequence[float]) -> list[SamplerStep]:
     updates = []
     for n in range(len(alpha_bar) - 1, 0, -1):
         now, before = alpha_bar[n], alpha_bar[n - 1]
@@ -25,7 +25,7 @@ def ddpm_updates(alpha_bar: Sequence[float]) -> list[Update]:
     return [*updates, _LAST]
 
 
-def ddim_updates(alpha_bar: Sequence[float], steps: int) -> list[Update]:
+def ddim_updates(alpha_bar: Sequence[float], steps: int) -> list[SamplerStep]:
     updates, stride = [], len(alpha_bar) // steps
     for n in range((steps - 1) * stride, 0, -stride):
         now, following = alpha_bar[n], alpha_bar[n - stride]
@@ -37,7 +37,7 @@ def ddim_updates(alpha_bar: Sequence[float], steps: int) -> list[Update]:
 def sample(
     denoise: Callable[[Tensor, Tensor], Tensor],
     x: Tensor,
-    updates: Sequence[Update],
+    updates: Sequence[SamplerStep],
     normal: Callable[[], Tensor],
 ) -> Tensor:
     """x̂₀ [B, T, A]. `denoise` takes its level as a tensor [1]."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rlplatform.algorithms.diffusion.denoiser import Sizes
-from rlplatform.algorithms.diffusion.draws import Draws
+from rlplatform.algorithms.diffusion.draws import ShardedNoise
 
 
 def normalise(table: Tensor, how: str) -> Tensor:
@@ -23,7 +23,7 @@ def normalise(table: Tensor, how: str) -> Tensor:
 class Gaussian:
     sizes: Sizes
 
-    def __call__(self, actions: Tensor, draws: Draws) -> Tensor:
+    def __call__(self, actions: Tensor, draws: ShardedNoise) -> Tensor:
         """ε [B, T, A], for the plans `actions` [B, T]."""
         return draws.normal(self.sizes.horizon, self.sizes.actions)
 
@@ -40,7 +40,7 @@ class Additive(Gaussian):
     embeddings: Tensor
     multi: bool
 
-    def __call__(self, actions: Tensor, draws: Draws) -> Tensor:
+    def __call__(self, actions: Tensor, draws: ShardedNoise) -> Tensor:
         return super().__call__(actions, draws) + self._mask(actions)
 
     def prior(self, actions: Tensor) -> tuple[Tensor, Tensor]:
@@ -69,7 +69,7 @@ class Released(Gaussian):
     embeddings: Tensor
     multi: bool
 
-    def __call__(self, actions: Tensor, draws: Draws) -> Tensor:
+    def __call__(self, actions: Tensor, draws: ShardedNoise) -> Tensor:
         horizon, count, tasks, observation = self.sizes
         embedded, width = self.embeddings[actions], self.embeddings.shape[1]
         if self.multi and count <= width:  # No Gaussian noise is left.

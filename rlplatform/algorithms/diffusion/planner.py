@@ -14,9 +14,9 @@ from torch.nn import functional as F
 
 from rlplatform.algorithms.diffusion import looped
 from rlplatform.algorithms.diffusion.denoiser import Denoiser, Sizes
-from rlplatform.algorithms.diffusion.draws import Draws
+from rlplatform.algorithms.diffusion.draws import ShardedNoise
 from rlplatform.algorithms.diffusion.process import cosine_schedule, ddim, ddpm
-from rlplatform.errors import InputError, brief, fold, suggest
+from rlplatform.core.errors import InputError, brief, fold, suggest
 from rlplatform.nn.backbones import Pretrained
 from rlplatform.nn.portable import Call, Portable, exporting
 from rlplatform.nn.prepare import as_tensor
@@ -63,7 +63,7 @@ class Networks(nn.Module):
         task: Tensor,
         start: Tensor,
         goal: Tensor,
-        draws: Draws | None,
+        draws: ShardedNoise | None,
     ) -> tuple[Tensor, Tensor | None]:
         """x̂₀, and the task's logits."""
         condition = self.denoiser.condition(task, start, goal, draws)

@@ -8,10 +8,10 @@ from typing import Any
 
 from rlplatform.algorithms.diffusion.data.features import read_features
 from rlplatform.algorithms.diffusion.planner import Planner
-from rlplatform.console import table
+from rlplatform.core.console import table
+from rlplatform.core.errors import InputError, brief, printable
 from rlplatform.data import pictures
 from rlplatform.data.dataset import Unreadable
-from rlplatform.errors import InputError, brief, printable
 
 _NUMBERS = {"samples": 1000, "top": 5, "seed": 0}
 _KEYS = ("start", "goal", "task", *_NUMBERS)

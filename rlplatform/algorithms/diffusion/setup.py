@@ -20,13 +20,13 @@ from rlplatform.algorithms.diffusion.data.videos import table_of_videos
 from rlplatform.algorithms.diffusion.data.windows import PARTS, Windows, assign_parts, build_windows
 from rlplatform.algorithms.diffusion.denoiser import Sizes
 from rlplatform.algorithms.diffusion.planner import SECONDS
-from rlplatform.data import cache
+from rlplatform.core.devices import choose_device, torch_threads
+from rlplatform.core.errors import InputError, brief, fold
 from rlplatform.data.dataset import Unreadable
-from rlplatform.data.downloads import local_copy
-from rlplatform.errors import InputError, brief, fold
-from rlplatform.experiment import Occasion
-from rlplatform.pretrained import Backbone, fetch_backbone, stored_backbone
-from rlplatform.runtime.devices import choose_device, torch_threads
+from rlplatform.experiment.interface import StartInfo
+from rlplatform.storage import cache
+from rlplatform.storage.downloads import local_copy
+from rlplatform.supervised.pretrained import Backbone, fetch_backbone, stored_backbone
 
 log = logging.getLogger(__name__)
 _ORACLES = {
@@ -38,7 +38,7 @@ _SHAPING = ("denoiser", "width", "blocks", "multipliers", "attention", "classifi
 
 
 @dataclass(frozen=True)
-class Material:
+class PlannerData:
     """What every rank is given."""
 
     tasks: list[str]
@@ -59,17 +59,17 @@ class Material:
         return np.flatnonzero((np.array(list(self.parts.values())) == part)[self.windows.video])
 
 
-def gather_material(config: DiffusionConfig, occasion: Occasion) -> Material:
-    stored = occasion.weights.read("about") if occasion.weights else None
+def open_training_data(config: DiffusionConfig, start: StartInfo) -> PlannerData:
+    stored = start.checkpoint.read("about") if start.checkpoint else None
     with _naming_files():
-        procedures, table, backbone = _open(config, occasion, stored)
+        procedures, table, backbone = _open(config, start, stored)
         procedures = _renumbered(procedures, stored) if stored else procedures
         embeddings = _embeddings(config, procedures)
     windows = build_windows(procedures.videos, config.horizon, table.lengths if table else None)
     observation = SECONDS * table.width if table else len(procedures.actions)
     sizes = Sizes(config.horizon, len(procedures.actions), len(procedures.tasks), observation)
-    judging = occasion.purpose == "evaluate"
-    parts, met = _split(procedures, config, stored["met"] if stored else {}, occasion)
+    judging = start.purpose == "evaluate"
+    parts, met = _split(procedures, config, stored["met"] if stored else {}, start)
     shaping = {f"model.{key}": getattr(config.model, key) for key in _SHAPING}
     shaping |= {"horizon": config.horizon, "oracle": config.oracle}
     shaping |= {"noise.levels": config.noise.levels, "the features of a start": observation}
@@ -79,7 +79,7 @@ def gather_material(config: DiffusionConfig, occasion: Occasion) -> Material:
     for array in (*vars(windows).values(), embeddings):
         content.update(b"" if array is None else array.tobytes())
     fingerprint = cache.digest([content.hexdigest(), list(parts), table and table.folder.name])
-    material = Material(
+    material = PlannerData(
         procedures.tasks,
         procedures.actions,
         sizes,
@@ -95,7 +95,7 @@ def gather_material(config: DiffusionConfig, occasion: Occasion) -> Material:
         judging,
     )
     if stored:
-        _refuse_other_model(material, stored, occasion, config)
+        _refuse_other_model(material, stored, start, config)
     if not (judging or len(material.chosen("train"))):
         raise InputError(
             f"Of {len(parts)} video(s), none is left to train on. Add more, or set "
@@ -109,13 +109,13 @@ def gather_material(config: DiffusionConfig, occasion: Occasion) -> Material:
 def embed(config: DiffusionConfig) -> dict[str, int]:
     """Cache the features that a run would."""
     with _naming_files():
-        table = _open(config, Occasion("train", None), None)[1]
+        table = _open(config, StartInfo("train", None), None)[1]
     assert table
     return {"videos": len(table.lengths), "seconds": int(table.lengths.sum()), "width": table.width}
 
 
 def _open(
-    config: DiffusionConfig, occasion: Occasion, stored: dict[str, Any] | None
+    config: DiffusionConfig, start: StartInfo, stored: dict[str, Any] | None
 ) -> tuple[Procedures, Table | None, Backbone | None]:
     labels_only = config.oracle == "ends"
     if not config.dataset.path:
@@ -127,8 +127,8 @@ def _open(
         return procedures, None, None
     procedures = features.with_files(procedures)
     files, backbone = [video.file for video in procedures.videos if video.file], None
-    if occasion.weights and stored:
-        backbone = stored_backbone(occasion.weights, stored["backbone"])
+    if start.checkpoint and stored:
+        backbone = stored_backbone(start.checkpoint, stored["backbone"])
     if files[0].suffix.lower() == ".npy":
         table = features.table_of_files(files)
     else:
@@ -140,12 +140,12 @@ def _open(
         backbone = backbone or fetch_backbone(config.model.backbone)
         size, device = config.model.image_size, choose_device(config.device)
         with torch_threads(config.threads * config.workers):
-            table = table_of_videos(files, backbone, size, device, occasion.purpose == "check")
+            table = table_of_videos(files, backbone, size, device, start.purpose == "check")
     return features.fit_to_lengths(procedures, table.lengths), table, backbone
 
 
 def _split(
-    procedures: Procedures, config: DiffusionConfig, met: dict[str, str], occasion: Occasion
+    procedures: Procedures, config: DiffusionConfig, met: dict[str, str], start: StartInfo
 ) -> tuple[dict[str, str], dict[str, str]]:
     """A video that a stored model has met, under any name, stays in the part that it was in."""
     marks = {
@@ -154,12 +154,12 @@ def _split(
     }
     marks = {name: [*found, f"named {fold(name)}"] for name, found in marks.items()}
     before = {name: met[m] for name in marks for m in reversed(marks[name]) if m in met}
-    if occasion.resumed:  # Two videos may be copies of one file.
+    if start.resumed:  # Two videos may be copies of one file.
         before = {name: met.get(found[-1], "train") for name, found in marks.items()}
     fresh = assign_parts(procedures, config.dataset)
-    if occasion.purpose == "evaluate":
+    if start.purpose == "evaluate":
         fresh = dict.fromkeys(fresh, "test")
-    elif not occasion.resumed and (moved := sum(fresh[k] != part for k, part in before.items())):
+    elif not start.resumed and (moved := sum(fresh[k] != part for k, part in before.items())):
         log.warning("%d video(s) keep their part from init_from, against this run's split.", moved)
     parts = fresh | before
     return parts, met | {mark: parts[name] for name in marks for mark in marks[name]}
@@ -206,9 +206,9 @@ def _renumbered(procedures: Procedures, stored: dict[str, Any]) -> Procedures:
 
 
 def _refuse_other_model(
-    material: Material, stored: dict[str, Any], occasion: Occasion, config: DiffusionConfig
+    material: PlannerData, stored: dict[str, Any], start: StartInfo, config: DiffusionConfig
 ) -> None:
-    if occasion.resumed and stored["fingerprint"] != material.fingerprint:
+    if start.resumed and stored["fingerprint"] != material.fingerprint:
         raise InputError(
             f"The annotations or features in {config.dataset.path or 'the synthetic set'} are not "
             "those that this run was trained on. Point dataset.path at those, or start a run under "
@@ -236,7 +236,7 @@ def _caveats(config: DiffusionConfig, procedures: Procedures) -> dict[str, str]:
     return caveats
 
 
-def _report(material: Material, config: DiffusionConfig) -> None:
+def _report(material: PlannerData, config: DiffusionConfig) -> None:
     counts = []
     for part in PARTS:
         videos = material.windows.video[material.chosen(part)]

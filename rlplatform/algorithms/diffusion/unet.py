@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from rlplatform.algorithms.diffusion.denoiser import Condition, Denoiser, Sizes
-from rlplatform.algorithms.diffusion.draws import Draws
+from rlplatform.algorithms.diffusion.draws import ShardedNoise
 from rlplatform.nn.portable import exporting
 
 
@@ -42,7 +42,7 @@ def unit(inputs: int, outputs: int, kernel: int = 3, zero: bool = False) -> nn.S
     return nn.Sequential(convolution, GroupNorm(32, outputs), nn.Mish())
 
 
-def dropout(x: Tensor, rate: float, draws: Draws | None) -> Tensor:
+def dropout(x: Tensor, rate: float, draws: ShardedNoise | None) -> Tensor:
     return x * (draws.uniform(*x.shape[1:]) >= rate) / (1 - rate) if draws and rate else x
 
 
@@ -68,7 +68,7 @@ class Block(nn.Module):
         self.shortcut = nn.Conv1d(inputs, outputs, 1) if inputs != outputs else nn.Identity()
         self.rate = rate
 
-    def forward(self, x: Tensor, level: Tensor, draws: Draws | None) -> Tensor:
+    def forward(self, x: Tensor, level: Tensor, draws: ShardedNoise | None) -> Tensor:
         h = self.first(x) + self.level(F.mish(level))[..., None]
         return self.second(h) + self.shortcut(dropout(x, self.rate, draws))
 
@@ -93,11 +93,11 @@ class FirstBlock(nn.Module):
             for parameter in nn.ModuleList(parts).parameters():
                 nn.init.uniform_(parameter, -bound, bound)
 
-    def condition(self, known: Tensor, draws: Draws | None) -> Condition:
+    def condition(self, known: Tensor, draws: ShardedNoise | None) -> Condition:
         return self.first_known(known), self.shortcut_known(dropout(known, self.rate, draws))
 
     def forward(
-        self, x: Tensor, level: Tensor, condition: Condition, draws: Draws | None
+        self, x: Tensor, level: Tensor, condition: Condition, draws: ShardedNoise | None
     ) -> Tensor:
         convolution, norm, activation = self.first
         h = activation(norm(convolution(x) + condition[0])) + self.level(F.mish(level))[..., None]
@@ -127,7 +127,9 @@ class Stage(nn.Module):
         self.first, self.second = first, Block(width, width, embedding, rate)
         self.attention = Attention(width, heads) if heads else nn.Identity()
 
-    def forward(self, x: Tensor, level: Tensor, draws: Draws | None, *more: Condition) -> Tensor:
+    def forward(
+        self, x: Tensor, level: Tensor, draws: ShardedNoise | None, *more: Condition
+    ) -> Tensor:
         return self.second(self.attention(self.first(x, level, *more, draws)), level, draws)
 
 
@@ -164,7 +166,7 @@ class UNet(Denoiser):
         self.head = nn.Sequential(unit(width, width, zero=True), nn.Conv1d(width, sizes.actions, 1))
 
     def condition(
-        self, task: Tensor, start: Tensor, goal: Tensor, draws: Draws | None = None
+        self, task: Tensor, start: Tensor, goal: Tensor, draws: ShardedNoise | None = None
     ) -> Condition:
         """The task in every row, the start in the first, the goal in the last, zeros between."""
         between = [torch.zeros_like(start)] * (self.horizon - 2)
@@ -174,7 +176,7 @@ class UNet(Denoiser):
         return self.first.first.condition(known, draws)
 
     def forward(
-        self, x: Tensor, level: Tensor, condition: Condition, draws: Draws | None = None
+        self, x: Tensor, level: Tensor, condition: Condition, draws: ShardedNoise | None = None
     ) -> Tensor:
         level, skips = self.level(level), []
         h = self.first(x.transpose(1, 2), level, draws, condition)

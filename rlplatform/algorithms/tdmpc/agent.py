@@ -30,7 +30,7 @@ LOSS_CAP = 1e4
 PICTURES_AT_ONCE = 32
 
 
-class Fit(NamedTuple):
+class ModelLoss(NamedTuple):
     """How well the model fits a batch."""
 
     loss: Tensor
@@ -110,7 +110,7 @@ class Agent:
         }
         return {name: float(value) for name, value in metrics.items()}
 
-    def model_loss(self, batch: Batch, draws: Draws) -> Fit:
+    def model_loss(self, batch: Batch, draws: Draws) -> ModelLoss:
         model, config, a = self.model, self.config, batch.action
         reward, seen = batch.reward * model.reward_scale, batch.seen(draws.offsets)
         eps, pair, _ = draws.model
@@ -152,9 +152,11 @@ class Agent:
         )
         priority = (decay * (q.detach() - y).abs().sum(0)).sum(0).clamp(max=LOSS_CAP) + 1e-6
         metrics |= {f"{name}_loss": window.detach().mean() for name, window in windows.items()}
-        return Fit((batch.weight * total).mean(), z.detach(), priority, metrics, target_q)
+        return ModelLoss((batch.weight * total).mean(), z.detach(), priority, metrics, target_q)
 
-    def policy_loss(self, fit: Fit, batch: Batch, draws: Draws) -> tuple[Tensor, dict[str, Tensor]]:
+    def policy_loss(
+        self, fit: ModelLoss, batch: Batch, draws: Draws
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         model, a, z, (eps, pair, _) = self.model, batch.action, fit.z, draws.policy
         if fit.target_q is None:
             q = min_of(pair, model.q(z, self._pi(z, eps)))

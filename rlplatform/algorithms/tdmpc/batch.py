@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from rlplatform.algorithms.tdmpc.model2 import DROPOUT
-from rlplatform.algorithms.tdmpc.schedule import value_at
+from rlplatform.algorithms.tdmpc.tdmpc2_model import DROPOUT
+from rlplatform.core.schedule import value_at
 from rlplatform.nn.augment import draw_offsets, shift
 from rlplatform.nn.transfer import send
 

@@ -5,8 +5,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from rlplatform.algorithms.tdmpc.schedule import Schedule, parse
 from rlplatform.config.base import Config, Section, setting
+from rlplatform.core.schedule import Schedule, parse
 from rlplatform.data.config import DatasetConfig, join_keys
 from rlplatform.envs.config import EnvConfig
 
@@ -34,7 +34,7 @@ Fraction = Annotated[Schedule, BeforeValidator(_within(0, 1))]
 Scale = Annotated[float | Literal["auto", "return_range"], BeforeValidator(_scale)]
 
 
-class ModelConfig(Section):
+class WorldModelConfig(Section):
     latent: int = setting(50, "Width L of the latent state.", ge=2, le=8192)
     hidden: int = setting(512, "Width M of the hidden layers.", ge=2, le=8192)
     encoder_hidden: int = setting(256, "Width of the state encoder's hidden layers.", ge=1, le=8192)
@@ -134,7 +134,7 @@ class ReplayConfig(Section):
     )
 
 
-class JudgeConfig(Section):
+class RewardModelConfig(Section):
     run: str | None = setting(
         None,
         "A classifier's run. Its verdict on the frames after each decision is then the only "
@@ -154,7 +154,7 @@ class JudgeConfig(Section):
 class TDMPCConfig(Config):
     env: EnvConfig = EnvConfig()
     dataset: DatasetConfig = DatasetConfig()
-    classifier: JudgeConfig = JudgeConfig()
+    classifier: RewardModelConfig = RewardModelConfig()
     offline_steps: int = setting(
         0,
         "Updates on the dataset, before `steps` begin. It can be raised until the run goes online.",
@@ -244,7 +244,7 @@ class TDMPCConfig(Config):
         "Of matrix products, in updates and plans. `tf32` needs CUDA, and is `fp32` elsewhere.",
         resume="tunable",
     )
-    model: ModelConfig = ModelConfig()
+    model: WorldModelConfig = WorldModelConfig()
     planner: PlannerConfig = PlannerConfig()
     loss: LossConfig = LossConfig()
     replay: ReplayConfig = ReplayConfig()
@@ -292,5 +292,5 @@ class TDMPCConfig(Config):
         """What standard normal noise is multiplied by, on its way to the model's `pi`."""
         return 1.0 if self.variant == "tdmpc2" else self.policy_std
 
-    def _phase_ends(self) -> tuple[int, ...]:
+    def phase_end_steps(self) -> tuple[int, ...]:
         return self.offline_steps, self.offline_steps + (self.steps if self.env.id else 0)

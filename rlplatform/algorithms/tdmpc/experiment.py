@@ -12,36 +12,34 @@ import numpy as np
 import torch
 
 from rlplatform.algorithms.tdmpc.agent import Agent
-from rlplatform.algorithms.tdmpc.agent2 import Agent2
 from rlplatform.algorithms.tdmpc.config import TDMPCConfig
-from rlplatform.algorithms.tdmpc.learner import Learner
-from rlplatform.algorithms.tdmpc.policy import Policy
-from rlplatform.algorithms.tdmpc.setup import World, observation_bytes, open_world
+from rlplatform.algorithms.tdmpc.policy import PlanningPolicy
+from rlplatform.algorithms.tdmpc.tdmpc2_agent import Agent2
 from rlplatform.config.base import budget
-from rlplatform.data.mixed_replay import MixedReplay
-from rlplatform.data.replay import Replay
-from rlplatform.data.shards import Shard, load_replay, save_replay
-from rlplatform.data.spaces import Spaces
-from rlplatform.envs.collector import Collector, Mode, Outcome
-from rlplatform.envs.pool import Pool, latency, summarise
-from rlplatform.envs.stream import Stream
-from rlplatform.errors import InputError
-from rlplatform.experiment import (
+from rlplatform.core.devices import gpu_share, named_device
+from rlplatform.core.errors import InputError
+from rlplatform.core.means import Means
+from rlplatform.core.seeding import derive_seed
+from rlplatform.core.spaces import Spaces
+from rlplatform.experiment.interface import (
     Checkpoint,
     Context,
     Experiment,
-    Latest,
     Metric,
-    Occasion,
-    Prepared,
     Resources,
+    Setup,
+    StartInfo,
     Worker,
 )
-from rlplatform.runs.metrics import Means
-from rlplatform.runtime.devices import named_device
-from rlplatform.runtime.local import LocalWorker
-from rlplatform.runtime.placement import gpu_share
-from rlplatform.seeding import derive_seed
+from rlplatform.experiment.local_worker import LocalWorker
+from rlplatform.rl.async_collection import AsyncCollection
+from rlplatform.rl.collector import Collector, EpisodeResult, Mode
+from rlplatform.rl.inputs import TaskInputs, observation_bytes, open_world
+from rlplatform.rl.learner import Learner
+from rlplatform.rl.mixed_replay import MixedReplay
+from rlplatform.rl.pool import CollectorPool, latency, summarise
+from rlplatform.rl.replay import Replay
+from rlplatform.rl.shards import Shard, load_replay, save_replay
 
 log = logging.getLogger(__name__)
 LARGEST_REWARD = 5  # after scaling, with reward_scale=auto
@@ -50,51 +48,52 @@ LARGEST_REWARD = 5  # after scaling, with reward_scale=auto
 class TDMPC(Experiment):
     Config = TDMPCConfig
     metric = Metric("eval/return", "max")
-    _has_alike_workers = True
 
     @classmethod
     @contextmanager
-    def _prepare(cls, config: TDMPCConfig, occasion: Occasion) -> Iterator[Prepared]:
-        with open_world(config, occasion) as world:
+    def open_inputs(cls, config: TDMPCConfig, start: StartInfo) -> Iterator[Setup]:
+        with open_world(config, start) as world:
             metric = Metric("eval/classifier_return", "max") if world.judge else cls.metric
             if not (world.factory and config.eval_episodes):
                 # No loss on held-out data ranks policies: the untrained model has a very low one.
                 training = "train/return" if world.factory and config.steps else "train/loss"
                 name = "eval/loss" if world.dataset and world.dataset.held_out else training
-                metric = Latest(name, "max" if name == "train/return" else "min")
+                metric = Metric(name, "max" if name == "train/return" else "min", ranked=False)
             fingerprint = world.dataset.fingerprint if world.dataset else None
-            yield Prepared(partial(cls, config, world=world), metric, fingerprint)
+            yield Setup(partial(cls, config, world=world), metric, fingerprint)
 
     @classmethod
     def resources(cls, config: TDMPCConfig) -> Resources:
         """Replay reserves nothing. Collectors on a GPU share half of it, beside the learner."""
         if config.env.exclusive or not config.env.id:
-            return Resources()
+            return Resources(workers=0)
         on_gpu = _collector_device(config).type == "cuda"
-        return Resources(cpus=config.workers * config.threads, gpus=0.5 if on_gpu else 0)
+        return Resources(
+            cpus=config.workers * config.threads, gpus=0.5 if on_gpu else 0, workers=config.workers
+        )
 
     @classmethod
     def predictor(
         cls, config: TDMPCConfig, checkpoint: Checkpoint
-    ) -> tuple[Policy, tuple[Any, ...]]:
+    ) -> tuple[PlanningPolicy, tuple[Any, ...]]:
         saved = checkpoint.read("policy")
-        policy = Policy(config, Spaces.from_state_dict(saved["spaces"]))
+        policy = PlanningPolicy(config, Spaces.from_state_dict(saved["spaces"]))
         policy.load_state_dict(saved["weights"])
         return policy, policy.example_inputs()
 
-    def __init__(self, config: TDMPCConfig, context: Context, world: World) -> None:
+    def __init__(self, config: TDMPCConfig, context: Context, world: TaskInputs) -> None:
         self.config, self.context, self.world = config, context, world
         self.pool = _collectors(config, context, world)
         self.stream = None
         if self.pool and config.asynchronous:
-            self.stream = Stream(self.pool, config.max_weight_age)
+            self.stream = AsyncCollection(self.pool, config.max_weight_age)
         replay = config.replay
         settings = (replay.capacity, config.horizon, replay.alpha, replay.beta, config.model.frames)
         if world.dataset:
             self.replay = context.spawn(MixedReplay, world.dataset, replay.balanced, *settings)
         else:
             self.replay = context.spawn(Replay, *settings)
-        self.policy = Policy(config, world.spaces).to(context.device)
+        self.policy = PlanningPolicy(config, world.spaces).to(context.device)
         agent: Any = Agent2 if config.variant == "tdmpc2" else Agent
         self.agent: Agent = agent(config, self.policy.model)
         self.learner = Learner(self.agent, self.replay, observation_bytes(config, world.spaces))
@@ -239,7 +238,7 @@ class TDMPC(Experiment):
         self.means.add(summarise(outcomes, "train") | times)
         return True
 
-    def _play(self) -> list[Outcome]:
+    def _play(self) -> list[EpisodeResult]:
         """A round of every collector's episodes or, asynchronously, those of the first to end."""
         assert self.pool
         config, each = self.config, self.config.envs_per_worker
@@ -284,17 +283,17 @@ def _collector_device(config: TDMPCConfig) -> torch.device:
     return named_device("cpu" if config.collector_device == "cpu" else config.device)
 
 
-def _collectors(config: TDMPCConfig, context: Context, world: World) -> Pool | None:
+def _collectors(config: TDMPCConfig, context: Context, world: TaskInputs) -> CollectorPool | None:
     if not (world.factory and world.traits):
         return None
     device, period = _collector_device(config), None
-    recipe = world.factory, partial(Policy, config, world.spaces)
+    recipe = world.factory, partial(PlanningPolicy, config, world.spaces)
     collectors: list[Worker]
     if world.robot:
         # Not an actor: it stays on the machine that it is wired to, where a stop reaches it first.
         world.robot.stopping = lambda: context.stopping
         collectors = [
-            LocalWorker(Collector(*recipe, str(device), config.threads, world.judge, world.robot))
+            LocalWorker(Collector, *recipe, str(device), config.threads, world.judge, world.robot)
         ]
         if world.traits.rates:
             period = config.env.action_repeat / world.traits.rates[0]
@@ -316,4 +315,6 @@ def _collectors(config: TDMPCConfig, context: Context, world: World) -> Pool | N
             for _ in range(config.workers)
         ]
     film = world.traits.renders and config.eval_video
-    return Pool(collectors, context, film, config.env.exclusive, period, config.recovery.restarts)
+    return CollectorPool(
+        collectors, context, film, config.env.exclusive, period, config.recovery.restarts
+    )

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from rlplatform.nn.layers import EnsembleLayerNorm, EnsembleLinear, orthogonal_init
 
 if TYPE_CHECKING:
-    from rlplatform.algorithms.tdmpc.config import ModelConfig
+    from rlplatform.algorithms.tdmpc.config import WorldModelConfig
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -72,7 +72,9 @@ class LatentModel(nn.Module, ABC):
 class WorldModel(LatentModel):
     """The networks of FOWM and of the original."""
 
-    def __init__(self, config: ModelConfig, shapes: Shapes, actions: int, with_value: bool) -> None:
+    def __init__(
+        self, config: WorldModelConfig, shapes: Shapes, actions: int, with_value: bool
+    ) -> None:
         super().__init__(shapes, actions)
         L, M = config.latent, config.hidden
         self.encoder = Encoder({key: _encoder(config, key, shape) for key, shape in shapes.items()})
@@ -160,7 +162,7 @@ def as_convolved(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
 
 
-def _encoder(config: ModelConfig, key: str, shape: tuple[int, ...]) -> nn.Module:
+def _encoder(config: WorldModelConfig, key: str, shape: tuple[int, ...]) -> nn.Module:
     layers: list[nn.Module] = []
     if key == "state":
         width = shape[0]
@@ -172,7 +174,7 @@ def _encoder(config: ModelConfig, key: str, shape: tuple[int, ...]) -> nn.Module
     return nn.Sequential(*layers, nn.Linear(width, config.latent), *_squash(config))
 
 
-def _block(config: ModelConfig, inputs: int, outputs: int) -> list[nn.Module]:
+def _block(config: WorldModelConfig, inputs: int, outputs: int) -> list[nn.Module]:
     M = config.hidden
 
     def activation() -> list[nn.Module]:
@@ -182,7 +184,7 @@ def _block(config: ModelConfig, inputs: int, outputs: int) -> list[nn.Module]:
     return [*hidden, nn.Linear(M, outputs)]
 
 
-def _squash(config: ModelConfig) -> list[nn.Module]:
+def _squash(config: WorldModelConfig) -> list[nn.Module]:
     return [nn.LayerNorm(config.latent), nn.Sigmoid()] if config.layer_norm else []
 
 

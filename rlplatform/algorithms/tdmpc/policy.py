@@ -13,17 +13,18 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils._pytree import tree_map
 
-from rlplatform.algorithms.tdmpc import planner, schedule
+from rlplatform.algorithms.tdmpc import planner
 from rlplatform.algorithms.tdmpc.model import LatentModel, WorldModel
-from rlplatform.algorithms.tdmpc.model2 import WorldModel2
 from rlplatform.algorithms.tdmpc.scorer import Scorer, is_worthwhile
-from rlplatform.data.spaces import Spaces
-from rlplatform.nn.controller import Controller
+from rlplatform.algorithms.tdmpc.tdmpc2_model import WorldModel2
+from rlplatform.core import schedule
+from rlplatform.core.spaces import Spaces
 from rlplatform.nn.graphs import Graphs
 from rlplatform.nn.int8 import has_int8
 from rlplatform.nn.portable import Call, exporting
 from rlplatform.nn.precision import NARROWEST, bf16_if, tf32_if
-from rlplatform.nn.prepare import Prepared
+from rlplatform.nn.prepare import Observation
+from rlplatform.rl.policy import Policy
 
 if TYPE_CHECKING:
     from rlplatform.algorithms.tdmpc.config import TDMPCConfig
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-class Policy(Controller):
+class PlanningPolicy(Policy):
     """Its state is the last plan's mean and, if images are stacked, the frames before this one."""
 
     step: Tensor  # where the schedules stand
@@ -79,7 +80,7 @@ class Policy(Controller):
 
     @torch.no_grad()
     def decide(
-        self, seen: Prepared, state: Tensor, noise: Tensor, explore: bool
+        self, seen: Observation, state: Tensor, noise: Tensor, explore: bool
     ) -> tuple[Tensor, Tensor]:
         scorer, B = self._scorer(state), state.shape[0]
         with tf32_if(self._precision, state.device):
@@ -97,7 +98,7 @@ class Policy(Controller):
 
     def _decide(
         self,
-        seen: Prepared,
+        seen: Observation,
         state: Tensor,
         noise: Tensor,
         explore: bool,
@@ -148,5 +149,5 @@ def _rows(start: int, count: int, x: Tensor) -> Tensor:
     return torch.cat([x, x.new_zeros(count - len(x), *x.shape[1:])])
 
 
-def _follow_step(policy: Policy, incompatible_keys: object) -> None:
+def _follow_step(policy: PlanningPolicy, incompatible_keys: object) -> None:
     policy.set_step(int(policy.step))

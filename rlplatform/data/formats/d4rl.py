@@ -9,10 +9,10 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from rlplatform.core.spaces import image_axes
 from rlplatform.data.dataset import Clip, Columns, Dataset, Problem, RecordedEpisode, Unreadable
 from rlplatform.data.formats import hdf5
 from rlplatform.data.formats.files import MOST_EPISODES, reading
-from rlplatform.data.spaces import image_axes
 
 Arrays = dict[str, h5py.Dataset]
 MOST_ROWS = 1_000_000_000

@@ -7,11 +7,11 @@ from contextlib import ExitStack, contextmanager
 from itertools import islice
 from pathlib import Path
 
-from rlplatform.addresses import is_address
+from rlplatform.core.addresses import is_address
+from rlplatform.core.errors import InputError, suggest
 from rlplatform.data.config import SourceConfig
 from rlplatform.data.dataset import Dataset, Unreadable, describe
-from rlplatform.data.downloads import local_copy
-from rlplatform.errors import InputError, suggest
+from rlplatform.storage.downloads import local_copy
 
 _HDF5 = (".h5", ".hdf5", ".hdf")
 _FORMATS = (

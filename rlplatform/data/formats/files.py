@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from rlplatform.core.errors import brief
 from rlplatform.data.dataset import Unreadable
-from rlplatform.errors import brief
 
 MOST_JSON_BYTES = 256 * 2**20
 MOST_PIXELS = 8192 * 8192

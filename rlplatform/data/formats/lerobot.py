@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from rlplatform.core.spaces import image_axes
 from rlplatform.data.dataset import Clip, Columns, Dataset, Problem, RecordedEpisode, Unreadable
 from rlplatform.data.formats import alignment, tables
 from rlplatform.data.formats.files import (
@@ -24,7 +25,6 @@ from rlplatform.data.formats.files import (
 )
 from rlplatform.data.formats.lerobot_metadata import Metadata
 from rlplatform.data.formats.video import Decoder, Video, index_video
-from rlplatform.data.spaces import image_axes
 
 INDEX_COLUMNS = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 _CODECS = {"mp4v": "mpeg4", "avc1": "h264", "libx264": "h264", "libsvtav1": "av1", "h265": "hevc"}

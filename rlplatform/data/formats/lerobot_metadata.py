@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from rlplatform.core.errors import brief
 from rlplatform.data.dataset import Problem, Unreadable
 from rlplatform.data.formats.files import inside, read_json, read_json_lines, reading
 from rlplatform.data.formats.tables import read_parquet
-from rlplatform.errors import brief
 
 VERSIONS = ("v2.0", "v2.1", "v3.0")
 RECORDING = "meta/rlplatform.json"  # beside LeRobot's files, in what `data record` writes

@@ -40,7 +40,7 @@ _TASK_INDEX = {
 }
 
 
-class Writer:
+class LeRobotWriter:
     def __init__(self, root: Path, fps: float, task: str, origin: Mapping[str, Any]) -> None:
         """`origin` says how the episodes were made. Nothing is written before the first frame."""
         self._root, self._task, self._origin = root, task, origin

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rlplatform.core.errors import brief
+from rlplatform.core.spaces import image_axes
 from rlplatform.data.dataset import Clip, Columns, Dataset, Problem, RecordedEpisode, Unreadable
 from rlplatform.data.formats import hdf5, tables
 from rlplatform.data.formats.files import MOST_EPISODES, decode_picture, read_json, reading
-from rlplatform.data.spaces import image_axes
-from rlplatform.errors import brief
 
 _PADDED = ("actions", "rewards", "terminations", "truncations")  # with a last row, in tables
 

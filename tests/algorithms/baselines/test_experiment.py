@@ -13,10 +13,10 @@ import torch
 import rlplatform
 from rlplatform import InputError
 from rlplatform.algorithms.baselines.experiment import Baseline
-from rlplatform.envs.collector import Collector
-from rlplatform.runs import history
-from rlplatform.runs.store import Store
+from rlplatform.rl.collector import Collector
+from rlplatform.runs import checkpoint_manager
 from rlplatform.runtime import session
+from rlplatform.storage.store import Store
 from tests.helpers import assert_identical, rows
 
 QUICK = {"name": "a", "device": "cpu", "tracking.uri": "off", "eval_episodes": 2, "hidden": [16]}
@@ -73,7 +73,7 @@ def test_a_resume_restores_rllibs_state_and_the_plain_module_acts_as_rllibs(
     at_start, preset, settings
 ):
     first = rlplatform.run(preset, **settings)
-    saved = history.last(Store.open(first.run)).read("learner")
+    saved = checkpoint_manager.last(Store.open(first.run)).read("learner")
     result = rlplatform.run(preset, **settings | {"steps": first.step + 1, "lr": 1e-5})
     learning, restored, transitions = at_start[1]
     assert result.resumed_from == first.step and all(saved["optimizers"].values())

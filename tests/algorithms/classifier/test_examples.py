@@ -18,9 +18,9 @@ from rlplatform.algorithms.classifier.examples import open_examples
 from rlplatform.algorithms.classifier.plots import worst_first
 from rlplatform.algorithms.classifier.sampling import Sampler, boundary, split_by_episode
 from rlplatform.algorithms.classifier.scores import choose_threshold, measure
-from rlplatform.config.request import resolve
 from rlplatform.data.pictures import read_picture
 from rlplatform.data.sheets import whole_number
+from rlplatform.experiment.request import resolve
 from tests.algorithms.classifier.samples import dataset, folders
 
 

@@ -14,9 +14,9 @@ from PIL import Image
 import rlplatform
 from rlplatform import InputError
 from rlplatform.algorithms.classifier import embedding
-from rlplatform.runs import history
-from rlplatform.runs.store import Store
-from rlplatform.trained import evaluate
+from rlplatform.launch.evaluation import evaluate
+from rlplatform.runs import checkpoint_manager
+from rlplatform.storage.store import Store
 from tests.algorithms.classifier.samples import DATA, backbone, dataset, folders, train
 from tests.data import files
 from tests.data.files import CAMERA
@@ -26,7 +26,7 @@ STATES = ("trainer",)
 
 
 def weights(run):
-    return history.last(Store.open(run)).read("model")["weights"]
+    return checkpoint_manager.last(Store.open(run)).read("model")["weights"]
 
 
 def test_a_small_network_learns_and_reports_more_than_accuracy(call):
@@ -225,7 +225,7 @@ def test_real_datasets_that_cannot_work_are_refused_by_cause(name, message, monk
 
 def test_no_episode_that_was_trained_on_is_ever_scored():
     def parts(run):
-        return history.last(Store.open(run)).read("model")["parts"]
+        return checkpoint_manager.last(Store.open(run)).read("model")["parts"]
 
     dataset()
     first = train(steps=0)

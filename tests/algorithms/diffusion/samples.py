@@ -13,9 +13,9 @@ from PIL import Image
 import rlplatform
 from rlplatform.algorithms.diffusion.config import ProceduresConfig
 from rlplatform.algorithms.diffusion.data.reading import read_procedures
-from rlplatform.algorithms.diffusion.setup import gather_material
-from rlplatform.config.request import resolve
-from rlplatform.experiment import Occasion
+from rlplatform.algorithms.diffusion.setup import open_training_data
+from rlplatform.experiment.interface import StartInfo
+from rlplatform.experiment.request import resolve
 from tests.helpers import ROOT
 
 REAL = ROOT.parent / "shared/data/procedures"
@@ -37,9 +37,9 @@ def config(preset="diffusion", **overrides):
     return resolve(preset, QUICK | overrides).config
 
 
-def material(path, **overrides):
+def data(path, **overrides):
     settings = config(**{"dataset.path": str(path)} | overrides)
-    return gather_material(settings, Occasion("train", None))
+    return open_training_data(settings, StartInfo("train", None))
 
 
 def predictions(run):

@@ -14,10 +14,10 @@ from rlplatform.algorithms.diffusion.config import EMAConfig
 from rlplatform.algorithms.diffusion.experiment import ProcedurePlanning, follow, learning_rate
 from rlplatform.algorithms.diffusion.noise import Gaussian
 from rlplatform.config import presets
-from rlplatform.config.request import resolve
-from rlplatform.runs import history
-from rlplatform.runs.store import Store
-from rlplatform.trained import evaluate
+from rlplatform.experiment.request import resolve
+from rlplatform.launch.evaluation import evaluate
+from rlplatform.runs import checkpoint_manager
+from rlplatform.storage.store import Store
 from tests.algorithms.diffusion.samples import (
     QUICK,
     REAL,
@@ -39,7 +39,7 @@ MASKED |= {"model.multipliers": [1, 2], "model.width": 64}
 
 
 def state(run, name):
-    return history.last(Store.open(run)).read(name)
+    return checkpoint_manager.last(Store.open(run)).read(name)
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,9 @@ from benchmarks import plain_planner as plain
 from rlplatform.algorithms.diffusion import noise, process
 from rlplatform.algorithms.diffusion.building import build_networks
 from rlplatform.algorithms.diffusion.denoiser import Sizes
-from rlplatform.algorithms.diffusion.draws import Draws
+from rlplatform.algorithms.diffusion.draws import ShardedNoise
 from rlplatform.algorithms.diffusion.planner import Planner
-from rlplatform.config.request import resolve
+from rlplatform.experiment.request import resolve
 from tests.algorithms.diffusion.samples import config
 
 CPU, NIV, SMALL = torch.device("cpu"), Sizes(3, 48, 5, 1536), Sizes(3, 7, 2, 9)
@@ -67,7 +67,7 @@ def test_the_savings_give_the_plain_loss_and_gradients(pair):
     level, x0 = 7 * torch.arange(8), torch.zeros(8, 3, 18)
     x0[:, :, ACTIONS] = F.one_hot(torch.randint(7, (8, 3)), 7).double()
     x0, epsilon = plain.project(x0, *condition), torch.randn(8, 3, 18)
-    draws = Draws(0, 8, CPU)
+    draws = ShardedNoise(0, 8, CPU)
 
     def drop(x):
         if settings.model.denoiser == "pdpp":
@@ -80,7 +80,7 @@ def test_the_savings_give_the_plain_loss_and_gradients(pair):
     theirs = plain.loss(other, x0, level, epsilon, condition, 50, drop)
     alpha_bar = torch.tensor(process.cosine_schedule(50))[level]
     x = process.add_noise(x0[:, :, ACTIONS], alpha_bar, epsilon[:, :, ACTIONS])
-    predicted = networks(x, level, *condition, Draws(0, 8, CPU))[0]
+    predicted = networks(x, level, *condition, ShardedNoise(0, 8, CPU))[0]
     ours = process.weighted_loss(predicted, x0[:, :, ACTIONS], 10).sum()
     (ours + theirs).backward()
     torch.testing.assert_close(ours, theirs)
@@ -151,7 +151,7 @@ def masked(kind, actions, width, multi, observation=30):
     table = 100 * (torch.arange(actions)[:, None] + 1.0) + torch.arange(width)
     source = kind(Sizes(3, actions, 2, observation), table, multi)
     plans = torch.tensor([[2, 0, 1]]).expand(2000, -1)
-    return source(plans, Draws(0, 2000, CPU)), source.prior(plans), table[[2, 0, 1]]
+    return source(plans, ShardedNoise(0, 2000, CPU)), source.prior(plans), table[[2, 0, 1]]
 
 
 def test_the_released_single_mask_is_a_slice_that_the_projection_mostly_erases():
@@ -190,7 +190,7 @@ def test_the_additive_mask_keeps_the_gaussian_and_sampling_starts_from_its_stati
     assert (found - expected).std() == pytest.approx(1, abs=0.03)
     source = noise.Additive(SMALL, torch.randn(7, 5, generator=torch.Generator()), multi)
     plans = torch.randint(7, (20_000, 3), generator=torch.Generator())
-    drawn = source(plans, Draws(0, 20_000, CPU))
+    drawn = source(plans, ShardedNoise(0, 20_000, CPU))
     torch.testing.assert_close(
         source.prior(plans), (drawn.mean(0), drawn.std(0)), atol=0.05, rtol=0
     )

@@ -13,7 +13,7 @@ from rlplatform import InputError
 from rlplatform.algorithms.diffusion.planner import PictureEncoder
 from tests.algorithms.classifier.samples import backbone
 from tests.algorithms.diffusion.samples import (
-    material,
+    data,
     own,
     own_videos,
     picture,
@@ -57,9 +57,9 @@ def merged():
     ids=range(15),
 )
 def test_a_sheet_as_people_save_it_reads_like_a_clean_one(saved):
-    clean = material(root := own(count=6))
+    clean = data(root := own(count=6))
     write(root / "steps.csv", saved)
-    found = material(root)
+    found = data(root)
     assert found.fingerprint == clean.fingerprint
     assert [name.lower().strip(".") for name in found.steps] == clean.steps == sorted(clean.steps)
 
@@ -70,7 +70,7 @@ def test_minutes_that_a_spreadsheet_took_for_hours_are_told_by_the_videos_length
     np.save(root / "8.npy", np.ones((5, 2)))
     for length, expected in ((100, [83, 90]), (6000, [4980, 5400])):
         np.save(root / "007.npy", np.ones((length, 2)))
-        found = material(root, **{"dataset.test": 0, "dataset.validation": 0})
+        found = data(root, **{"dataset.test": 0, "dataset.validation": 0})
         assert found.windows.spans[0, 0].tolist() == expected
 
 
@@ -99,7 +99,7 @@ def test_minutes_that_a_spreadsheet_took_for_hours_are_told_by_the_videos_length
 def test_a_mistake_is_refused_with_its_place(old, new, message):
     write(own(count=6) / "steps.csv", CLEAN.replace(old, new, 1))
     with pytest.raises(InputError, match=message):
-        material("own")
+        data("own")
 
 
 def test_videos_go_through_embed_run_and_predict(call, monkeypatch):
@@ -130,7 +130,7 @@ def test_videos_go_through_embed_run_and_predict(call, monkeypatch):
 def test_features_at_a_frame_rate_get_a_warning(caplog):
     for file in own(count=6).glob("features/*"):
         np.save(file, np.load(file).repeat(30, 0))
-    material("own")
+    data("own")
     assert "one row a second" in caplog.text
 
 

@@ -13,15 +13,15 @@ from hypothesis import strategies as st
 
 from rlplatform import InputError
 from rlplatform.algorithms.diffusion.data import features as reader
-from rlplatform.algorithms.diffusion.data.procedures import Step, Video
+from rlplatform.algorithms.diffusion.data.procedures import AnnotatedVideo, Step
 from rlplatform.algorithms.diffusion.data.windows import build_windows
 from rlplatform.algorithms.diffusion.examples import Observations, batch_of
 from tests.algorithms.diffusion.samples import (
     REAL,
     STEPS,
     annotations,
+    data,
     features,
-    material,
     needs_real,
     public,
     write,
@@ -42,7 +42,7 @@ CLOCKS |= {"repot_0019": 24 / 30, "repot_0021": 24 / 30, "repot_0004": 24 / 25}
 @needs_real
 @pytest.mark.parametrize(("folder", "horizon"), [(k, t) for k in COUNTS for t in COUNTS[k]])
 def test_windows_have_the_papers_counts_and_equal_the_released_files(folder, horizon):
-    found = material(REAL / folder, horizon=horizon, **LABELS)
+    found = data(REAL / folder, horizon=horizon, **LABELS)
     windows, names = found.windows, list(found.parts)
     assert (len(found.chosen("train")), len(found.chosen("test"))) == COUNTS[folder][horizon]
     sizes = {"NIV": (48, 5), "crosstask": (105, 18), "coin": (778, 180)}
@@ -70,8 +70,8 @@ def test_windows_have_the_papers_counts_and_equal_the_released_files(folder, hor
 @pytest.mark.parametrize("name", ["niv", "crosstask", "coin"])
 def test_the_released_window_files_and_embeddings_are_read_from_the_datasets_parent(name):
     settings = LABELS | {"dataset.name": name, "noise.mask": "multi"}
-    built = material(REAL, **settings)
-    read = material(REAL, **settings | {"dataset.windows": "released"})
+    built = data(REAL, **settings)
+    read = data(REAL, **settings | {"dataset.windows": "released"})
     assert np.array_equal(built.windows.actions, read.windows.actions)
     assert not np.array_equal(built.windows.spans, read.windows.spans)
     assert read.embeddings.shape == (read.sizes.actions, 512)
@@ -79,7 +79,7 @@ def test_the_released_window_files_and_embeddings_are_read_from_the_datasets_par
 
 @pytest.mark.parametrize("kind", ["niv", "crosstask", "coin"])
 def test_each_layout_gives_the_same_windows_observations_and_embeddings(kind):
-    found = material(public(kind), **{"noise.mask": "single"})
+    found = data(public(kind), **{"noise.mask": "single"})
     assert (found.tasks, found.steps, tuple(found.sizes)) == (
         ["Tea", "Toast"],
         STEPS,
@@ -96,9 +96,9 @@ def test_each_layout_gives_the_same_windows_observations_and_embeddings(kind):
 
 
 def test_pickles_are_read_once_into_a_mapped_table(monkeypatch):
-    first = material(root := public("coin"))
+    first = data(root := public("coin"))
     monkeypatch.setattr(reader, "read_numpy", None)
-    assert material(root).fingerprint == first.fingerprint
+    assert data(root).fingerprint == first.fingerprint
     assert isinstance(first.table.open().base.base, np.memmap)
 
 
@@ -111,12 +111,12 @@ def test_videos_are_dropped_by_the_papers_rules(caplog):
     ]:
         root = public(kind)
         write_features(root / file, steps, length=kept)
-        assert material(root).windows.spans[1, -1].tolist() == [12, kept - 1]
+        assert data(root).windows.spans[1, -1].tolist() == [12, kept - 1]
         if dropped:
             write_features(root / file, steps, length=dropped)
-            assert 0 not in material(root).windows.video and "left out" in caplog.text
+            assert 0 not in data(root).windows.video and "left out" in caplog.text
         (root / file).unlink()
-        assert len(material(root).windows.video) == 46 and "1 of 24 videos have no" in caplog.text
+        assert len(data(root).windows.video) == 46 and "1 of 24 videos have no" in caplog.text
 
 
 def test_base_features_niv_with_no_csvs_and_no_taxonomy():
@@ -125,11 +125,11 @@ def test_base_features_niv_with_no_csvs_and_no_taxonomy():
     for video, _, steps in annotations():
         np.save(root / f"crosstask_features/-v_{video}.npy", features(steps, 0, width=5))
     (root / "crosstask_taxonomy_105.json").unlink()
-    found = material(root / "crosstask_release", **{"dataset.features": "crosstask_features"})
+    found = data(root / "crosstask_release", **{"dataset.features": "crosstask_features"})
     assert found.sizes == (3, 8, 2, 15) and found.steps[7] == "step 7"
-    before = material(root := public("niv")).fingerprint
+    before = data(root := public("niv")).fingerprint
     shutil.rmtree(root / "csvs")
-    assert material(root).fingerprint == before
+    assert data(root).fingerprint == before
 
 
 @pytest.mark.parametrize(
@@ -157,7 +157,7 @@ def test_a_bad_file_is_refused_by_name(file, content, message):
     root = public("niv")
     write(root / file, content if isinstance(content, str | bytes) else pickle.dumps(content))
     with pytest.raises(InputError, match=message):
-        material(root, **{"noise.mask": "single"})
+        data(root, **{"noise.mask": "single"})
 
 
 def test_a_wrong_folder_is_refused_with_the_remedy():
@@ -172,16 +172,16 @@ def test_a_wrong_folder_is_refused_with_the_remedy():
         ("nowhere", {}, "there is nothing at"),
     ]:
         with pytest.raises(InputError, match=message):
-            material(path, **settings)
+            data(path, **settings)
 
 
 def test_validation_is_whole_videos_of_every_task_whatever_the_runs_seed():
     root, share = public("coin"), {"dataset.validation": 0.25}
-    parts = material(root, **share).parts
+    parts = data(root, **share).parts
     held = [name for name, part in parts.items() if part == "validation"]
     assert Counter(name[:3] for name in held) == {"Tea": 2, "Toa": 2}
-    assert material(root, seed=5, **share).parts == parts
-    assert material(root, **share | {"dataset.split_seed": 1}).parts != parts
+    assert data(root, seed=5, **share).parts == parts
+    assert data(root, **share | {"dataset.split_seed": 1}).parts != parts
 
 
 TIMES = st.floats(0, 30)
@@ -191,7 +191,9 @@ TIMES = st.floats(0, 30)
 def test_windows_slide_pad_and_read_rows_of_their_own_video(times, horizon, length):
     steps = [Step(min(pair), max(pair), action) for action, pair in enumerate(times)]
     lengths = np.array([7, length])
-    found = build_windows([Video("none", 0, []), Video("v", 0, steps)], horizon, lengths)
+    found = build_windows(
+        [AnnotatedVideo("none", 0, []), AnnotatedVideo("v", 0, steps)], horizon, lengths
+    )
     assert len(found.video) == (max(1, len(steps) - horizon + 1) if steps else 0)
     for first, (plan, *rows) in enumerate(zip(found.actions, *found.rows(lengths), strict=True)):
         padding = max(0, horizon - len(steps))

@@ -11,7 +11,7 @@ import torch
 
 from rlplatform.algorithms.diffusion import baselines, scores
 from rlplatform.supervised.trainer import map_sharded
-from tests.algorithms.diffusion.samples import REAL, material, needs_real
+from tests.algorithms.diffusion.samples import REAL, data, needs_real
 
 
 def on_ranks(count, work):
@@ -101,7 +101,7 @@ def test_the_baselines_by_hand():
     [("NIV", 14.07, 78.89), ("crosstask", 7.0, 61.92), ("coin", 17.9, 68.36)],
 )
 def test_the_baselines_are_within_their_ties_of_the_known_ones(folder, commonest, lookup):
-    found = material(REAL / folder, **{"oracle": "ends", "dataset.validation": 0})
+    found = data(REAL / folder, **{"oracle": "ends", "dataset.validation": 0})
     windows, train, test = found.windows, found.chosen("train"), found.chosen("test")
     counted, true = (windows.task[train], windows.actions[train]), windows.actions[test]
     released = json.loads(next((REAL / folder).rglob("*_mlp_T3.json")).read_text())

@@ -3,10 +3,10 @@ from copy import deepcopy
 import pytest
 import torch
 
-from rlplatform.algorithms.tdmpc.agent import Agent, Fit
+from rlplatform.algorithms.tdmpc.agent import Agent, ModelLoss
 from rlplatform.algorithms.tdmpc.batch import Batch, draw
 from rlplatform.algorithms.tdmpc.model import WorldModel
-from rlplatform.algorithms.tdmpc.schedule import value_at
+from rlplatform.core.schedule import value_at
 from tests.helpers import assert_identical, tdmpc_config
 
 both = pytest.mark.parametrize("variant", ["fowm", "original"])
@@ -39,7 +39,7 @@ def batch(**changes):
 def policy_loss(agent, z, seed):
     """At the latents z, and the noise that it drew."""
     draws = draw(agent.config, batch(), 0, seed, training=False)
-    return agent.policy_loss(Fit(None, z, None, {}), batch(), draws)[0], draws.policy.eps
+    return agent.policy_loss(ModelLoss(None, z, None, {}), batch(), draws)[0], draws.policy.eps
 
 
 def everything(agent):

@@ -7,11 +7,11 @@ import pytest
 
 import rlplatform
 from rlplatform import InputError
-from rlplatform.algorithms.tdmpc.setup import open_world
-from rlplatform.config.request import resolve
-from rlplatform.experiment import Occasion
-from rlplatform.runs import history
-from rlplatform.runs.store import Store
+from rlplatform.experiment.interface import StartInfo
+from rlplatform.experiment.request import resolve
+from rlplatform.rl.inputs import open_world
+from rlplatform.runs import checkpoint_manager
+from rlplatform.storage.store import Store
 from tests.algorithms.classifier import samples
 from tests.data import files
 from tests.helpers import TINY, assert_same_run, rows, summary
@@ -30,8 +30,8 @@ def judge(tmp_path_factory):
 
 
 def collected(run):
-    last = history.last(Store.open(run))
-    return last.read_file(last.read("replay")["shards"][0][2])
+    last = checkpoint_manager.last(Store.open(run))
+    return last.read_shard(last.read("replay")["shards"][0][2])
 
 
 @pytest.mark.parametrize(("terminate", "rewards"), [(True, [5, 0]), (False, [5, 5, 5, 5, 0])])
@@ -56,7 +56,7 @@ def test_a_dataset_is_relabelled_as_the_environment_would_be(judge, has_rewards)
     if not has_rewards:
         files.edit_rows(root / samples.DATA, lambda x: [row.pop("next.reward") for row in x])
     settings = {"classifier.run": judge, "dataset.path": "set", "dataset.observations.top": None}
-    with open_world(resolve(TINY, ENV | settings).config, Occasion("train", None)) as world:
+    with open_world(resolve(TINY, ENV | settings).config, StartInfo("train", None)) as world:
         stored = world.dataset.load()
     assert stored["reward"].tolist() == ([0] * 7 + [1, 0]) * 2
     assert np.flatnonzero(stored["terminated"]).tolist() == [7, 16]
@@ -89,5 +89,5 @@ def test_a_camera_of_another_name_can_be_chosen_in_a_dataset(judge, call):
     )
     assert "first at frame 8" in call("predict", judge, "set", "top=b")[1]
     settings = {"classifier": {"run": judge, "cameras": {"top": "b"}}, "dataset.path": "set"}
-    with open_world(resolve("fowm", settings).config, Occasion("train", None)) as world:
+    with open_world(resolve("fowm", settings).config, StartInfo("train", None)) as world:
         assert world.dataset.load()["reward"].tolist() == [0] * 7 + [1, 0]

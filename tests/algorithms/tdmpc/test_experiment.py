@@ -14,8 +14,8 @@ from examples.reach import Reach
 from rlplatform import InputError
 from rlplatform.algorithms.tdmpc.agent import Agent
 from rlplatform.config import presets
-from rlplatform.runs import history
-from rlplatform.runs.store import Store
+from rlplatform.runs import checkpoint_manager
+from rlplatform.storage.store import Store
 from tests.envs.samples import Counter
 from tests.helpers import TINY, assert_same_run, rows
 
@@ -67,7 +67,9 @@ def test_a_stop_in_the_middle_of_a_rounds_updates_is_exact(monkeypatch):
     for _ in range(3):
         with pytest.raises(KeyboardInterrupt):
             rlplatform.run(TINY, utd=1.5)
-        owed.append(history.last(Store.open("runs/tiny")).read("progress")["learner"]["owed"])
+        owed.append(
+            checkpoint_manager.last(Store.open("runs/tiny")).read("progress")["learner"]["owed"]
+        )
     assert max(owed) > 16
     assert_same_run(rlplatform.run(TINY, utd=1.5), whole)
     assert next(calls) - 1 == rows(whole)[-1]["total/updates"]  # Nothing was done twice.

@@ -17,11 +17,11 @@ from gymnasium.spaces import Box, Dict
 import rlplatform
 from benchmarks import gpu
 from rlplatform.algorithms.tdmpc.agent import Agent
-from rlplatform.algorithms.tdmpc.agent2 import Agent2
 from rlplatform.algorithms.tdmpc.batch import Batch
-from rlplatform.algorithms.tdmpc.policy import Policy
-from rlplatform.config.request import resolve
+from rlplatform.algorithms.tdmpc.policy import PlanningPolicy
+from rlplatform.algorithms.tdmpc.tdmpc2_agent import Agent2
 from rlplatform.envs.spaces import describe_spaces
+from rlplatform.experiment.request import resolve
 from rlplatform.nn.transfer import Upload
 from tests.algorithms.tdmpc.test_agent import everything
 from tests.helpers import ROOT, TINY, assert_identical, assert_same_run, checkpoints, tdmpc_config
@@ -48,7 +48,7 @@ def make(device="cpu", **settings):
     seen = {"state": Box(-1, 1, (3,))}
     if config.model.frames > 1:
         seen["image"] = Box(0, 255, (1, 21, 21), np.uint8)
-    policy = Policy(config, describe_spaces(Dict(seen), Box(-1, 1, (2,)), "Test-v0"))
+    policy = PlanningPolicy(config, describe_spaces(Dict(seen), Box(-1, 1, (2,)), "Test-v0"))
     for parameter in policy.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
     return policy.to(device), (Agent2 if config.variant == "tdmpc2" else Agent)(

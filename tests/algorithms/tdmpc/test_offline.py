@@ -12,11 +12,11 @@ import torch
 import rlplatform
 from rlplatform import InputError
 from rlplatform.algorithms.tdmpc.agent import Agent, Batch
-from rlplatform.algorithms.tdmpc.policy import Policy
+from rlplatform.algorithms.tdmpc.policy import PlanningPolicy
 from rlplatform.config import presets
-from rlplatform.runs import history
-from rlplatform.runs.store import Store
-from rlplatform.trained import evaluate
+from rlplatform.launch.evaluation import evaluate
+from rlplatform.runs import checkpoint_manager
+from rlplatform.storage.store import Store
 from tests.data import files
 from tests.helpers import TINY, assert_same_run, record, rows, summary, tdmpc_config
 
@@ -141,8 +141,8 @@ def test_a_model_pretrained_with_no_environment_is_fine_tuned_in_one():
 def test_rewards_are_shifted_alike_in_both_buffers():
     record("set")
     result = train(offline_steps=1, steps=20, reward_shift=1000, reward_scale=1, utd=0)
-    last = history.last(Store.open(result))
-    online = last.read_file(last.read("replay")["shards"][0][2])
+    last = checkpoint_manager.last(Store.open(result))
+    online = last.read_shard(last.read("replay")["shards"][0][2])
     assert online["reward"][0] > 990
     assert rows(result)[1]["train/reward_loss"] > 990**2
     assert rows(result)[-1]["train/return"] < 0
@@ -151,7 +151,7 @@ def test_rewards_are_shifted_alike_in_both_buffers():
 def test_an_observation_that_was_not_recorded_is_not_a_target():
     config = tdmpc_config(model={"hidden": 8}, horizon=2)
     spaces = files.prepared(files.lerobot("set", camera=None)).spaces
-    agent = Agent(config, Policy(config, spaces).model)
+    agent = Agent(config, PlanningPolicy(config, spaces).model)
     ends, yes = torch.tensor([[False], [True]]), torch.ones(2, 1, dtype=bool)
     batch = Batch({}, torch.zeros(2, 1, 2), torch.ones(2, 1), ends, yes, torch.ones(1), ends)
 

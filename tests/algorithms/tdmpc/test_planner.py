@@ -4,7 +4,7 @@ import torch
 from gymnasium import spaces
 
 from rlplatform.algorithms.tdmpc import planner
-from rlplatform.algorithms.tdmpc.policy import Policy
+from rlplatform.algorithms.tdmpc.policy import PlanningPolicy
 from rlplatform.envs.spaces import describe_spaces
 from tests.helpers import tdmpc_config
 
@@ -16,7 +16,9 @@ def make(observation=STATE, frames=1, **settings):
     sizes = {"latent": 4, "hidden": 16, "q_count": 3, "frames": frames}
     settings = {"samples": 128, "policy_samples": 4, "elites": 8} | settings
     config = tdmpc_config(horizon=3, model=sizes, planner=settings)
-    policy = Policy(config, describe_spaces(observation, spaces.Box(-1, 1, (2,)), "Test-v0"))
+    policy = PlanningPolicy(
+        config, describe_spaces(observation, spaces.Box(-1, 1, (2,)), "Test-v0")
+    )
     for parameter in policy.parameters():
         parameter.data += 0.3 * torch.randn_like(parameter)
     return policy

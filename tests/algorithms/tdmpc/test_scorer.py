@@ -7,7 +7,7 @@ from torch import nn
 
 import rlplatform
 from rlplatform.algorithms.tdmpc import planner, scorer
-from rlplatform.algorithms.tdmpc.policy import Policy
+from rlplatform.algorithms.tdmpc.policy import PlanningPolicy
 from rlplatform.envs.spaces import describe_spaces
 from rlplatform.nn.frozen import Buffers, Frozen
 from tests.helpers import TINY, assert_same_run, tdmpc_config
@@ -26,7 +26,7 @@ def make(**settings):
     torch.manual_seed(0)
     sizes = LARGE | {"model.latent": 8, "planner.policy_samples": 5, "planner.iterations": 2}
     config = tdmpc_config(horizon=3, **sizes | settings)
-    policy = Policy(config, describe_spaces(Box(-1, 1, (3,)), Box(-1, 1, (2,)), "Test-v0"))
+    policy = PlanningPolicy(config, describe_spaces(Box(-1, 1, (3,)), Box(-1, 1, (2,)), "Test-v0"))
     for parameter in policy.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
     return policy

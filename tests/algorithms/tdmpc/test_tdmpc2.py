@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 import rlplatform
 from rlplatform.algorithms.tdmpc import planner
-from rlplatform.algorithms.tdmpc.agent2 import Agent2, moved_scale
 from rlplatform.algorithms.tdmpc.batch import draw
-from rlplatform.algorithms.tdmpc.model2 import SimNorm, WorldModel2
-from rlplatform.config.request import resolve
-from rlplatform.errors import InputError
+from rlplatform.algorithms.tdmpc.tdmpc2_agent import Agent2, moved_scale
+from rlplatform.algorithms.tdmpc.tdmpc2_model import SimNorm, WorldModel2
+from rlplatform.core.errors import InputError
+from rlplatform.experiment.request import resolve
 from rlplatform.nn.two_hot import expected_value, two_hot
 from tests.algorithms.tdmpc.test_agent import FIRST_ONLY, batch, everything, policy_loss
 from tests.helpers import TINY, assert_identical, assert_same_run, record, rows, tdmpc_config

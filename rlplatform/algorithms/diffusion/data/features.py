@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from rlplatform.algorithms.diffusion.data.procedures import Procedures, Step, Video
-from rlplatform.console import progress_bar
-from rlplatform.data import cache
+from rlplatform.algorithms.diffusion.data.procedures import AnnotatedVideo, Procedures, Step
+from rlplatform.core.console import progress_bar
+from rlplatform.core.errors import InputError, brief
 from rlplatform.data.dataset import Unreadable
 from rlplatform.data.formats.files import reading
 from rlplatform.data.pickles import as_array, read_numpy
-from rlplatform.errors import InputError, brief
+from rlplatform.storage import cache
 
 log = logging.getLogger(__name__)
 MOST_WIDTH = 65_536
@@ -150,7 +150,7 @@ def fit_to_lengths(procedures: Procedures, lengths: np.ndarray) -> Procedures:
     return replace(procedures, videos=videos)
 
 
-def _within(video: Video, length: int, actions: list[str]) -> Video:
+def _within(video: AnnotatedVideo, length: int, actions: list[str]) -> AnnotatedVideo:
     def outside(steps: list[Step]) -> list[Step]:
         return [s for s in steps if s.start > length or not s.start <= s.end <= 1.05 * length + 2]
 

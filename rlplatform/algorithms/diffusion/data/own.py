@@ -8,11 +8,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from rlplatform.algorithms.diffusion.data.procedures import MOST_NAMES, Procedures, Step, Video
+from rlplatform.algorithms.diffusion.data.procedures import (
+    MOST_NAMES,
+    AnnotatedVideo,
+    Procedures,
+    Step,
+)
+from rlplatform.core.errors import InputError, brief, fold, suggest
 from rlplatform.data.formats.video import VIDEO_SUFFIXES
 from rlplatform.data.pictures import files_under, is_litter, natural_order
 from rlplatform.data.sheets import NoHeader, read_sheet, seconds, whole_number
-from rlplatform.errors import InputError, brief, fold, suggest
 
 log = logging.getLogger(__name__)
 SHEET_SUFFIXES = (".csv", ".tsv")
@@ -74,7 +79,7 @@ def read_own(sheet: Path, features: str | None, labels_only: bool) -> Procedures
         if len(steps) < len(own):
             log.warning("%s repeats a row of %s, which counts once.", sheet.name, brief(name))
         task, file = tasks[fold(first.task)][0], files.get(first.video)
-        videos.append(Video(name, task, steps, file=file, in_minutes=in_minutes))
+        videos.append(AnnotatedVideo(name, task, steps, file=file, in_minutes=in_minutes))
     names = ([spelling for _, spelling in each.values()] for each in (tasks, actions))
     return Procedures("own", next(names), next(names), videos, folder)
 

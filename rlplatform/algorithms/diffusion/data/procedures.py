@@ -15,7 +15,7 @@ class Step(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Video:
+class AnnotatedVideo:
     name: str
     task: int
     steps: list[Step]
@@ -30,6 +30,6 @@ class Procedures:
     kind: Kind
     tasks: list[str]
     actions: list[str]
-    videos: list[Video] = field(repr=False)
+    videos: list[AnnotatedVideo] = field(repr=False)
     features: Path | None = None  # the folder in which they were looked for
     embeddings: Path | None = None

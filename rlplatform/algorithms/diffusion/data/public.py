@@ -14,16 +14,16 @@ from typing import Any
 from rlplatform.algorithms.diffusion.config import ProceduresConfig
 from rlplatform.algorithms.diffusion.data.procedures import (
     MOST_NAMES,
+    AnnotatedVideo,
     Kind,
     Procedures,
     Step,
-    Video,
 )
 from rlplatform.config.text import decode
+from rlplatform.core.errors import InputError, brief, suggest
 from rlplatform.data.dataset import Unreadable
 from rlplatform.data.formats.files import MOST_JSON_BYTES, inside, read_bytes, reading
 from rlplatform.data.pickles import as_array, read_numpy
-from rlplatform.errors import InputError, brief, suggest
 
 log = logging.getLogger(__name__)
 _MARKS: dict[Kind, str] = {
@@ -37,8 +37,8 @@ _EMBEDDINGS = {
     "crosstask": "act_lang_emb.pkl",
     "coin": "steps_info.pickle",
 }
-Names = dict[int, str]
-Listing = tuple[Names, Names, list[Video]]  # tasks, actions, videos
+NamesById = dict[int, str]
+Annotations = tuple[NamesById, NamesById, list[AnnotatedVideo]]  # tasks, actions, videos
 
 
 def find_public(path: Path) -> dict[Kind, Path]:
@@ -56,7 +56,7 @@ def read_public(
     kind: Kind, root: Path, config: ProceduresConfig, horizon: int, labels_only: bool
 ) -> Procedures:
     features = root / Path(config.features or _FEATURES[kind]).expanduser()
-    readers: dict[str, Callable[[], Listing]] = {
+    readers: dict[str, Callable[[], Annotations]] = {
         "niv": lambda: _niv(root, features, config.windows == "released"),
         "crosstask": lambda: _crosstask(root),
         "coin": lambda: _coin(root),
@@ -86,7 +86,7 @@ def read_public(
     )
 
 
-def _niv(root: Path, features: Path, released: bool) -> Listing:
+def _niv(root: Path, features: Path, released: bool) -> Annotations:
     tasks, steps = _taxonomy(root / "niv_taxonomy.json")
     annotated = (root / "csvs").is_dir()
     if annotated and not tasks:
@@ -101,11 +101,11 @@ def _niv(root: Path, features: Path, released: bool) -> Listing:
                     found = _annotation(root / "csvs" / f"{name}.csv", numbers)
                 else:
                     found = [] if released else _steps_among_features(features / f"{name}.npy")
-                videos.append(Video(name, task, found, bool(test)))
+                videos.append(AnnotatedVideo(name, task, found, bool(test)))
     return tasks, _merged(steps), videos
 
 
-def _crosstask(root: Path) -> Listing:
+def _crosstask(root: Path) -> Annotations:
     release = root / "crosstask_release"
     tasks, steps = _taxonomy(root / "crosstask_taxonomy_105.json")
     with reading(file := release / "actions_one_hot.npy", "CrossTask's step numbers"):
@@ -122,11 +122,11 @@ def _crosstask(root: Path) -> Listing:
                 code = str(entry["task"])
                 name = f"{code}_{entry['vid']}"
                 found = _annotation(inside(release, f"annotations/{name}.csv", file), numbers[code])
-                videos.append(Video(name, places[code], found, bool(test)))
+                videos.append(AnnotatedVideo(name, places[code], found, bool(test)))
     return {task: name.partition("_")[2] for task, name in tasks.items()}, _merged(steps), videos
 
 
-def _coin(root: Path) -> Listing:
+def _coin(root: Path) -> Annotations:
     tasks, steps = _taxonomy(root / "coin_taxonomy.json")
     actions, videos = _merged(steps), []
     for test, file in enumerate((root / "coin_train_70.json", root / "coin_test_30.json")):
@@ -138,11 +138,13 @@ def _coin(root: Path) -> Listing:
                     start, end = each["segment"]
                     found.append(_step(start, end, int(each["id"]) - 1))
                     actions.setdefault(found[-1].action, str(each["label"]))
-                videos.append(Video(f"{entry['class']}_{task}_{vid}", task, found, bool(test)))
+                videos.append(
+                    AnnotatedVideo(f"{entry['class']}_{task}_{vid}", task, found, bool(test))
+                )
     return tasks, actions, videos
 
 
-def _taxonomy(file: Path) -> tuple[Names, dict[int, Names]]:
+def _taxonomy(file: Path) -> tuple[NamesById, dict[int, NamesById]]:
     """The tasks' names, and each task's steps. Both are empty if there is no such file."""
     tasks, steps = {}, {}
     if file.exists():
@@ -154,11 +156,11 @@ def _taxonomy(file: Path) -> tuple[Names, dict[int, Names]]:
     return tasks, steps
 
 
-def _merged(steps: dict[int, Names]) -> Names:
+def _merged(steps: dict[int, NamesById]) -> NamesById:
     return {action: name for names in steps.values() for action, name in names.items()}
 
 
-def _in_order(names: Names, used: set[int], noun: str, root: Path) -> list[str]:
+def _in_order(names: NamesById, used: set[int], noun: str, root: Path) -> list[str]:
     ids = names.keys() | used | {0}
     if odd := [each for each in ids if not 0 <= each < MOST_NAMES]:
         raise InputError(f"{root} has a {noun} numbered {odd[0]}. Use 0 to {MOST_NAMES - 1}.")
@@ -202,7 +204,9 @@ def _released_windows(file: Path) -> dict[str, list[list[Step]]]:
     return windows
 
 
-def _with_released_windows(videos: list[Video], folder: Path, horizon: int) -> list[Video]:
+def _with_released_windows(
+    videos: list[AnnotatedVideo], folder: Path, horizon: int
+) -> list[AnnotatedVideo]:
     found = []
     for test, part in enumerate(("train", "test")):
         if not (file := folder / f"{part}_split_T{horizon}.json").exists():
@@ -220,7 +224,7 @@ def _with_released_windows(videos: list[Video], folder: Path, horizon: int) -> l
     return found
 
 
-def _that_had_features(videos: list[Video], folder: Path) -> list[Video]:
+def _that_had_features(videos: list[AnnotatedVideo], folder: Path) -> list[AnnotatedVideo]:
     """With no features at hand, the window files show which videos the papers could use."""
     kept = []
     for test, part in enumerate(("train", "test")):

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from rlplatform.addresses import is_address
 from rlplatform.algorithms.diffusion.config import ProceduresConfig
 from rlplatform.algorithms.diffusion.data import own, public
 from rlplatform.algorithms.diffusion.data.procedures import Kind, Procedures
-from rlplatform.data.downloads import local_copy
+from rlplatform.core.addresses import is_address
+from rlplatform.core.errors import InputError
 from rlplatform.data.formats.detect import is_dataset
-from rlplatform.errors import InputError
-from rlplatform.runs.store import Store
+from rlplatform.storage.downloads import local_copy
+from rlplatform.storage.store import Store
 
 
 def located(location: str) -> Path:

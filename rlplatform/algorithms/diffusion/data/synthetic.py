@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rlplatform.algorithms.diffusion.data.procedures import Procedures, Step, Video
+from rlplatform.algorithms.diffusion.data.procedures import AnnotatedVideo, Procedures, Step
 
 RECIPES = {
     "make tea": "fill kettle, boil water, add tea bag, pour water, add milk, add sugar, stir",
@@ -36,5 +36,5 @@ def synthesise() -> tuple[Procedures, list[np.ndarray], np.ndarray]:
         rows = 0.5 * scenes[task] + looks[np.repeat(order, np.diff(edges))]
         features.append((rows + 1.5 * generator.randn(*rows.shape)).astype(np.float32))
         steps = [Step(edges[i], edges[i + 1] - 1, action) for i, action in enumerate(order)]
-        videos.append(Video(f"synthetic{index:03d}", task, steps))
+        videos.append(AnnotatedVideo(f"synthetic{index:03d}", task, steps))
     return Procedures("synthetic", list(RECIPES), actions, videos), features, embeddings

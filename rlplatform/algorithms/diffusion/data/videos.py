@@ -11,9 +11,9 @@ import torch
 
 from rlplatform.algorithms.diffusion.data.features import Table, build_table, digests, table_entry
 from rlplatform.algorithms.diffusion.planner import PictureEncoder
-from rlplatform.console import progress_bar
+from rlplatform.core.console import progress_bar
 from rlplatform.data.formats.video import Decoder, Video, index_video
-from rlplatform.pretrained import Backbone
+from rlplatform.supervised.pretrained import Backbone
 
 
 def middle_frames(video: Video) -> np.ndarray:

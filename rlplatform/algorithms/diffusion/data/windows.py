@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from rlplatform.algorithms.diffusion.config import ProceduresConfig
-from rlplatform.algorithms.diffusion.data.procedures import Procedures, Step, Video
+from rlplatform.algorithms.diffusion.data.procedures import AnnotatedVideo, Procedures, Step
 from rlplatform.algorithms.diffusion.planner import SECONDS
-from rlplatform.errors import fold
-from rlplatform.seeding import derive_seed
+from rlplatform.core.errors import fold
+from rlplatform.core.seeding import derive_seed
 
 PARTS = ("train", "validation", "test")
 
@@ -39,7 +39,9 @@ def slide(steps: list[Step], horizon: int) -> list[list[Step]]:
     return [padded[first : first + horizon] for first in range(len(padded) - horizon + 1)]
 
 
-def build_windows(videos: Sequence[Video], horizon: int, lengths: np.ndarray | None) -> Windows:
+def build_windows(
+    videos: Sequence[AnnotatedVideo], horizon: int, lengths: np.ndarray | None
+) -> Windows:
     """`lengths` is each video's rows of features, if there are any."""
     place, task, steps = [], [], []
     for index, video in enumerate(videos):
@@ -60,7 +62,7 @@ def assign_parts(procedures: Procedures, config: ProceduresConfig) -> dict[str, 
     return {v.name: PARTS[(v.name in validation) + 2 * (v.name in test)] for v in videos}
 
 
-def _hold_out(videos: Sequence[Video], share: float, config: ProceduresConfig) -> set[str]:
+def _hold_out(videos: Sequence[AnnotatedVideo], share: float, config: ProceduresConfig) -> set[str]:
     """About the same share of every task, and never a task's last video while others have two."""
     by_task = defaultdict(list)
     for video in videos:

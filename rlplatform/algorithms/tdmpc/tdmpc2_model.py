@@ -1,0 +1,124 @@
+"""TD-MPC2's world model (Hansen et al., 2024), for a single task.
+
+Widths: L latent, M hidden, A action, E members of the Q ensemble.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from rlplatform.algorithms.tdmpc.model import Encoder, LatentModel, Shapes, convolutions
+from rlplatform.nn.layers import EnsembleLayerNorm, EnsembleLinear
+from rlplatform.nn.two_hot import BINS, expected_value
+
+if TYPE_CHECKING:
+    from rlplatform.algorithms.tdmpc.config import WorldModelConfig
+
+SIMPLEX = 8  # values in each of SimNorm's groups
+DROPOUT = 0.01
+
+
+class WorldModel2(LatentModel):
+    def __init__(self, config: WorldModelConfig, shapes: Shapes, actions: int) -> None:
+        super().__init__(shapes, actions)
+        L, M = config.latent, config.hidden
+        self.encoder = Encoder({key: _encoder(config, key, shape) for key, shape in shapes.items()})
+        self.dynamics = nn.Sequential(*_mlp(L + actions, M, M, L), nn.LayerNorm(L), SimNorm())
+        self.reward = nn.Sequential(*_mlp(L + actions, M, M, BINS))
+        self.policy = nn.Sequential(*_mlp(L, M, M, 2 * actions))
+        self.q = QEnsemble2(config.q_count, L + actions, M)
+        self.termination = nn.Sequential(*_mlp(L, M, M, 1)) if config.termination else None
+        for layer in self.modules():
+            if isinstance(layer, nn.Linear | EnsembleLinear):
+                nn.init.normal_(layer.weight, std=0.02)
+                nn.init.zeros_(layer.bias)
+        for head in (self.reward, self.q.rest):
+            nn.init.zeros_(head[-1].get_parameter("weight"))
+
+    def scale(self, seen: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {key: x if key == "state" else x - 0.5 for key, x in super().scale(seen).items()}
+
+    def next(self, z: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
+        za = torch.cat([z, a], -1)
+        return self.dynamics(za), expected_value(self.reward(za))
+
+    def pi(self, z: Tensor, noise: Tensor) -> Tensor:
+        """Its deviation is its own, so `noise` is ε."""
+        return self.sample(z, noise)[0]
+
+    def sample(self, z: Tensor, eps: Tensor) -> tuple[Tensor, Tensor]:
+        """tanh(μ + σε), and the log-probability [...] of μ + σε."""
+        mean, x = self.policy(z).chunk(2, -1)
+        log_std = -10 + 6 * (x.tanh() + 1)
+        log_prob = (-0.5 * eps.square() - log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
+        return (mean + log_std.exp() * eps).tanh(), log_prob
+
+    def mean_action(self, z: Tensor) -> Tensor:
+        return self.policy(z)[..., : self.action_size].tanh()
+
+    def value_of_pair(self, q: Tensor) -> Tensor:
+        return q.mean(0)
+
+    def goes_on(self, z: Tensor) -> Tensor | None:
+        return None if self.termination is None else self.termination(z).squeeze(-1) <= 0
+
+
+class SimNorm(nn.Module):
+    """A softmax within each group of 8, which keeps a latent bounded and sparse."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (-1, SIMPLEX)).softmax(-1).flatten(-2)
+
+
+class QEnsemble2(nn.Module):
+    """Every member's Q(z, a) in one pass: [E, ...]."""
+
+    def __init__(self, members: int, inputs: int, hidden: int) -> None:
+        super().__init__()
+        self.members = members
+        self.first = EnsembleLinear(members, inputs, hidden, orthogonal=False)
+        self.rest = nn.Sequential(
+            *(EnsembleLayerNorm(members, hidden), nn.Mish()),
+            EnsembleLinear(members, hidden, hidden, orthogonal=False),
+            *(EnsembleLayerNorm(members, hidden), nn.Mish()),
+            EnsembleLinear(members, hidden, BINS, orthogonal=False),
+        )
+
+    def forward(self, z: Tensor, a: Tensor, kept: Tensor | None = None) -> Tensor:
+        return expected_value(self.logits(z, a, kept))
+
+    def logits(self, z: Tensor, a: Tensor, kept: Tensor | None = None) -> Tensor:
+        """[E, ..., bins]. There is dropout only if it is told which units are `kept`."""
+        x = self.first(torch.cat([z, a], -1).flatten(0, -2).expand(self.members, -1, -1))
+        if kept is not None:
+            x = x * (kept / (1 - DROPOUT))
+        return self.rest(x).reshape(self.members, *z.shape[:-1], BINS)
+
+    def stack(self) -> list[nn.Module]:
+        return [self.first, *self.rest]
+
+    value = staticmethod(expected_value)
+
+
+def _mlp(*widths: int) -> list[nn.Module]:
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise(widths):
+        layers += [nn.Linear(inputs, outputs), nn.LayerNorm(outputs), nn.Mish()]
+    return layers[:-2]
+
+
+def _encoder(config: WorldModelConfig, key: str, shape: tuple[int, ...]) -> nn.Module:
+    L = config.latent
+    if key == "state":
+        hidden = [config.encoder_hidden] * (config.encoder_layers - 1)
+        return nn.Sequential(*_mlp(shape[0], *hidden, L), nn.LayerNorm(L), SimNorm())
+    layers, width = convolutions(shape[0] * config.frames, *shape[1:], last_stride=1)
+    if width == L:  # as it is for the paper's 64×64 pictures
+        return nn.Sequential(*layers[:-2], nn.Flatten(), SimNorm())
+    return nn.Sequential(*layers, nn.Linear(width, L), nn.LayerNorm(L), SimNorm())

@@ -1,0 +1,5 @@
+"""The `rlplatform` command."""
+
+from rlplatform.cli.commands import main
+
+__all__ = ["main"]

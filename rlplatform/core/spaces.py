@@ -1,0 +1,114 @@
+"""What an agent sees and does, described without Gymnasium so that a stored model needs none."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from rlplatform.core.errors import InputError
+
+_SMALLEST_SIDE = 8  # A smaller array is a table of numbers, whatever its type.
+
+
+@dataclass(frozen=True)
+class Input:
+    """One array of an observation."""
+
+    path: tuple[str | int, ...]  # keys and indices that lead to it; none if it is the whole
+    kind: Literal["state", "category", "image"]
+    shape: tuple[int, ...]
+    dtype: str
+    axes: str = ""  # of an image, from k (stacked frames), c, h and w
+    low: float = 0  # an image's black, or the first category
+    high: float = 0  # an image's white, or the last category
+    crop: tuple[int, int, int, int] | None = None  # the top, left, height and width that are kept
+    size: tuple[int, int] | None = None  # the height and width that they are then brought to
+
+    @property
+    def name(self) -> str:
+        return "/".join(map(str, self.path)) or "observation"
+
+    @property
+    def picture_shape(self) -> tuple[int, int, int]:
+        """An image's channels, over all stacked frames, and its height and width."""
+        size = {"k": 1, "c": 1} | dict(zip(self.axes.split(), self.shape, strict=True))
+        return size["k"] * size["c"], size["h"], size["w"]
+
+    @property
+    def holds_crop(self) -> bool:
+        top, left, height, width = self.crop or (0, 0, 0, 0)
+        return top + height <= self.picture_shape[1] and left + width <= self.picture_shape[2]
+
+    def pick(self, observation: Any) -> Any:
+        """This input's array, from a nested observation or from a flat dict of names."""
+        if isinstance(observation, Mapping) and self.name in observation:
+            return observation[self.name]
+        try:
+            for key in self.path:
+                observation = observation[key]
+        except (LookupError, TypeError):
+            raise InputError(
+                f"The observation has no {self.name!r}. Give every key of the observation space."
+            ) from None
+        return observation
+
+
+@dataclass(frozen=True)
+class Spaces:
+    inputs: tuple[Input, ...]
+    action_shape: tuple[int, ...]
+    action_dtype: str
+    action_low: tuple[float, ...]  # flattened
+    action_high: tuple[float, ...]
+    # For a model that was trained on a dataset alone:
+    relative: bool = False  # Its bounds stand for those of whichever environment it is put in.
+    pace: tuple[float | None, int] | None = None  # the dataset's fps, and its stride
+
+    @property
+    def action_size(self) -> int:
+        return len(self.action_low)
+
+    @property
+    def choices(self) -> int:
+        """How many discrete actions there are, or 0 if they are continuous."""
+        whole = np.dtype(self.action_dtype).kind in "iu"
+        return int(self.action_high[0] - self.action_low[0]) + 1 if whole else 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Any]) -> Self:
+        return cls(**{**state, "inputs": tuple(Input(**each) for each in state["inputs"])})
+
+    def __str__(self) -> str:
+        inputs = ", ".join(f"{each.name} {list(each.shape)}" for each in self.inputs)
+        low, high = rounded(self.action_low), rounded(self.action_high)
+        return f"{inputs}, with actions from {low} to {high}"
+
+
+def rounded(values: Iterable[float]) -> str:
+    """Numbers for a message. A long run of one value is written once."""
+    words = [f"{value:.5g}" for value in values]
+    return (
+        f"[{words[0]}] × {len(words)}"
+        if len(words) > 4 * len(set(words)) == 4
+        else f"[{', '.join(words)}]"
+    )
+
+
+def to_unit_range(actions: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """From [low, high] to [-1, 1]. A dimension that cannot vary is 0."""
+    return ((2 * actions - low - high) / np.where(high > low, high - low, np.inf)).clip(-1, 1)
+
+
+def image_axes(shape: tuple[int, ...], dtype: str) -> str | None:
+    """How an image's axes are ordered, or None if the array is not an image."""
+    layouts = {2: ["h w"] * (dtype == "uint8"), 3: ["h w c", "c h w"], 4: ["k h w c", "k c h w"]}
+    fitting = []
+    for axes in layouts.get(len(shape), []):
+        size = dict(zip(axes.split(), shape, strict=True))
+        if min(size["h"], size["w"]) >= _SMALLEST_SIDE:
+            fitting.append((size.get("c", 1), axes))
+    return min(fitting)[1] if fitting else None

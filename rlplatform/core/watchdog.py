@@ -1,0 +1,79 @@
+"""A time limit on a call into users' code, such as an environment's `step`."""
+
+import faulthandler
+import logging
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import TypeVar
+
+from rlplatform.core.errors import Failure
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+GRACE_SECONDS = 60  # beyond the limit, before a process that no signal gets through to is ended
+_TICKS = 10
+_armed_at: float | None = None  # None in a process that must not be ended
+
+
+class Hung(Failure):
+    """A call took longer than its limit."""
+
+
+class _TimeIsUp(BaseException):
+    """Gets past the `except Exception` of a loop that retries."""
+
+
+@contextmanager
+def expendable() -> Iterator[None]:
+    """This process can be replaced, so it exits if it hangs in compiled code."""
+    global _armed_at
+    _armed_at = 0.0
+    try:
+        yield
+    finally:
+        if _armed_at:
+            faulthandler.cancel_dump_traceback_later()
+        _armed_at = None
+
+
+def limited(call: Callable[[], T], seconds: float | None, complaint: Callable[[str], str]) -> T:
+    """Raises `Hung` with `complaint(line)`, where `line` is the one at which the call was stuck.
+
+    There is no limit outside the main thread, or in a program that uses SIGALRM itself.
+    """
+    global _armed_at
+    ours = threading.current_thread() is threading.main_thread()
+    if not (seconds and ours and signal.getsignal(signal.SIGALRM) == signal.SIG_DFL):
+        return call()
+    if _armed_at is not None and time.monotonic() > _armed_at + 1:  # Arming starts a thread.
+        faulthandler.dump_traceback_later(seconds + GRACE_SECONDS, exit=True, file=2)
+        _armed_at = time.monotonic()
+    ticks = 0
+
+    def tick(number: int, frame: FrameType | None) -> None:
+        """Time is counted in ticks, as a process that was suspended then gets only one."""
+        nonlocal ticks
+        stack = traceback.extract_stack(frame)
+        ticks += not any(
+            each.filename.endswith("/bdb.py") or "pydevd" in each.filename for each in stack
+        )
+        if ticks >= _TICKS:
+            message = complaint(f"{stack[-1].filename}:{stack[-1].lineno}")
+            if ticks == 2 * _TICKS:
+                log.warning("%s It catches every exception, so it cannot be ended.", message)
+            raise _TimeIsUp(message)
+
+    signal.signal(signal.SIGALRM, tick)
+    signal.setitimer(signal.ITIMER_REAL, seconds / _TICKS, seconds / _TICKS)
+    try:
+        return call()
+    except _TimeIsUp as late:
+        raise Hung(str(late)).with_traceback(late.__traceback__) from None
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)

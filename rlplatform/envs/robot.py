@@ -1,0 +1,69 @@
+"""The one instance of an environment that is a physical robot."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+from filelock import FileLock, Timeout
+
+from rlplatform.core.errors import InputError
+from rlplatform.core.seeding import seeded
+from rlplatform.envs.factory import EnvFactory
+from rlplatform.storage.cache import digest
+
+log = logging.getLogger(__name__)
+
+
+class RobotEnv(gym.Wrapper[Any, Any, Any, Any]):
+    """It closes at the first error or request to stop, and stays closed.
+
+    A lock keeps this user's other runs on the machine from building the same environment.
+    """
+
+    def __init__(self, factory: EnvFactory, render: bool) -> None:
+        config = factory.config
+        name = f"rlplatform-{os.getuid()}-{digest([factory.spec.id, config.kwargs])}.lock"
+        self._lock = FileLock(Path(tempfile.gettempdir(), name))
+        try:
+            self._lock.acquire(timeout=0)
+        except Timeout:
+            raise InputError(
+                f"env.exclusive: another process is using {config.id}. Stop that one first."
+            ) from None
+        try:
+            with seeded(0):
+                super().__init__(factory.make(render=render))
+        except BaseException:
+            self._lock.release()
+            raise
+        self.stopping: Callable[[], bool] = lambda: False
+        self._closed = False
+
+    def reset(self, **arguments: Any) -> Any:
+        return self._guarded(lambda: self.env.reset(**arguments))
+
+    def step(self, action: Any) -> Any:
+        return self._guarded(lambda: self.env.step(action))
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            try:
+                self.env.close()
+            except Exception as error:  # The run still has to be saved.
+                log.warning("Closing the environment raised %r. Check the robot.", error)
+            finally:
+                self._lock.release()
+
+    def _guarded(self, call: Callable[[], Any]) -> Any:
+        try:
+            if self._closed or self.stopping():
+                raise InterruptedError("The environment has been closed.")
+            return call()
+        except BaseException:
+            self.close()
+            raise

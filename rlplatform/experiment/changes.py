@@ -1,0 +1,72 @@
+"""Which settings a continued run takes from its folder, and which it may change."""
+
+from collections.abc import Collection
+from os.path import relpath
+from typing import Any
+
+from rlplatform.config.base import Config, OnResume, flatten, is_path, leaves, on_resume
+from rlplatform.config.settings import Settings, validate
+from rlplatform.core.addresses import UPLOAD
+from rlplatform.core.errors import InputError, brief
+from rlplatform.experiment.request import Request
+
+Changes = dict[str, tuple[Any, Any]]  # key: (before, after)
+
+
+def settings_of(config: Config) -> Settings:
+    return flatten(type(config), config.model_dump(mode="json"))
+
+
+def continued(request: Request, stored: Config, preset: str | None, given: list[str]) -> Config:
+    """The config of a repeated command, for a run that was started with `preset` and `given`.
+
+    Presets and defaults can be retuned between releases, so a key that neither command set
+    keeps its stored value.
+    """
+    if request.preset != preset:
+        return request.config
+    asked = settings_of(request.config)
+    keys = {"name", "storage", *request.given, *given} & set(asked)
+    return validate(type(stored), settings_of(stored) | {key: asked[key] for key in keys})
+
+
+def after_a_move(stored: Config, stored_in: str, config: Config) -> Config:
+    """`stored`, with the new value of each path that has only moved along with the run."""
+    old, new = settings_of(stored), settings_of(config)
+    for key, field in leaves(type(config)):
+        if is_path(field) and old[key] and new[key]:
+            before, after = relpath(old[key], stored_in), relpath(new[key], config.storage)
+            old[key] = new[key] if before == after else old[key]
+    return validate(type(stored), old)
+
+
+def differences(before: Config, after: Config, kind: OnResume) -> Changes:
+    old, new = settings_of(before), settings_of(after)
+    return {
+        key: (old.get(key), new[key])
+        for key, field in leaves(type(after))
+        if on_resume(field) == kind and key in new and _meant(old.get(key)) != _meant(new[key])
+    }
+
+
+def _meant(value: Any) -> Any:
+    return UPLOAD.sub(".", value) if isinstance(value, str) else value
+
+
+def refuse_fixed(before: Config, after: Config, remedy: str, allow: Collection[str] = ()) -> None:
+    """Refuse a change to any fixed setting, apart from the keys and groups in `allow`."""
+    changes = {
+        key: change
+        for key, change in differences(before, after, "fixed").items()
+        if key not in allow and key.partition(".")[0] not in allow
+    }
+    if changes:
+        raise InputError(
+            f"Run {before.name} would become another experiment: {describe(changes)}. {remedy}"
+        )
+
+
+def describe(changes: Changes) -> str:
+    return "; ".join(
+        f"{key} was {brief(old)} and is now {brief(new)}" for key, (old, new) in changes.items()
+    )

@@ -1,0 +1,1 @@
+"""Starting, continuing and evaluating one run."""

@@ -1,0 +1,191 @@
+"""Starting and continuing runs: everything between a request and the loop."""
+
+import os
+import secrets
+import time
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Literal
+
+from rlplatform.config.base import Config
+from rlplatform.config.settings import Settings, merge, read_layer, validate
+from rlplatform.config.text import read_file
+from rlplatform.core.errors import InputError
+from rlplatform.core.stopping import Stop
+from rlplatform.experiment import changes, registry
+from rlplatform.experiment.interface import Experiment, Setup, StartInfo
+from rlplatform.experiment.request import ConfigSource, Request, resolve
+from rlplatform.runs import attempts, checkpoint_manager, folder
+from rlplatform.runs.checkpoint import StoredCheckpoint
+from rlplatform.runs.folder import Result
+from rlplatform.runs.logs import logging_to_console
+from rlplatform.storage.store import Store
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """A checked config, and the folder that it will train in."""
+
+    config: Config
+    run: Store
+    seen: list[str]  # the attempts that the folder had when the plan was made
+    previous: attempts.Record | None  # the attempt that this one continues
+    origin: dict[str, Any]  # the preset, and the keys that the user set
+
+
+def run(config: ConfigSource, /, **overrides: Any) -> Result:
+    """Train, or continue the run of the same `name`.
+
+    Args:
+        config: A preset's name, a YAML file, or a dict shaped like one.
+        overrides: Settings, nested (`env={"id": ...}`) or dotted (`**{"env.id": ...}`).
+
+    Returns:
+        An object with `run` (the folder), `status`, `step`, `resumed_from` and `metrics`.
+
+    Raises:
+        InputError: For a mistake in the settings.
+        KeyboardInterrupt: After Ctrl-C, once the run is saved. SIGTERM gives `SystemExit`.
+    """
+    plan, stop = plan_run(resolve(config, overrides)), Stop()
+    from rlplatform.launch.driver import execute
+
+    with logging_to_console() as log_file:
+        result = execute(plan, stop, log_file)
+    stop.pass_on()
+    return result
+
+
+def plan_run(request: Request) -> RunSpec:
+    config = request.config
+    storage = Store.open(config.storage)
+    if config.name is None:
+        label = (request.preset or config.experiment).rpartition(":")[2]
+        name = f"{label}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+        config = config.model_copy(update={"name": name})
+    run = storage / str(config.name)
+    origin = {"preset": request.preset, "given": request.given}
+    seen, records = attempts.ids(run), folder.read_attempts(run)
+    if not records:
+        if set(run.names()) - {"attempts"} or run.is_file():
+            raise InputError(f"{run.root} exists and is not a run. Use another name or storage.")
+        return RunSpec(_located(config, run), run, seen, None, origin)
+    previous = records[-1]
+    if (before := previous["config"]["experiment"]) != config.experiment:
+        if _has_trained(run, records):
+            raise InputError(
+                f"Run {config.name} would become another experiment: experiment was {before!r} "
+                f"and is now {config.experiment!r}. Use another name."
+            )
+        return RunSpec(_located(config, run), run, seen, None, origin)
+    stored = folder.stored_config(run, previous)
+    config = changes.continued(request, stored, **previous["origin"])
+    return _continuing(_located(config, run), stored, run, seen, records, origin)
+
+
+def plan_resume(location: str | os.PathLike[str], overrides: Mapping[str, Any]) -> RunSpec:
+    run = folder.open_run(location)
+    seen, records = attempts.ids(run), folder.read_attempts(run)
+    stored = folder.stored_config(run, records[-1])
+    config = stored
+    if run.exists("config.yaml"):  # Users edit it, and expect that to count.
+        path = run.path("config.yaml")
+        try:
+            edited = _read_config(run, type(stored))
+            config = validate(type(stored), changes.settings_of(stored) | edited)
+        except InputError as error:
+            raise InputError(f"{error}\nMend {path}, or delete it to go on as before.") from None
+    config = overridden(_located(config, run), overrides)
+    return _continuing(config, stored, run, seen, records, records[-1]["origin"])
+
+
+def overridden(config: Config, overrides: Mapping[str, Any]) -> Config:
+    """An existing run's config, with overrides."""
+    layer = read_layer(type(config), overrides, Path.cwd())
+    if "://" in str(layer.get("storage")):
+        layer["storage"] = Store.open(layer["storage"]).root
+    for key in ("name", "storage"):
+        if layer.get(key, getattr(config, key)) != getattr(config, key):
+            raise InputError(f"{key} follows from the run's folder. Move the folder to change it.")
+    return validate(type(config), merge(changes.settings_of(config), layer))
+
+
+def prepare(
+    plan: RunSpec, purpose: Literal["check", "train"], start: StoredCheckpoint | None
+) -> AbstractContextManager[Setup]:
+    """Refuse what can be seen to fail, before Ray starts and before the run's folder is touched."""
+    from rlplatform.core.devices import choose_device
+    from rlplatform.runtime.session import refuse_job_scratch, refuse_ranks, starts_its_own
+
+    config = plan.config
+    refuse_job_scratch(config.storage)
+    _refuse_unwritable(plan.run)
+    if purpose == "check" and config.device == "cuda" and not starts_its_own():
+        config = config.model_copy(update={"device": "auto"})  # The GPU may be another node's.
+    choose_device(config.device)
+    refuse_ranks(config, registry.experiment_class(config.experiment).resources(config).ranks)
+    return open_inputs(config, purpose, start)
+
+
+def open_inputs(
+    config: Config, purpose: Literal["check", "train"], start: StoredCheckpoint | None
+) -> AbstractContextManager[Setup]:
+    """The part of `prepare` that a learner on another node does again, for its own cache."""
+    experiment, weights = registry.experiment_class(config.experiment), start
+    if config.init_from and start is None:
+        if experiment.load_weights is Experiment.load_weights:
+            raise InputError(f"init_from needs {config.experiment} to define load_weights.")
+        try:
+            source = folder.open_run(config.init_from)
+            weights = checkpoint_manager.best(source)
+        except InputError as error:
+            raise InputError(f"init_from: {error}") from None
+        if (other := folder.summarise(source)["experiment"]) != config.experiment:
+            raise InputError(f"init_from is a run of {other}. Give one of {config.experiment}.")
+    return experiment.open_inputs(config, StartInfo(purpose, weights, resumed=start is not None))
+
+
+def _refuse_unwritable(run: Store) -> None:
+    if run.remote:  # A bucket tells only by being written to.
+        run.parent.write(probe := f".probe-{secrets.token_hex(8)}", b"")
+        run.parent.delete(probe)
+        return
+    nearest = next(p for p in [Path(run.root), *Path(run.root).parents] if p.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"storage: {nearest} is not a folder that you can write to. Use another.")
+
+
+def _read_config(run: Store, model: type[Config]) -> Settings:
+    if not run.remote:
+        return read_layer(model, read_file(Path(run.path("config.yaml"))), Path(run.root))
+    with TemporaryDirectory() as folder:
+        (copy := Path(folder, "config.yaml")).write_bytes(run.read("config.yaml"))
+        return read_layer(model, read_file(copy), Path.cwd())
+
+
+def _continuing(
+    config: Config,
+    stored: Config,
+    run: Store,
+    seen: list[str],
+    records: list[attempts.Record],
+    origin: dict[str, Any],
+) -> RunSpec:
+    stored = changes.after_a_move(stored, records[-1]["config"]["storage"], config)
+    if _has_trained(run, records):
+        changes.refuse_fixed(stored, config, "Put the old value back, or use another name.")
+    elif changes.differences(stored, config, "fixed"):
+        return RunSpec(config, run, seen, None, origin)  # It never got going, so nothing is lost.
+    return RunSpec(config, run, seen, records[-1], origin)
+
+
+def _has_trained(run: Store, records: list[attempts.Record]) -> bool:
+    manifests = (f"checkpoints/{name}/manifest.json" for name in checkpoint_manager.names(run))
+    return any(map(run.exists, manifests)) or any(record.get("step") for record in records)
+
+
+def _located(config: Config, run: Store) -> Config:
+    return config.model_copy(update=folder.location_of(run))

@@ -1,0 +1,1 @@
+"""`rlplatform data record`: a policy's episodes, saved as a dataset."""

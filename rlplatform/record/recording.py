@@ -1,0 +1,261 @@
+"""`rlplatform data record`: a policy's episodes as a LeRobot dataset, a frame for each step."""
+
+import logging
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Literal
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from rlplatform import __version__
+from rlplatform.config.base import Section, setting
+from rlplatform.config.settings import read_layer, validate
+from rlplatform.core.console import progress_bar
+from rlplatform.core.devices import choose_device
+from rlplatform.core.errors import InputError, brief
+from rlplatform.core.importing import import_object
+from rlplatform.core.seeding import derive_seed, seeded
+from rlplatform.core.spaces import Input, Spaces, to_unit_range
+from rlplatform.core.stopping import Stop
+from rlplatform.data.formats.lerobot_writer import LeRobotWriter
+from rlplatform.data.matching import adopt
+from rlplatform.envs.config import EnvConfig
+from rlplatform.envs.factory import EnvFactory
+from rlplatform.envs.info import executed_action, success_in
+from rlplatform.envs.robot import RobotEnv
+from rlplatform.experiment.changes import refuse_fixed
+from rlplatform.experiment.request import resolve
+from rlplatform.launch.spec import overridden
+from rlplatform.nn.prepare import as_tensor, prepare_image
+from rlplatform.rl.collector import LONGEST_EPISODE
+from rlplatform.rl.policy import Policy, to_environment
+from rlplatform.runs import folder
+from rlplatform.runs.loading import predictor
+
+log = logging.getLogger(__name__)
+Frame = dict[str, np.ndarray]
+
+
+class RecordingConfig(Section):
+    env: EnvConfig = EnvConfig()
+    seed: int = setting(0, "Every random draw follows from it.", ge=0)
+
+
+@dataclass(frozen=True)
+class PolicySource:
+    """Who acts, and where."""
+
+    name: str
+    settings: RecordingConfig
+    policy: Policy | None
+    script: Callable[[Any], Any] | None = None  # With neither, it acts at random.
+
+
+def untrained_actor(name: str, config: str | None, overrides: Mapping[str, Any]) -> PolicySource:
+    """`name` is `random`, or a function from an observation to an action, as `module:name`."""
+    if config is None:
+        settings = validate(RecordingConfig, read_layer(RecordingConfig, overrides, Path.cwd()))
+    else:
+        settings = _settings_of(resolve(config, overrides).config, config)
+    script = None if name == "random" else import_object(name, "POLICY")
+    if not (script is None or callable(script)):
+        raise InputError(f"POLICY: {name} is not a function. Give one that takes an observation.")
+    return PolicySource(name, settings, None, script)
+
+
+def trained_actor(
+    run: str, checkpoint: Literal["best", "last"], overrides: Mapping[str, Any]
+) -> PolicySource:
+    store = folder.open_run(run)
+    config = overridden(stored := folder.stored_config(store), overrides)
+    remedy = "A recording can change `seed`, `env` and the settings that a resumed run can."
+    refuse_fixed(stored, config, remedy, allow=("seed", "env"))
+    settings, policy = _settings_of(config, run), predictor(store, config, checkpoint)
+    if not isinstance(policy, Policy):
+        raise InputError(f"{run} has no policy that acts. Give a run of tdmpc, or `random`.")
+    torch.set_num_threads(config.threads)
+    return PolicySource(
+        f"{config.name} ({checkpoint})", settings, policy.to(choose_device(config.device))
+    )
+
+
+def record(
+    actor: PolicySource, out: Path, episodes: int, noise: float, task: str | None, stop: Stop
+) -> dict[str, Any]:
+    """A stop keeps the episodes that are complete."""
+    config = actor.settings.env
+    _refuse_bad_request(config, out, episodes, noise)
+    factory, returns, successes = EnvFactory.resolve(config), [], []
+    with ExitStack() as stack:
+        on_exit = stack.enter_context(ExitStack())  # It comes after the environment's closing.
+        with seeded(0):
+            env = RobotEnv(factory, render=False) if config.exclusive else factory.make()
+        stack.enter_context(stop.listening())
+        stack.callback(env.close)
+        traits = factory.describe(env)
+        spaces = traits.spaces
+        if actor.policy:
+            timing = traits.rates, config.action_repeat
+            actor.policy.spaces = adopt(actor.policy.spaces, spaces, factory.id, *timing)
+        if not traits.rates:
+            log.warning("%s gives no rate, so the dataset says 30 fps. env.fps sets it.", config.id)
+        origin = {
+            "rlplatform": __version__,
+            "policy": actor.name,
+            "noise": noise,
+            **actor.settings.model_dump(
+                mode="json", include={"seed": True, "env": {"id", "action_repeat"}}
+            ),
+            "action_low": spaces.action_low,
+            "action_high": spaces.action_high,
+            "categories": {
+                _column_names(spaces)[each.name]: [each.low, each.high]
+                for each in spaces.inputs
+                if each.kind == "category"
+            },
+        }
+        writer = LeRobotWriter(out, round((*traits.rates, 30)[0], 6), task or factory.id, origin)
+        on_exit.callback(writer.close)
+        for number in progress_bar(range(episodes), "Recording", "episode"):
+            seed, total, success = derive_seed(actor.settings.seed, "recording", number), 0.0, False
+            with seeded(seed):
+                for frame in _play(
+                    env, factory, spaces, _decider(actor, spaces, noise, seed), seed
+                ):
+                    if stop.requested and not frame["next.done"]:
+                        break
+                    writer.add(frame)
+                    total += float(frame["next.reward"])
+                    success = success or bool(frame["next.success"])
+                else:
+                    writer.end_episode()
+                    returns.append(total)
+                    successes.append(success)
+            if stop.requested:
+                break
+    return {
+        "dataset": str(out),
+        "status": "finished" if writer.episodes == episodes else "stopped",
+        "episodes": writer.episodes,
+        "frames": writer.frames,
+        "return": fmean(returns) if returns else None,
+        "success": fmean(successes) if successes else None,
+    }
+
+
+def _settings_of(config: Any, source: str) -> RecordingConfig:
+    if not isinstance(getattr(config, "env", None), EnvConfig):
+        raise InputError(f"{source} has no environment. Give a run or a config of tdmpc.")
+    return RecordingConfig(env=config.env, seed=config.seed)
+
+
+def _refuse_bad_request(config: EnvConfig, out: Path, episodes: int, noise: float) -> None:
+    if not config.id:
+        raise InputError("env.id is not set. Add env.id=NAME, such as Pendulum-v1.")
+    if episodes < 1 or not 0 <= noise < math.inf:
+        raise InputError("--episodes must be 1 or more, and --noise 0 or more.")
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        files = (each for each in out.rglob("*") if each.is_file() and each.name[0] != ".")
+        if any(files):
+            raise InputError(f"{out} is not empty. Record into a new folder.")
+    except OSError as error:
+        raise InputError(f"Cannot record into {out}: {error.strerror}. Use another.") from None
+
+
+def _decider(
+    actor: PolicySource, spaces: Spaces, noise: float, seed: int
+) -> Callable[[Any], np.ndarray]:
+    """From one episode's observations to the actions that the environment takes."""
+    generator = torch.Generator().manual_seed(derive_seed(seed, "policy"))
+    policy, size = actor.policy, spaces.action_size
+    state = torch.zeros(1, policy.state_size if policy else 0)
+
+    def decide(observation: Any) -> np.ndarray:
+        nonlocal state
+        if policy:
+            seen = policy.prepare(policy.batch_of_one(observation))
+            device = next(iter(seen.values())).device
+            draws = torch.randn(1, policy.noise_size, generator=generator).to(device)
+            action, state = policy.decide(seen, state.to(device), draws, explore=False)
+        elif actor.script:
+            low, high = np.array([spaces.action_low, spaces.action_high])
+            wanted = np.ravel(actor.script(observation))
+            if wanted.size != size or wanted.dtype.kind not in "iuf":
+                raise InputError(f"{actor.name} returned {brief(wanted)}. Return {size} number(s).")
+            action = torch.tensor(to_unit_range(wanted, low, high))[None]
+        else:
+            action = 2 * torch.rand(1, size, generator=generator) - 1
+        action = (action.cpu() + noise * torch.randn(1, size, generator=generator)).clamp(-1, 1)
+        return to_environment(action, policy.spaces if policy else spaces)[0].numpy()
+
+    return decide
+
+
+def _play(
+    env: gym.Env[Any, Any],
+    factory: EnvFactory,
+    spaces: Spaces,
+    decide: Callable[[Any], np.ndarray],
+    seed: int,
+) -> Iterator[Frame]:
+    names = _column_names(spaces)
+    observation, _ = env.reset(seed=seed)
+    for step in range(factory.time_limit or LONGEST_EPISODE):
+        frame = {names[each.name]: _stored(each, observation) for each in spaces.inputs}
+        if step % factory.config.action_repeat == 0:
+            command = decide(observation)
+        observation, reward, terminated, truncated, info = env.step(command.copy())
+        reported = info.get("executed_action")
+        action = command if reported is None else executed_action(reported, command, factory.id)
+        frame |= {
+            "action": action.astype(np.float32).ravel(),
+            "next.reward": np.array(reward, np.float32).reshape(()),
+            "next.done": np.array(bool(terminated or truncated)),
+            "next.terminated": np.array(bool(terminated)),
+            "next.success": np.array(bool(success_in(info))),
+        }
+        if broken := [name for name, value in frame.items() if not np.isfinite(value).all()]:
+            raise RuntimeError(
+                f"{factory.id} gave NaN or infinity in {broken[0]}, at step {step} of the episode "
+                f"that reset(seed={seed}) starts."
+            )
+        yield frame
+        if terminated or truncated:
+            return
+    raise InputError(f"An episode of {factory.id} has not ended. Set env.max_episode_steps.")
+
+
+def _column_names(spaces: Spaces) -> dict[str, str]:
+    """By LeRobot's conventions, which its own policies rely on."""
+    names = {}
+    lone_state = sum(each.kind != "image" for each in spaces.inputs) == 1
+    for each in spaces.inputs:
+        key = re.sub(r"[^\w-]+", ".", each.name).strip(".").removeprefix("observation.")
+        if each.kind == "image":
+            key = f"images.{key.removeprefix('images.') if each.path else 'camera'}"
+        names[each.name] = f"observation.{'state' if lone_state and each.kind != 'image' else key}"
+    if len(set(names.values())) < len(names):
+        raise InputError(f"The keys {', '.join(names)} differ only in punctuation. Rename one.")
+    return names
+
+
+def _stored(each: Input, observation: Any) -> np.ndarray:
+    """A picture as [h, w, channels] of uint8, and numbers as a vector. Always a copy."""
+    value = np.asarray(each.pick(observation))
+    if value.shape != each.shape:
+        raise InputError(
+            f"env.id: {each.name} is declared with shape {each.shape}, but came as {value.shape}. "
+            "Correct the observation_space."
+        )
+    if each.kind != "image":
+        return value.astype(np.int64 if each.kind == "category" else np.float32).ravel()
+    picture = prepare_image(as_tensor(value)[None], each, each.picture_shape[1:])
+    return picture[0].permute(1, 2, 0).numpy()

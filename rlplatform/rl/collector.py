@@ -1,0 +1,248 @@
+"""The worker that holds environments and plays whole episodes in them, several at a time."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from rlplatform.core.errors import InputError
+from rlplatform.core.seeding import derive_seed, seeded
+from rlplatform.core.spaces import Spaces, to_unit_range
+from rlplatform.envs.factory import EnvFactory
+from rlplatform.envs.info import executed_action, success_in
+from rlplatform.rl.episode import Episode
+
+if TYPE_CHECKING:
+    from rlplatform.envs.video import VideoRecorder
+    from rlplatform.rl.policy import Policy
+    from rlplatform.rl.reward_model import RewardModel
+
+Mode = Literal["random", "explore", "evaluate"]
+LONGEST_EPISODE = 100_000  # steps, where no time limit says otherwise
+
+
+@dataclass
+class EpisodeResult:
+    """How one episode went."""
+
+    steps: int = 0
+    total_reward: float = 0.0
+    max_reward: float = -math.inf
+    success: bool | None = None  # at any step; None if the environment never says
+    judged: float | None = None  # the return from a classifier, if any; 0 if it saw no success
+    overridden: int | None = None  # steps that ran another action; None if it never says
+    latencies: list[float] = field(default_factory=list)  # seconds, for each planned decision
+    episode: Episode | None = None  # left out in evaluation
+    video: bytes | None = None
+    video_error: str | None = None
+
+
+class Collector:
+    def __init__(
+        self,
+        factory: EnvFactory,
+        make_policy: Callable[[], Policy],
+        device: str,
+        threads: int,
+        judge: RewardModel | None = None,
+        only: gym.Env[Any, Any] | None = None,
+    ) -> None:
+        """It builds environments as it needs them, unless it is given the `only` one."""
+        torch.set_num_threads(threads)
+        self._factory, self._judge, self._only = factory, judge, only
+        self._device = torch.device(device)
+        if judge:
+            judge.model.to(self._device)
+        with seeded(0):  # These weights are always replaced.
+            self._policy = make_policy().to(self._device)
+        self._envs: dict[str, gym.Env[Any, Any]] = {}
+
+    def set_weights(self, weights: dict[str, np.ndarray]) -> None:
+        self._policy.load_state_dict({key: torch.tensor(value) for key, value in weights.items()})
+
+    def play(self, seeds: Sequence[int], mode: Mode, film: bool = False) -> list[EpisodeResult]:
+        """Play one episode for each seed, side by side. With `film`, record the first."""
+        assert len(seeds) == 1 or not self._only
+        role = "evaluation" if mode == "evaluate" else "collection"
+        envs = [self._env(f"{role} {i}", render=film and i == 0) for i in range(len(seeds))]
+        # Seeding the global generators too makes an environment that uses them repeatable.
+        with seeded(seeds[0]):
+            rollouts = [
+                _Rollout(env, seed, self._factory, self._policy.spaces)
+                for env, seed in zip(envs, seeds, strict=True)
+            ]
+            if film:
+                rollouts[0].start_video()
+            self._roll(rollouts, mode)
+        return [rollout.conclude(keep=mode != "evaluate") for rollout in rollouts]
+
+    def close(self) -> None:
+        while self._envs:
+            self._envs.popitem()[1].close()
+
+    def _env(self, name: str, render: bool) -> gym.Env[Any, Any]:
+        if self._only:
+            return self._only
+        if name not in self._envs:
+            with seeded(0):  # Every instance is built alike, whenever and wherever it is built.
+                self._envs[name] = self._factory.make(render=render)
+        return self._envs[name]
+
+    def _roll(self, rollouts: list[_Rollout], mode: Mode) -> None:
+        policy, device = self._policy, self._device
+        state = torch.zeros(len(rollouts), policy.state_size, device=device)
+        judging = 0.0
+        while rollouts:
+            began = time.perf_counter() - judging  # Both keep a robot waiting.
+            seen = policy.prepare(self._stack(rollouts))
+            if mode != "evaluate":
+                for index, rollout in enumerate(rollouts):
+                    rollout.seen.append({k: v[index].cpu().numpy() for k, v in seen.items()})
+            if any(rollout.done for rollout in rollouts):
+                going = [index for index, rollout in enumerate(rollouts) if not rollout.done]
+                rollouts, state = [rollouts[index] for index in going], state[going]
+                seen = {key: value[going] for key, value in seen.items()}
+                if not rollouts:
+                    break
+            if mode == "random":
+                size = policy.spaces.action_size
+                draws = [torch.rand(size, generator=each.generator) for each in rollouts]
+                actions = 2 * torch.stack(draws).to(device) - 1
+            else:
+                size = policy.noise_size
+                draws = [torch.randn(size, generator=each.generator) for each in rollouts]
+                noise = torch.stack(draws).to(device)
+                actions, state = policy.decide(seen, state, noise, explore=mode == "explore")
+            commands = policy.to_environment(actions.cpu())
+            latency = [time.perf_counter() - began] * (mode != "random")
+            for rollout, action, command in zip(rollouts, actions.cpu(), commands, strict=True):
+                rollout.outcome.latencies += latency
+                rollout.step(action.numpy(), command.numpy())
+            if self._judge:
+                began = time.perf_counter()
+                verdicts = self._judge.sees_success([each.observation for each in rollouts])
+                for rollout, verdict in zip(rollouts, verdicts, strict=True):
+                    rollout.take_verdict(verdict, self._judge)
+                judging = time.perf_counter() - began
+
+    def _stack(self, rollouts: list[_Rollout]) -> dict[str, np.ndarray]:
+        stacked = {}
+        for each in self._policy.spaces.inputs:
+            arrays = [np.asarray(each.pick(rollout.observation)) for rollout in rollouts]
+            for rollout, array in zip(rollouts, arrays, strict=True):
+                if array.shape != each.shape:
+                    raise rollout.error(
+                        f"declares {each.name} with shape {each.shape}, but gave {array.shape}"
+                    )
+                if array.dtype.kind == "f" and not np.isfinite(array).all():
+                    raise rollout.error(f"gave NaN or infinity in {each.name}")
+            stacked[each.name] = np.stack(arrays)
+        return stacked
+
+
+@dataclass
+class _Rollout:
+    """An episode in progress."""
+
+    env: gym.Env[Any, Any]
+    seed: int
+    factory: EnvFactory
+    spaces: Spaces
+    outcome: EpisodeResult = field(default_factory=EpisodeResult)
+    seen: list[dict[str, np.ndarray]] = field(default_factory=list)
+    actions: list[np.ndarray] = field(default_factory=list)
+    rewards: list[float] = field(default_factory=list)
+    terminated: bool = False
+    done: bool = False
+    video: VideoRecorder | None = None
+
+    def __post_init__(self) -> None:
+        self.observation, _ = self.env.reset(seed=self.seed)
+        self.generator = torch.Generator().manual_seed(derive_seed(self.seed, "policy"))
+
+    def step(self, action: np.ndarray, command: np.ndarray) -> None:
+        """Hold one action, given in [-1, 1] for the record and as the environment takes it."""
+        outcome, total, executed = self.outcome, 0.0, []
+        for _ in range(self.factory.config.action_repeat):
+            sent = command[()] if self.spaces.choices else command.copy()
+            self.observation, reward, terminated, truncated, info = self.env.step(sent)
+            reward = float(np.asarray(reward).item())
+            outcome.steps += 1
+            if not math.isfinite(reward):
+                raise self.error(f"gave the reward {reward}")
+            total += reward
+            outcome.max_reward = max(outcome.max_reward, reward)
+            if (success := success_in(info)) is not None:
+                outcome.success = outcome.success or success
+            executed.append(self._executed(info.get("executed_action"), action, command))
+            self.terminated, self.done = bool(terminated), bool(terminated or truncated)
+            if self.done:
+                break
+        outcome.total_reward += total
+        unchanged = all(each is action for each in executed)
+        self.actions.append(action if unchanged else np.array(executed, np.float32).mean(0))
+        self.rewards.append(total)
+        self.film()
+        if outcome.steps > LONGEST_EPISODE and not self.factory.time_limit:
+            raise InputError(
+                f"An episode of {self.factory.config.id} has not ended after {LONGEST_EPISODE} "
+                "steps. Set env.max_episode_steps."
+            )
+
+    def take_verdict(self, success: bool, judge: RewardModel) -> None:
+        """It replaces the last decision's reward. The outcome keeps the environment's own."""
+        self.rewards[-1] = judge.reward * success
+        self.outcome.judged = (self.outcome.judged or 0) + self.rewards[-1]
+        if success and judge.terminate:
+            self.terminated = self.done = True
+
+    def _executed(self, reported: Any, action: np.ndarray, command: np.ndarray) -> np.ndarray:
+        """What a person or a safety limit made of `action`, in [-1, 1]."""
+        if reported is None:
+            return action
+        reported = executed_action(reported, command, self.factory.id)
+        overridden = not np.array_equal(reported, command)
+        self.outcome.overridden = (self.outcome.overridden or 0) + overridden
+        low, high = np.array([self.spaces.action_low, self.spaces.action_high])
+        return to_unit_range(reported.ravel(), low, high) if overridden else action
+
+    def start_video(self) -> None:
+        from rlplatform.envs.video import VideoRecorder
+
+        if self.env.render_mode == "rgb_array":
+            fps = self.env.metadata.get("render_fps") or 30
+            self.video = VideoRecorder(fps / self.factory.config.action_repeat)
+            self.film()
+
+    def film(self) -> None:
+        try:
+            if self.video:
+                self.video.add(np.asarray(self.env.render()))
+        except Exception as error:  # No display or no graphics library: the score still counts.
+            self.video, self.outcome.video_error = None, f"{type(error).__name__}: {error}"
+
+    def conclude(self, keep: bool) -> EpisodeResult:
+        if self.video:
+            self.outcome.video = self.video.finish()
+        if keep:
+            observations = {
+                key: np.stack([each[key] for each in self.seen]) for key in self.seen[0]
+            }
+            rewards = np.array(self.rewards, np.float32)
+            self.outcome.episode = Episode(
+                observations, np.stack(self.actions), rewards, self.terminated
+            )
+        return self.outcome
+
+    def error(self, problem: str) -> RuntimeError:
+        return RuntimeError(
+            f"{self.factory.config.id} {problem}, at step {self.outcome.steps} of the episode "
+            f"that reset(seed={self.seed}) starts."
+        )

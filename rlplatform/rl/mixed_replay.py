@@ -1,0 +1,109 @@
+"""Replay of a dataset beside the episodes that a run collects."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from rlplatform.rl.replay import Replay
+from rlplatform.rl.transitions import Transitions
+
+_BLOCK = 16_384  # rows
+
+
+class MixedReplay(Replay):
+    """The dataset's N rows are numbered -N to -1. They stay on disk, and are never dropped."""
+
+    def __init__(self, transitions: Transitions, balanced: bool, *settings: Any) -> None:
+        """Unless it is `balanced`, the two parts are one buffer, with one scale of priorities."""
+        super().__init__(*settings)
+        self._balanced = balanced
+        self._stored = transitions.load()
+        self._size = len(self._stored["remaining"])
+        self._stored_priority = (self._stored["remaining"] > 0).astype(np.float32)
+        held_out = np.zeros(self._size, bool)
+        for start, stop in transitions.held_out:
+            held_out[start:stop] = True
+        self._held_out = np.flatnonzero(held_out & (self._stored_priority > 0)) - self._size
+        self._stored_priority[held_out] = 0
+
+    def sample(
+        self, seed: int, batches: int, size: int, demos: int | None = None
+    ) -> dict[str, Any]:
+        """Each batch starts with `demos` windows of the dataset, and each part is weighted alone.
+
+        With None, windows are drawn from both parts by priority alone.
+        """
+        generator = np.random.default_rng(seed)
+        stored, collected = self._stored_starts(), self._starts()
+        if demos is None:
+            rows, priority = map(np.concatenate, zip(stored, collected, strict=True))
+            return self._windows(*self._draw(rows, priority, generator, (batches, size)))
+        parts = [
+            self._draw(*starts, generator, (batches, count))
+            for starts, count in ((stored, demos), (collected, size - demos))
+            if count
+        ]
+        return self._windows(*(np.concatenate(each, 1) for each in zip(*parts, strict=True)))
+
+    def sample_held_out(self, seed: int, size: int) -> dict[str, Any]:
+        """One batch, drawn uniformly."""
+        row = np.random.default_rng(seed).choice(self._held_out, (1, size))
+        return self._windows(row, np.ones(row.shape, np.float32))
+
+    def set_priorities(self, rows: np.ndarray, priorities: np.ndarray) -> None:
+        self._stored_priority[rows[rows < 0]] = priorities[rows < 0]
+        super().set_priorities(rows, priorities)
+
+    def statistics(self) -> dict[str, np.ndarray]:
+        """The scale of the dataset's states and rewards, without the held-out episodes."""
+        count = np.count_nonzero(self._stored_priority)
+        found = {
+            "reward_rms": np.sqrt(sum((x**2).sum() for x in self._blocks("reward")) / count),
+            "reward_max": max(np.abs(x).max(initial=0) for x in self._blocks("reward")),
+        }
+        if (key := "observation/state") in self._stored:
+            mean = sum(x.sum(0) for x in self._blocks(key)) / count
+            variance = sum(((x - mean) ** 2).sum(0) for x in self._blocks(key)) / count
+            found |= {"state_mean": mean, "state_std": np.sqrt(variance)}
+        return found
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"dataset_priority": self._stored_priority.copy()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._stored_priority[:] = state["dataset_priority"]
+
+    def _stored_starts(self) -> tuple[np.ndarray, np.ndarray]:
+        starts = np.flatnonzero(self._stored_priority)
+        return starts - self._size, self._stored_priority[starts]
+
+    def _largest_priority(self) -> float:
+        if self._balanced:
+            return super()._largest_priority()
+        return max(self._priority.max(initial=0), self._stored_priority.max())
+
+    def _blocks(self, key: str) -> Iterator[np.ndarray]:
+        for start in range(0, self._size, _BLOCK):
+            block = slice(start, start + _BLOCK)
+            yield self._stored[key][block][self._stored_priority[block] > 0].astype(np.float64)
+
+    def _observation_columns(self) -> dict[str, np.ndarray]:
+        return {key: x for key, x in self._stored.items() if key.startswith("observation/")}
+
+    def _windows(self, row: np.ndarray, weight: np.ndarray) -> dict[str, Any]:
+        """`unseen` [K, H, B] marks a termination whose next observation was not recorded."""
+        windows = super()._windows(row, weight)
+        steps = row[:, None] + np.arange(self.horizon)[:, None] * windows["mask"]
+        unseen = self._stored["unseen"][np.minimum(steps, -1)] & (steps < 0) & windows["mask"]
+        return windows | {"unseen": unseen}
+
+    def _take(self, key: str, rows: np.ndarray) -> np.ndarray:
+        stored, column = rows < 0, self._stored[key]
+        if stored.all():
+            return column.take(rows, axis=0)
+        values = np.empty((*rows.shape, *column.shape[1:]), column.dtype)
+        values[stored] = column.take(rows[stored], axis=0)
+        values[~stored] = super()._take(key, rows[~stored])
+        return values

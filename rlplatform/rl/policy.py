@@ -1,0 +1,132 @@
+"""What lies between an environment and any agent: observations in, bounded actions out."""
+
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlplatform.core.errors import InputError
+from rlplatform.core.spaces import Spaces
+from rlplatform.nn.portable import Call, Portable
+from rlplatform.nn.prepare import (
+    Observation,
+    as_tensor,
+    prepare_image,
+    prepare_state,
+    prepared_shapes,
+)
+
+
+class Policy(Portable):
+    """A policy as a robot uses it: raw observations in, the environment's actions out.
+
+    A subclass supplies `decide`, a deterministic function of the noise that it is given.
+    """
+
+    state_size: int  # what it remembers from one decision to the next
+    noise_size: int  # standard normal draws for one decision
+
+    def __init__(self, spaces: Spaces, image_size: int | None, action_repeat: int) -> None:
+        super().__init__()
+        self.spaces, self.action_repeat = spaces, action_repeat
+        self.shapes = prepared_shapes(spaces, image_size)
+        self.reset()
+
+    @abstractmethod
+    def decide(
+        self, seen: Observation, state: Tensor, noise: Tensor, explore: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Actions [B, A] in [-1, 1], and the next state. An episode starts from a zero state."""
+
+    def forward(self, observation: Any, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """One decision for a batch of observations. Hold it for `action_repeat` steps.
+
+        Pass the returned state to the next call; None or zeros start an episode.
+        """
+        seen = self.prepare(observation)
+        some = next(iter(seen.values()))
+        if state is None:
+            state = torch.zeros(some.shape[0], self.state_size, device=some.device)
+        noise = torch.randn(some.shape[0], self.noise_size, device=some.device)
+        action, state = self.decide(seen, state, noise, explore=False)
+        return self.to_environment(action), state
+
+    def reset(self) -> None:
+        """Start an episode for `act`."""
+        self._state: Tensor | None = None
+        self._held: list[np.ndarray] = []
+
+    def act(self, observation: Any) -> np.ndarray:
+        """The action for one environment's observation. Call it at every step."""
+        if not self._held:
+            action, self._state = self(self.batch_of_one(observation), self._state)
+            self._held = [action[0].cpu().numpy()] * self.action_repeat
+        return self._held.pop().copy()[() if self.spaces.choices else ...]
+
+    def batch_of_one(self, observation: Any) -> dict[str, Tensor]:
+        return {each.name: as_tensor(each.pick(observation))[None] for each in self.spaces.inputs}
+
+    def prepare(self, observation: Any) -> Observation:
+        device = next(self.parameters()).device
+        states = []
+        seen: Observation = {}
+        for each in self.spaces.inputs:
+            x = as_tensor(each.pick(observation)).to(device)
+            if x.ndim != len(each.shape) + 1 or tuple(x.shape[1:]) != each.shape:
+                raise InputError(
+                    f"A batch of {each.name} has shape {list(x.shape)}, and the model expects "
+                    f"{['batch', *each.shape]}. `act` takes one observation, and calling the "
+                    "model takes a batch."
+                )
+            if each.kind == "image":
+                key = f"image{len(seen)}"
+                seen[key] = prepare_image(x, each, self.shapes[key][1:])
+            else:
+                states.append(prepare_state(x, each))
+        return seen | ({"state": torch.cat(states, 1)} if states else {})
+
+    def to_environment(self, action: Tensor) -> Tensor:
+        return to_environment(action, self.spaces)
+
+    def example_inputs(self) -> tuple[Any, Tensor]:
+        batch = {
+            each.name: torch.full((2, *each.shape), each.low, dtype=getattr(torch, each.dtype))
+            for each in self.spaces.inputs
+        }
+        observation = batch if self.spaces.inputs[0].path else batch["observation"]
+        return observation, torch.zeros(2, self.state_size)
+
+    def _exported_call(self) -> Call:
+        spaces, batch, ranges = self.spaces, {}, {}
+        for each in spaces.inputs:
+            whole = torch.int64 if each.kind == "category" else None
+            pixels = torch.uint8 if (each.kind, each.dtype) == ("image", "uint8") else None
+            batch[each.name] = torch.zeros(2, *each.shape, dtype=whole or pixels or torch.float32)
+            if each.kind != "state":
+                ranges[f"observation/{each.name}" if each.path else each.name] = each.low, each.high
+        observation = batch if spaces.inputs[0].path else batch["observation"]
+        low, high = np.reshape([spaces.action_low, spaces.action_high], (2, *spaces.action_shape))
+        about = {
+            "state_shape": [1, self.state_size],
+            "action_repeat": self.action_repeat,
+            "action_low": low.tolist(),
+            "action_high": high.tolist(),
+        }
+        if spaces.pace and spaces.pace[0]:
+            about["dataset_fps"] = spaces.pace[0]
+        arguments = {"observation": observation, "state": torch.zeros(2, self.state_size)}
+        return Call(arguments, self, self, ("action", "next_state"), ranges, about=about)
+
+
+def to_environment(action: Tensor, spaces: Spaces) -> Tensor:
+    """From [B, A] in [-1, 1], or choices' numbers, to the action space's own values and shape."""
+    if spaces.choices:
+        return action[:, 0] + int(spaces.action_low[0])
+    dtype = torch.float32 if action.is_mps else getattr(torch, spaces.action_dtype)
+    low, high = torch.tensor(
+        [spaces.action_low, spaces.action_high], dtype=dtype, device=action.device
+    )
+    scaled = torch.lerp(low, high, (action.to(dtype) + 1) / 2).clamp(low, high)
+    return scaled.reshape(action.shape[0], *spaces.action_shape)

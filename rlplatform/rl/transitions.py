@@ -1,0 +1,279 @@
+"""A dataset as the rows of a replay buffer, in the cache."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from rlplatform.core.console import progress_bar
+from rlplatform.core.errors import InputError
+from rlplatform.core.spaces import Spaces, to_unit_range
+from rlplatform.data.column_mapping import ColumnMapping, map_columns
+from rlplatform.data.config import DatasetConfig
+from rlplatform.data.dataset import Columns, RecordedEpisode, Unreadable, as_ranges
+from rlplatform.data.formats.detect import open_dataset
+from rlplatform.data.frames import CameraFrames
+from rlplatform.data.outline import Outline, outline
+from rlplatform.data.sources import Target, as_input, joined
+from rlplatform.data.stats import DatasetStats
+from rlplatform.nn.prepare import as_tensor, prepare_state, prepared_shapes
+from rlplatform.rl.episode import Episode
+from rlplatform.rl.relabel import Relabeller
+from rlplatform.rl.replay import as_rows
+from rlplatform.storage import cache
+
+if TYPE_CHECKING:
+    from rlplatform.rl.reward_model import RewardModel
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Transitions:
+    """Small enough to send to a worker, which maps the arrays itself."""
+
+    fingerprint: str  # of the files' content, wherever they are
+    source: str
+    spaces: Spaces
+    table: Path  # the cache's entry for all but the pictures
+    images: dict[str, Path]
+    held_out: list[tuple[int, int]]  # ranges of rows
+    return_range: float  # from the worst episode's return to the best
+
+    def load(self) -> Columns:
+        table = cache.load(self.table)
+        if "state" in table:
+            table["observation/state"] = table.pop("state")
+        images = {f"observation/{key}": cache.load(at)["frames"] for key, at in self.images.items()}
+        return table | images
+
+
+def prepare_transitions(
+    config: DatasetConfig,
+    target: Target | None,
+    image_size: int | None,
+    reward_shift: float,
+    *,
+    judge: "RewardModel | None" = None,
+    expected: tuple[str, str] | None = None,
+    build: bool = True,
+) -> Transitions:
+    """Check a dataset, fit it to `target`, and cache it unless that has been done.
+
+    Args:
+        reward_shift: Added to each decision's reward.
+        judge: Gives the rewards, in place of any that the dataset has.
+        expected: The fingerprint that it must have, and where the data that had it was.
+        build: False stops short of decoding, and so of the faults that only decoding finds.
+    """
+    with open_dataset(config) as dataset:
+        survey, digest_of = DatasetStats(dataset, config), lru_cache(None)(cache.file_digest)
+        found = map_columns(survey, config, target, judged=judge is not None)
+        images = [each for each in found.spaces.inputs if each.kind == "image"]
+        names = [found.inputs[each.name][0].name for each in images]
+        cameras = [CameraFrames(survey, name, digest_of) for name in names]
+        relabeller = Relabeller(survey, judge, digest_of) if judge else None
+        survey.refuse_faults([*found.columns, *(relabeller.names if relabeller else ())])
+        read = cameras + (relabeller.cameras if relabeller else [])
+
+        source = [[e.index, e.frames, *map(digest_of, e.files)] for e in survey.episodes]
+        fingerprint = cache.digest([source, [camera.fingerprint for camera in read]])
+        if expected and expected[0] != fingerprint:
+            raise InputError(
+                f"dataset.path: the data in {dataset.root} has the fingerprint {fingerprint}, and "
+                f"this run was trained on {expected[0]}, then in {expected[1]}. Point dataset.path "
+                "at those files, or start a run of another name with init_from."
+            )
+        outlines = _outlines(survey, found, read, config.stride)
+        if judge and relabeller and build:
+            verdicts = relabeller.verdicts({index: each.frames for index, each in outlines.items()})
+            for index, successes in verdicts.items():
+                outlines[index] = outlines[index].judged(successes, judge.reward, judge.terminate)
+        kept = {index: each.frames for index, each in outlines.items()}
+        shapes = prepared_shapes(found.spaces, image_size)
+        entries = {}
+        for number, (image, name, camera) in enumerate(zip(images, names, cameras, strict=True)):
+            stored = replace(as_input(survey, name, found.inputs[image.name]), crop=image.crop)
+            entries[f"image{number}"] = camera.entry(stored, shapes[f"image{number}"][1:], kept)
+        table = _table(survey, found, config, outlines, reward_shift, fingerprint)
+        cache.require_space([table, *entries.values()])
+        if build:
+            for entry in (table, *entries.values()):
+                entry.build()
+
+    held_out = _hold_out(
+        list(outlines), config.holdout, has_env=bool(target and target.action_repeat)
+    )
+    _report(survey, found, outlines, held_out)
+    ends = dict(
+        zip(outlines, np.cumsum([len(each) for each in kept.values()]).tolist(), strict=True)
+    )
+    return Transitions(
+        fingerprint,
+        str(dataset.root),
+        found.spaces,
+        table.folder,
+        {key: entry.folder for key, entry in entries.items()},
+        [(ends[index] - len(kept[index]), ends[index]) for index in held_out],
+        float(np.ptp(_returns(survey, found, config, outlines))),
+    )
+
+
+def _each_episode(
+    survey: DatasetStats, found: ColumnMapping
+) -> Iterator[tuple[RecordedEpisode, Columns]]:
+    """With D4RL's `next_observations` supplying the final observation."""
+    for episode in progress_bar(survey.episodes, "Reading", "episode"):
+        try:
+            columns = episode.read()
+        except Unreadable as error:
+            raise InputError(f"{error}. It changed while it was being read: try again.") from None
+        for name in found.columns & columns.keys():
+            following = columns.get(f"next_{name}")
+            usable = following is not None and following.shape == columns[name].shape
+            if following is not None and usable and np.isfinite(following[-1]).all():
+                columns[name] = np.concatenate([columns[name], following[-1:]])
+        if found.reward:  # Minari's infos also have a first row, from the reset.
+            columns[found.reward] = columns[found.reward][-episode.frames :]
+        yield episode, columns
+
+
+def _outlines(
+    survey: DatasetStats, found: ColumnMapping, cameras: list[CameraFrames], stride: int
+) -> dict[int, Outline]:
+    outlines = {}
+    names = {source.name for sources in found.inputs.values() for source in sources}
+    for episode, columns in _each_episode(survey, found):
+        counts = [len(columns[name]) for name in names if name in columns]
+        counts += [camera.counts[episode.index] for camera in cameras]
+        if found.terminal:
+            terminated = columns[found.terminal].ravel()[-1] != 0
+        elif not found.success:
+            terminated = False
+        else:  # `next.done` cannot tell, as it is also set when time runs out.
+            success = columns[found.success].ravel()
+            terminated = success[-1] != 0 and not success[:-1].any()
+        each = outline(episode.frames, min(counts), bool(terminated), stride)
+        if len(each.steps) > 1:
+            outlines[episode.index] = each
+    if not outlines:
+        raise InputError(
+            f"With dataset.stride={stride}, no episode is long enough for one transition: the "
+            f"longest has {max(e.frames for e in survey.episodes)} frame(s). Lower it, or use "
+            "longer episodes."
+        )
+    return outlines
+
+
+def _table(
+    survey: DatasetStats,
+    found: ColumnMapping,
+    config: DatasetConfig,
+    outlines: dict[int, Outline],
+    reward_shift: float,
+    fingerprint: str,
+) -> cache.Entry:
+    make = partial(_rows, found, config, reward_shift)
+    count = sum(len(each.steps) for each in outlines.values())
+    layout = {
+        "action": ((count, found.spaces.action_size), "float32"),
+        "reward": ((count,), "float32"),
+        **dict.fromkeys(("terminated", "unseen"), ((count,), "bool")),
+        **dict.fromkeys(("elapsed", "remaining"), ((count,), "int32")),
+    }
+    if state := prepared_shapes(found.spaces, None).get("state"):
+        layout["state"] = ((count, *state), "float32")
+
+    def fill(append: cache.Append) -> None:
+        for episode, columns in _each_episode(survey, found):
+            if episode.index in outlines:
+                for name, rows in make(columns, outlines[episode.index]).items():
+                    append(name.removeprefix("observation/"), rows)
+
+    settings = config.model_dump(include={"stride", "reward_scale", "reward_shift"})
+    key = {"source": fingerprint, "fit": asdict(found), "shift": reward_shift, **settings}
+    if not found.reward:
+        judged = [(x.terminated, np.asarray(x.rewards).tolist()) for x in outlines.values()]
+        key["judged"] = cache.digest(judged)
+    return cache.Entry(key, layout, fill)
+
+
+def _rows(
+    found: ColumnMapping,
+    config: DatasetConfig,
+    reward_shift: float,
+    columns: Columns,
+    outline: Outline,
+) -> Columns:
+    states = []
+    for each in found.spaces.inputs:
+        if each.kind != "image":
+            values = joined(found.inputs[each.name], columns)[outline.frames]
+            states.append(prepare_state(as_tensor(values.reshape(-1, *each.shape)), each).numpy())
+    starts, stop = outline.steps[:-1], outline.steps[-1]
+    low, high = np.array([found.action_low, found.action_high])
+    actions = joined(found.action, columns)[:stop].clip(low, high)
+    actions = np.add.reduceat(actions, starts) / np.diff(outline.steps)[:, None]
+    if (rewards := outline.rewards) is None:
+        rewards = columns[str(found.reward)].ravel()[:stop].astype(np.float64)
+        rewards = np.add.reduceat(config.reward_scale * rewards + config.reward_shift, starts)
+    if not np.abs(rewards + reward_shift).max() < 1e30:
+        raise InputError("The dataset has a reward above 1e30. Lower dataset.reward_scale.")
+    rows = as_rows(
+        Episode(
+            {"state": np.concatenate(states, 1)} if states else {},
+            to_unit_range(actions, low, high).clip(-1 + 1e-5, 1 - 1e-5),
+            rewards + reward_shift,
+            outline.terminated,
+        )
+    )
+    return rows | {"unseen": rows["terminated"] & (outline.frames[-1] < stop)}
+
+
+def _returns(
+    survey: DatasetStats, found: ColumnMapping, config: DatasetConfig, outlines: dict[int, Outline]
+) -> list[float]:
+    if not found.reward:
+        return [0 if each.rewards is None else each.rewards.sum() for each in outlines.values()]
+    sums, scale = survey.columns[found.reward].sums, config.reward_scale
+    return [
+        scale * sums[each.index] + config.reward_shift * each.frames for each in survey.episodes
+    ]
+
+
+def _hold_out(episodes: list[int], share: float | None, has_env: bool) -> list[int]:
+    """The same episodes whatever the run's seed, so that runs can be compared on them."""
+    if not (wanted := (0 if has_env else 0.1) if share is None else share):
+        return []
+    if len(episodes) == 1:
+        if share:
+            raise InputError("dataset.holdout needs two episodes or more. Set it to 0.")
+        log.warning("The dataset has one episode, so none is held out to report losses on.")
+        return []
+    count = min(max(1, round(wanted * len(episodes))), len(episodes) - 1)
+    return sorted(sorted(episodes, key=cache.digest)[:count])
+
+
+def _report(
+    survey: DatasetStats, found: ColumnMapping, outlines: dict[int, Outline], held_out: list[int]
+) -> None:
+    unread = set(survey.dataset.cameras) - set(survey.cameras)
+    survey.warn(found.columns | unread)
+    if found.reward and (reward := survey.columns[found.reward]).low == reward.high:
+        log.warning(f"{found.reward} is {reward.low.item():g} throughout, so it shows no goal.")
+    if paid := [each.rewards.any() for each in outlines.values() if each.rewards is not None]:
+        level = logging.INFO if any(paid) else logging.WARNING
+        log.log(level, f"The classifier finds a success in {sum(paid)} of {len(paid)} episodes.")
+    pairs = {key: " + ".join(map(str, sources)) for key, sources in found.inputs.items()}
+    log.info(
+        "Dataset: %d transitions in %d episodes, of which %d terminate. The agent sees %s.%s",
+        sum(len(each.steps) - 1 for each in outlines.values()),
+        len(outlines),
+        sum(each.terminated for each in outlines.values()),
+        ", ".join(key if key == text else f"{text} as {key}" for key, text in pairs.items()),
+        f" Held out: {as_ranges(held_out, most=12)}." if held_out else "",
+    )

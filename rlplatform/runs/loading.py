@@ -1,0 +1,50 @@
+"""Using a trained run. Nothing here writes to its folder."""
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+from rlplatform.config.base import Config
+from rlplatform.core.errors import InputError
+from rlplatform.experiment import registry
+from rlplatform.runs import checkpoint_manager, folder
+from rlplatform.runs.checkpoint import StoredCheckpoint
+from rlplatform.storage.store import Store
+
+if TYPE_CHECKING:
+    import torch
+
+
+def load(
+    run: str | os.PathLike[str], checkpoint: Literal["best", "last"] = "best"
+) -> "torch.nn.Module":
+    """A run's trained model, on the CPU and in evaluation mode. It needs no Ray and no MLflow."""
+    if checkpoint not in ("best", "last"):
+        raise InputError(f'checkpoint is {checkpoint!r}. Use "best" or "last".')
+    store = folder.open_run(run)
+    return predictor(store, folder.stored_config(store), checkpoint)
+
+
+def predictor(store: Store, config: Config, checkpoint: str) -> "torch.nn.Module":
+    return predictor_of(config, choose(store, checkpoint))
+
+
+def choose(store: Store, checkpoint: str) -> StoredCheckpoint:
+    if checkpoint == "best":
+        return checkpoint_manager.best(store)
+    return checkpoint_manager.require(checkpoint_manager.last(store, shards=False), store)
+
+
+def predictor_of(config: Config, chosen: StoredCheckpoint) -> "torch.nn.Module":
+    import torch
+
+    with torch.random.fork_rng(devices=[]):  # Building a network draws its initial weights.
+        module, _ = registry.experiment_class(config.experiment).predictor(config, chosen)
+    return module.eval()
+
+
+def predict(run: str, inputs: Sequence[str]) -> tuple[dict[str, Any], str]:
+    config = folder.stored_config(store := folder.open_run(run))
+    return registry.experiment_class(config.experiment).predict_files(
+        predictor(store, config, "best"), inputs
+    )

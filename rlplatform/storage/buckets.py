@@ -1,0 +1,215 @@
+"""A folder in S3 or Google Cloud Storage."""
+
+import logging
+import os
+import random
+import shutil
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pyarrow import fs
+
+from rlplatform.core.addresses import Address
+from rlplatform.core.errors import InputError, Outage, first_line
+from rlplatform.storage.store import Store
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+_jitter = random.Random()  # The global generator belongs to the run.
+
+
+class Unreachable(InputError, OSError):
+    """The first try failed, which at the start of a command is most often a mistake."""
+
+
+@dataclass
+class _Patience:
+    """Shared by a store and those made from it, so that an outage is told and given up on once."""
+
+    seconds: float = 0
+    told: bool = False
+    spent: bool = False
+
+
+class Bucket(Store):
+    """It holds no credentials, and so travels to other nodes, which use their own."""
+
+    remote = True
+
+    def __init__(self, address: Address, patience: _Patience | None = None) -> None:
+        super().__init__(str(address))
+        self._address, self._patience = address, patience or _Patience()
+
+    def __truediv__(self, name: str) -> "Bucket":
+        return Bucket(self._address.at(self._key(name)), self._patience)
+
+    @property
+    def name(self) -> str:
+        return self._address.key.rpartition("/")[2]
+
+    @property
+    def parent(self) -> "Bucket":
+        key = self._address.key.rpartition("/")[0] or self._address.bucket
+        return Bucket(self._address.at(key), self._patience)
+
+    def patient(self, seconds: float) -> "Bucket":
+        return Bucket(self._address, _Patience(seconds))
+
+    def path(self, name: str) -> str:
+        return str(self._address.at(self._key(name)))
+
+    def exists(self, name: str = "") -> bool:
+        return self._type(name) != fs.FileType.NotFound
+
+    def is_file(self) -> bool:
+        return self._type("") == fs.FileType.File
+
+    def names(self, folder: str = "") -> list[str]:
+        # Of Google's, pyarrow lists a folder only if an empty object stands for it.
+        found = self._list(folder, recursive=self._address.scheme == "gs")
+        inner = {info.path[len(self._key(folder)) + 1 :].partition("/")[0] for info in found}
+        return sorted(name for name in inner if name and not name.startswith("."))
+
+    def files(self) -> dict[str, tuple[int, int]]:
+        """Each file at any depth, with its size and the nanosecond at which it was written."""
+        found = (info for info in self._list("", recursive=True) if info.is_file)
+        return {i.path[len(self._address.key) + 1 :]: (i.size, i.mtime_ns) for i in found}
+
+    def stamp(self) -> tuple[int, int]:
+        """The same two figures, where the root is itself a file."""
+        info = self._try(lambda client: client.get_file_info(self._address.key))
+        return info.size, info.mtime_ns
+
+    def read(self, name: str) -> bytes:
+        """It takes two requests, for the size and the content, and the file may change between."""
+
+        def once(client: Any) -> bytes:
+            with client.open_input_stream(self._key(name), compression=None) as stream:
+                return stream.read()
+
+        def get(client: Any) -> bytes:
+            try:
+                return once(client)
+            except OSError as error:
+                if "GetObject" not in str(error):
+                    raise
+                return once(client)
+
+        return self._try(get)
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        """A record that grows while it is read comes cut off, so it is read again."""
+        return super().read_json(name) or super().read_json(name)
+
+    def download(self, name: str, target: Path) -> None:
+        """Piece by piece, as it may be larger than memory."""
+
+        def get(client: Any) -> None:
+            source = client.open_input_stream(self._key(name), compression=None)
+            with source, target.open("wb") as file:
+                shutil.copyfileobj(source, file, 16 * 2**20)
+
+        self._try(get)
+
+    def write(self, name: str, data: bytes) -> None:
+        def put(client: Any) -> None:
+            with client.open_output_stream(self._key(name), compression=None) as stream:
+                stream.write(data)
+
+        self._try(put, may_be_missing=False)
+
+    def append(self, name: str, data: bytes) -> None:
+        self.write(name, (self.read(name) if self.exists(name) else b"") + data)
+
+    def delete(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            if (kind := self._type(name)) == fs.FileType.Directory:
+                self._try(lambda client: client.delete_dir(self._key(name)))
+            elif kind == fs.FileType.File:
+                self._try(lambda client: client.delete_file(self._key(name)))
+
+    def _key(self, name: str) -> str:
+        return f"{self._address.key}/{name}" if name else self._address.key
+
+    def _type(self, name: str) -> Any:
+        return self._try(lambda client: client.get_file_info(self._key(name))).type
+
+    def _list(self, folder: str, recursive: bool) -> list[Any]:
+        selector = fs.FileSelector(self._key(folder), allow_not_found=True, recursive=recursive)
+        try:
+            return self._try(lambda client: client.get_file_info(selector))
+        except NotADirectoryError:
+            return []
+
+    def _try(self, action: Callable[[Any], T], may_be_missing: bool = True) -> T:
+        """A failure to reach the store is never taken for a file that is not there."""
+        patience, began, pause = self._patience, time.monotonic(), 0.5
+        address = self._address.at(self._address.bucket)
+        settings = tuple(sorted((k, v) for k, v in os.environ.items() if k.startswith("AWS_")))
+        while True:
+            try:
+                result = action(_client(address, settings, os.getpid()))
+            except OSError as error:
+                if may_be_missing and isinstance(error, FileNotFoundError | NotADirectoryError):
+                    raise
+                reason = first_line(error, 300).rstrip(". ")
+            else:
+                patience.told &= pause == 0.5  # After a retry has worked, the next outage is news.
+                return result
+            if not patience.seconds:
+                raise Unreachable(f"Cannot use {self.root}: {reason}. {_REMEDY[address.scheme]}")
+            if patience.spent or time.monotonic() - began > patience.seconds:
+                patience.spent = True
+                raise Outage(
+                    f"{address} has failed for {patience.seconds:g} s: {reason}. The last "
+                    "checkpoint there stands. Repeat the command once it answers."
+                )
+            if not patience.told:
+                patience.told = True
+                log.warning("%s failed: %s. Trying for %g s.", address, reason, patience.seconds)
+            time.sleep(pause * _jitter.uniform(0.5, 1))
+            pause = min(2 * pause, 10)
+
+
+_REMEDY = {
+    "s3": "Check that the bucket exists, that this machine has AWS credentials that may use it, "
+    "and AWS_REGION. A server of your own goes in AWS_ENDPOINT_URL.",
+    "gs": "Check that the bucket exists, and that this machine's service account or "
+    "GOOGLE_APPLICATION_CREDENTIALS may use it.",
+}
+
+
+@lru_cache(16)
+def _client(bucket: Address, settings: tuple[tuple[str, str], ...], process: int) -> Any:
+    """One for each bucket, each value of AWS's variables, and each forked process."""
+    options, variables = bucket.options, dict(settings)
+    endpoint = options.get("endpoint_override")
+    if bucket.scheme == "s3":
+        own = variables.get("AWS_ENDPOINT_URL_S3") or variables.get("AWS_ENDPOINT_URL")
+        endpoint = endpoint or own
+    scheme, _, host = (endpoint or "").rstrip("/").rpartition("://")
+    common = {
+        "endpoint_override": host or None,
+        "scheme": scheme or options.get("scheme", "https"),
+        "anonymous": options.get("anonymous", "").lower() == "true",
+    }
+    if bucket.scheme == "gs":
+        return fs.GcsFileSystem(retry_time_limit=timedelta(seconds=10), **common)
+    region = options.get("region")
+    if not (region or host):
+        with suppress(OSError):  # The bucket knows best, where it can be asked.
+            region = fs.resolve_s3_region(bucket.key)
+    region = region or variables.get("AWS_REGION") or variables.get("AWS_DEFAULT_REGION")
+    return fs.S3FileSystem(
+        region=region or "us-east-1",  # With none, the SDK would ask a metadata service.
+        connect_timeout=5,
+        request_timeout=30,
+        allow_delayed_open=True,  # A small file is then one request, which lands whole or not.
+        **common,
+    )

@@ -1,0 +1,89 @@
+"""Asynchronous collection."""
+
+import json
+from itertools import count
+from pathlib import Path
+from random import Random
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import rlplatform
+from rlplatform.core.errors import InputError
+from rlplatform.rl.async_collection import AsyncCollection
+from rlplatform.rl.learner import Learner
+from tests.helpers import TINY, rows
+
+
+class Clockwork:
+    """Collectors whose plays take given times, on a clock that each look moves on."""
+
+    def __init__(self, size, duration):
+        self.size, self.duration, self.now = size, duration, 0
+
+    def start(self, collector, policy, seeds, mode):
+        end = self.now + self.duration(collector)
+
+        def done():
+            self.now += 10
+            return self.now >= end
+
+        return type("Play", (), {"collector": collector, "seeds": seeds, "done": done})
+
+    def finish(self, play):
+        return play.seeds
+
+
+@given(st.integers(1, 5), st.integers(1, 3), st.integers(0, 99))
+def test_no_play_is_taken_later_than_the_bound_or_twice(workers, max_age, seed):
+    lengths, numbers, taken = Random(seed), count(), []
+    pool = Clockwork(workers, lambda collector: lengths.choice([0, 0, 0, 60]))
+    stream = AsyncCollection(pool, max_age)
+    for turn in range(20):
+        stream.fill(torch.nn.Identity(), turn, lambda: [next(numbers)], "explore")
+        seeds, began = stream.take()
+        taken += seeds
+        assert turn - began <= max_age * workers
+    assert len(set(taken)) == 20
+
+
+def test_a_slow_collector_holds_the_others_up_only_at_the_bound():
+    pool = Clockwork(2, lambda collector: 10**3 * (collector == 0))
+    stream, numbers, order = AsyncCollection(pool, 3), count(), []
+    for _ in range(6):
+        stream.fill(torch.nn.Identity(), 0, lambda: [next(numbers)], "explore")
+        order += stream.take()[0]
+    assert order == [1, 2, 3, 4, 5, 0]
+
+
+def test_collectors_act_while_the_learner_trains_and_the_ratio_holds(monkeypatch):
+    catch_up, acting = Learner.catch_up, []
+    fill = AsyncCollection.fill
+    monkeypatch.setattr(
+        AsyncCollection, "fill", lambda self, *a: acting.append(self) or fill(self, *a)
+    )
+    under_way = []
+
+    def counting(self, *arguments):
+        under_way.append(sum(not each.play.done() for each in acting[-1]._flights))
+        return catch_up(self, *arguments)
+
+    monkeypatch.setattr(Learner, "catch_up", counting)
+    env = {"id": "tests.envs.samples:Slow", "kwargs": {"seconds": 0.005, "varied": True}}
+    settings = {"asynchronous": True, "workers": 2, "env": env, "log_every": 1}
+    first = rlplatform.run(TINY, runtime="ray", steps=300, **settings)
+    assert min(under_way[:-1]) >= 1
+    result = rlplatform.run(TINY, steps=500, **settings)
+    assert result.resumed_from == first.step
+    learning = [row for row in rows(result) if row["step"] >= 30]
+    assert all(-1e-6 < 0.3 * row["step"] - row["total/updates"] < 1 + 1e-6 for row in learning)
+    ages = [row["train/weight_age"] for row in learning[2:]]
+    assert 0 < max(ages) <= 2 * 2 * 20 * 0.3 + 1
+    assert json.loads(Path(result, "run.json").read_text())["status"] == "finished"
+
+
+def test_a_robot_cannot_be_asynchronous():
+    with pytest.raises(InputError, match="take turns"):
+        rlplatform.run(TINY, asynchronous=True, env={"exclusive": True})

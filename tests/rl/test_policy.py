@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+from rlplatform import InputError
+from rlplatform.algorithms.tdmpc.policy import PlanningPolicy
+from rlplatform.envs.spaces import describe_spaces
+from tests.helpers import tdmpc_config
+
+ACTIONS = spaces.Box(np.float32([[-1, 0], [5, 2]]), np.float32([[3, 0.1], [6, 2]]))
+PICTURE = np.random.default_rng(0).integers(256, size=(12, 16, 3), dtype=np.uint8)
+
+
+def policy(observation_space, repeat=1, **model):
+    config = tdmpc_config(
+        model={"latent": 4, "hidden": 8, **model},
+        planner={"samples": 8, "policy_samples": 2, "elites": 2, "iterations": 1},
+        env={"action_repeat": repeat},
+    )
+    return PlanningPolicy(config, describe_spaces(observation_space, ACTIONS, "Test-v0"))
+
+
+def test_actions_span_exactly_the_bounds():
+    scale = policy(spaces.Box(-1, 1, (3,))).to_environment
+    lowest, middle, highest = scale(torch.tensor([-1.0, 0, 1])[:, None].expand(3, 4)).numpy()
+    assert (lowest == ACTIONS.low).all() and (highest == ACTIONS.high).all()
+    np.testing.assert_allclose(middle, (ACTIONS.low + ACTIONS.high) / 2)
+
+
+@pytest.mark.parametrize(
+    ("space", "picture"),
+    [
+        (spaces.Box(0, 255, (12, 16, 3), np.uint8), PICTURE),
+        (spaces.Box(0, 255, (3, 12, 16), np.uint8), PICTURE.transpose(2, 0, 1)),
+        (spaces.Box(0, 255, (3, 12, 16, 1), np.uint8), PICTURE.transpose(2, 0, 1)[..., None]),
+        (spaces.Box(0, 1, (12, 16, 3)), PICTURE / 255),
+        (spaces.Box(-1, 1, (12, 16, 3)), PICTURE / 127.5 - 1),
+    ],
+)
+def test_any_layout_or_scale_gives_the_same_image(space, picture):
+    seen = policy(space).prepare(picture[None])
+    assert (seen["image0"][0].numpy() == PICTURE.transpose(2, 0, 1)).all()
+
+
+def test_large_images_shrink_and_small_ones_do_not_grow():
+    cameras = {"a": (400, 600, 3), "b": (10, 10)}
+    space = spaces.Dict({k: spaces.Box(0, 255, shape, np.uint8) for k, shape in cameras.items()})
+    agent = policy(space, image_size=48)
+    seen = agent.prepare(agent.example_inputs()[0])
+    assert [x.shape for x in seen.values()] == [(2, 3, 32, 48), (2, 1, 10, 10)]
+
+
+def test_nested_observations_of_every_kind_give_valid_actions():
+    arm = spaces.Tuple([spaces.Box(-1, 1, (2, 2), np.float64), spaces.Discrete(3, start=1)])
+    camera = spaces.Box(0, 255, (16, 16, 3), np.uint8)
+    space = spaces.Dict({"arm": arm, "on": spaces.MultiBinary(2), "camera": camera}, seed=0)
+    agent = policy(space, frames=2)
+    assert all(ACTIONS.contains(agent.act(space.sample())) for _ in range(3))
+    flat = {"arm/0": np.ones((1, 2, 2)), "arm/1": [3], "on": [[0, 1]], "camera": [camera.sample()]}
+    assert agent.prepare(flat)["state"].tolist() == [[1, 1, 1, 1, 0, 0, 1, 0, 1]]
+
+
+def test_act_holds_each_decision_for_the_action_repeat():
+    agent = policy(spaces.Box(-1, 1, (3,)), repeat=2)
+    first, second, third = (agent.act(np.zeros(3)) for _ in range(3))
+    assert (first == second).all() and (second != third).any()
+    agent.reset()
+    assert (agent.act(np.zeros(3)) != third).any()
+
+
+def test_a_wrong_observation_is_explained():
+    with pytest.raises(InputError, match=r"shape \[3\].*`act` takes one"):
+        policy(spaces.Box(-1, 1, (3,)))(torch.zeros(3))
+    with pytest.raises(InputError, match="would be black"):
+        policy(spaces.Box(0, 255, (12, 16, 3), np.uint8)).act(PICTURE / 255)
+    with pytest.raises(InputError, match="has no 'goal'"):
+        policy(spaces.Dict(goal=spaces.Box(-1, 1, (3,)))).act({"gaol": np.zeros(3)})
