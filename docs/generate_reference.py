@@ -1,4 +1,4 @@
-"""Writes docs/configuration.md from the config models. With the argument `-`, prints it."""
+"""Writes docs/reference/configuration.md from the config models. With `-`, prints it instead."""
 
 import json
 import sys
@@ -20,8 +20,8 @@ HEADER = """\
 
 # Configuration reference
 
-[Settings](settings.md) explains files, overrides and the last column. A default applies where the
-preset sets nothing: `rlplatform run PRESET --dry-run` prints a preset's values.
+[Settings](../guides/settings.md) explains files, overrides and the last column. A default applies
+where the preset sets nothing: `rlplatform run PRESET --dry-run` prints a preset's values.
 """
 BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
 
@@ -57,7 +57,8 @@ def page() -> str:
     for title, model in (("SAC", SACConfig), ("PPO", PPOConfig)):
         own = {k: v for k, v in leaves(model) if k not in common | shared}
         parts += [f"### {title}\n", table(own)]
-    parts += ["## Sweeps\n", "[Sweeps](sweeps.md) explains `base`, `set`, `space` and `tasks`.\n"]
+    parts += ["## Sweeps\n"]
+    parts += ["[Sweeps](../guides/sweeps.md) explains `base`, `set`, `space` and `tasks`.\n"]
     return "\n".join([*parts, table(dict(leaves(SweepConfig)))])
 
 
@@ -65,4 +66,4 @@ if __name__ == "__main__":
     if sys.argv[1:] == ["-"]:
         sys.stdout.buffer.write(page().encode())
     else:
-        Path(__file__).with_name("configuration.md").write_text(page(), "utf-8")
+        (Path(__file__).parent / "reference/configuration.md").write_text(page(), "utf-8")

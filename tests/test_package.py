@@ -29,7 +29,7 @@ def test_the_wheel_has_everything_that_a_run_needs(tmp_path):
 
 
 def test_the_public_names_are_the_documented_ones():
-    page = (ROOT / "docs/python.md").read_text()
+    page = (ROOT / "docs/reference/python.md").read_text()
     for name in rlplatform.__all__:
         assert getattr(rlplatform, name).__name__ == name
         assert f"`{name}" in page or f"rlplatform.{name}" in page

@@ -115,4 +115,4 @@ def test_every_setting_is_described_and_the_reference_is_current():
     models = map(registry.config_class, registry.BUILT_IN)
     assert all(field.description for model in models for _, field in leaves(model))
     page = subprocess.check_output([sys.executable, ROOT / "docs/generate_reference.py", "-"])
-    assert page == (ROOT / "docs/configuration.md").read_bytes(), "run `make docs`"
+    assert page == (ROOT / "docs/reference/configuration.md").read_bytes(), "run `make docs`"
