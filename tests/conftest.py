@@ -10,6 +10,7 @@ from hypothesis import settings
 
 from rlplatform.cli import main
 from tests.helpers import ROOT
+from tests.shared_ray import SharedRay
 
 SLOW = ("tests/cluster", "tests/runtime", "tests/sweeps", "tests/export", "tests/algorithms")
 
@@ -29,21 +30,59 @@ os.environ |= {"AWS_ENDPOINT_URL": "http://127.0.0.1:9", "AWS_EC2_METADATA_DISAB
 os.environ["PYTHONPATH"] = os.pathsep.join(map(str, [ROOT, ROOT / "tests/startup"]))
 
 
+SHARED_RAY = SharedRay()
+
+
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("RLPLATFORM_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.setenv("RLPLATFORM_CACHE", str(cache := tmp_path_factory.mktemp("cache")))
     monkeypatch.setattr(sys, "path", list(sys.path))
+    SHARED_RAY.use_cache(cache)
 
 
-@pytest.fixture(autouse=True)
-def quick_tests_start_no_ray(request, monkeypatch):
-    def refuse(*arguments):
-        pytest.fail("This test needs Ray. Mark it with pytest.mark.integration.")
+@pytest.fixture(scope="session")
+def ray():
+    """A real Ray with 8 CPUs, started once and shared. Fixtures of any scope can ask for it.
 
-    if not any(map(request.node.get_closest_marker, ["integration", "learning"])):
-        monkeypatch.setattr("rlplatform.runtime.session._start", refuse)
-        monkeypatch.setattr("rlplatform.runtime.session._join", refuse)
+    During a test that asks for it, this process is connected, and commands that the test starts
+    join it through RAY_ADDRESS. During any other test, there is no Ray to be seen.
+    """
+    import ray
+
+    return ray
+
+
+def pytest_runtest_setup(item):
+    """Runs before the test's fixtures, whatever their scope."""
+    if "ray" not in item.fixturenames:
+        SHARED_RAY.disconnect()
+    elif is_quick(item):
+        refuse_ray()
+    else:
+        SHARED_RAY.connect()
+
+
+def pytest_sessionfinish():
+    SHARED_RAY.close()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Quick tests, and the fixtures that they set up, can neither start a Ray nor join one."""
+    with pytest.MonkeyPatch.context() as patch:
+        if is_quick(item):
+            patch.setattr("rlplatform.runtime.embedded.start_head", refuse_ray)
+            patch.setattr("rlplatform.runtime.session._init", refuse_ray)
+        return (yield)
+
+
+def is_quick(item):
+    return not any(map(item.get_closest_marker, ["integration", "learning"]))
+
+
+def refuse_ray(*arguments):
+    pytest.fail("This test needs Ray. Mark it with pytest.mark.integration.")
 
 
 @pytest.fixture

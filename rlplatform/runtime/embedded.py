@@ -11,6 +11,8 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -19,7 +21,21 @@ from rlplatform.core import helper_process, machine
 from rlplatform.experiment.interface import Resources
 
 
-def local_only() -> dict[str, str]:
+@dataclass
+class Head:
+    process: "subprocess.Popen[str]"
+    environment: dict[str, str]  # the variables that a process needs in order to connect
+
+    @cached_property
+    def address(self) -> str:
+        """Waits until Ray is up."""
+        assert self.process.stdout
+        if address := self.process.stdout.readline().strip():
+            return address
+        raise RuntimeError("Ray did not start: its error is above. runtime=local runs without Ray.")
+
+
+def _local_only() -> dict[str, str]:
     """The environment that the driver and the head both need, from before they import Ray."""
     return {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, it binds Linux to loopback.
@@ -32,15 +48,15 @@ def local_only() -> dict[str, str]:
 
 
 @contextmanager
-def head(
-    needed: Resources, threads: int, device: torch.device
-) -> Iterator["subprocess.Popen[str]"]:
-    """Start the head. `address_of` waits for it, so the caller can do other work first."""
+def start_head(needed: Resources, threads: int, device: torch.device) -> Iterator[Head]:
+    """Returns before Ray is up, so that the caller can import Ray meanwhile."""
     parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
     if len(os.fsencode(parent)) > 24 or not Path(parent).is_dir():
         parent = "/tmp"  # Ray's sockets go below it, and a socket's path has about 100 bytes.
     folder = tempfile.mkdtemp(prefix="rlp", dir=parent)
-    environment = os.environ | {
+    local_only = _local_only()
+    environment = os.environ | local_only
+    environment |= {
         "RAY_enable_worker_prestart": "0",  # Otherwise, one idle process for each core.
         "RAY_prestart_worker_first_driver": "0",
         "RAY_worker_niceness": "0",
@@ -55,13 +71,6 @@ def head(
     cpus = max(machine.cores(), int(needed.cpus + needed.ranks * threads + 1))
     with helper_process.start("rlplatform.runtime.head", [folder, str(cpus)], environment) as ray:
         try:
-            yield ray
+            yield Head(ray, local_only)
         finally:
             helper_process.dismiss(ray)
-
-
-def address_of(process: "subprocess.Popen[str]") -> str:
-    assert process.stdout
-    if address := process.stdout.readline().strip():
-        return address
-    raise RuntimeError("Ray did not start: its error is above. runtime=local runs without Ray.")

@@ -178,16 +178,20 @@ def _refuse_unreachable(address: str) -> None:
 
 def _start(stack: ExitStack, needed: Resources, threads: int, device: torch.device) -> None:
     log.info("Starting Ray on this machine.")
+    connect_to_head(stack, stack.enter_context(embedded.start_head(needed, threads, device)))
+
+
+def connect_to_head(stack: ExitStack, head: embedded.Head) -> None:
+    """Connect this process to an embedded Ray, until `stack` closes."""
     stack.callback(_reread_ray_settings)
-    for name, value in embedded.local_only().items():
+    for name, value in head.environment.items():
         set_for_now(stack, os.environ, name, value)
-    head = stack.enter_context(embedded.head(needed, threads, device))
     from ray._private import ray_constants
 
     # A program that imported Ray earlier has had both settings read already.
     set_for_now(stack, vars(ray_constants), "ENABLE_RAY_CLUSTER", False)
     _reread_ray_settings()
-    _init(stack, embedded.address_of(head))
+    _init(stack, head.address)
 
 
 def _reread_ray_settings() -> None:

@@ -1,0 +1,51 @@
+"""The Ray behind the `ray` fixture."""
+
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import pytest
+import torch
+
+from rlplatform.experiment.interface import Resources
+from rlplatform.runtime import embedded, session
+
+
+class SharedRay:
+    """An embedded Ray that starts on first use, and that this process can leave and rejoin."""
+
+    def __init__(self):
+        self._lifetime, self._connection, self._head = ExitStack(), None, None
+
+    def connect(self):
+        if not self._head:
+            self._start()
+        if not self._connection:
+            self._connection = ExitStack()
+            session.connect_to_head(self._connection, self._head)
+            session.set_for_now(self._connection, os.environ, "RAY_ADDRESS", self._head.address)
+
+    def disconnect(self):
+        if self._connection:
+            self._connection.close()
+            self._connection = None
+
+    def use_cache(self, folder):
+        """Workers inherit the head's environment, so their cache is a link that can be moved."""
+        if self._head:
+            self._cache.unlink(missing_ok=True)
+            self._cache.symlink_to(folder)
+
+    def close(self):
+        self.disconnect()
+        self._lifetime.close()
+
+    def _start(self):
+        folder = self._lifetime.enter_context(TemporaryDirectory())
+        self._cache = Path(folder, "cache")
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("RLPLATFORM_CACHE", str(self._cache))
+            head = embedded.start_head(Resources(cpus=7), 1, torch.device("cpu"))
+            self._head = self._lifetime.enter_context(head)
+        self.use_cache(folder)
