@@ -4,12 +4,12 @@ Unquoted scalars stay `Plain` text until their field is known, so `lr: 3e-4` bec
 while `name: 007` keeps its zeros.
 """
 
-import codecs
 import os
 import re
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
 import yaml
 
 from rlplatform.core.errors import InputError, brief
@@ -18,6 +18,8 @@ MAX_BYTES = 256_000
 MAX_DEPTH = 32
 MAX_VALUES = 50_000  # with aliases expanded
 
+# UTF-16 and UTF-32 need their byte order mark. Latin-1 takes the bytes that Windows-1252 lacks.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 _NULLS = ("", "~", "null", "Null", "NULL", "None")
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,99}")
@@ -130,15 +132,13 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def decode(data: bytes) -> str:
-    """Text in any of the encodings that editors and spreadsheets save."""
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return data.decode("utf-32", errors="replace")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+    """Turn a file's bytes into text, in the encodings that editors and spreadsheets save."""
+    # With no sample and no `coding:` hints, the first encoding that fits wins. The library's
+    # letter statistics would misread short files, such as a config with one accent.
+    matches = charset_normalizer.from_bytes(
+        data, steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    )
+    return str(matches.best())
 
 
 def _tidy(text: str) -> str:

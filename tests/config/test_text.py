@@ -59,6 +59,21 @@ def test_a_file_as_people_save_it_equals_a_clean_one(tmp_path, saved):
     assert (config.name, config.lr, config.env.kwargs) == ("café", 3e-4, {"g": 9.5})
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("content", ["é", "name: Größe µ½ “€5”\n", "œuf # coding: cp1252\n", "×°§"])
+def test_a_short_text_is_read_letter_for_letter_in_each_encoding(content, encoding):
+    assert text.decode(content.encode(encoding)) == content
+
+
+@given(st.text().filter(lambda content: not content.startswith("\ufeff")))
+def test_utf_8_is_never_taken_for_another_encoding(content):
+    assert text.decode(content.encode()) == content
+
+
+def test_a_note_in_an_unknown_encoding_leaves_the_rest_readable():
+    assert text.decode("0,9,失敗、落下\n1,4,".encode("shift_jis")).endswith("\n1,4,")
+
+
 def test_arguments_with_no_declared_type_mean_what_they_do_in_other_yaml(tmp_path):
     config = read(tmp_path, CLEAN + "    all: [no, On, None, none, 1e-3, '1', 010]\n")
     assert config.env.kwargs["all"] == [False, True, None, "none", 0.001, "1", 10]
