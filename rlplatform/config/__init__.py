@@ -1,1 +1,1 @@
-"""Settings: their models, and the way from presets, files and overrides to a checked config."""
+"""Config models, and the code that turns presets, files and overrides into a checked config."""

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterator
+from functools import partial
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -11,7 +12,7 @@ from pydantic.fields import FieldInfo
 
 OnResume = Literal["fixed", "tunable", "operational"]
 RESERVED_NAMES = ("mlflow.db", "mlartifacts")  # MLflow's files in STORAGE
-# For a choice of words, as in `Annotated[Literal[...], AnyCase]`.
+# Lets a choice of words be typed in any case, as in `Annotated[Literal[...], AnyCase]`.
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 
@@ -37,6 +38,10 @@ def setting(
     return Field(default, description=description, json_schema_extra=extra, **limits)
 
 
+# Declares a setting that may change freely when a run is continued.
+operational = partial(setting, resume="operational")
+
+
 class Section(BaseModel):
     """A group of settings."""
 
@@ -46,18 +51,14 @@ class Section(BaseModel):
 
 
 class Tracking(Section):
-    uri: str | None = setting(
+    uri: str | None = operational(
         None,
-        "Where MLflow keeps its copy: a server's `http(s)://` address, `sqlite:///FILE`, or "
-        "`off`. By default, `mlflow.db` in `storage`, unless that is in a bucket.",
-        resume="operational",
+        "Where MLflow keeps its copy of the run: a server's `http(s)://` address, "
+        "`sqlite:///FILE`, or `off`. The default is `mlflow.db` in `storage`, or `off` if "
+        "`storage` is a bucket.",
     )
-    experiment: str = setting(
-        "rlplatform",
-        "The MLflow experiment that a new run is filed under.",
-        resume="operational",
-        min_length=1,
-        max_length=200,
+    experiment: str = operational(
+        "rlplatform", "The MLflow experiment that a new run goes in.", min_length=1, max_length=200
     )
 
     @field_validator("uri", mode="before")
@@ -79,47 +80,42 @@ Amounts = dict[str, Annotated[float, Field(ge=1e-4)]]
 
 
 class PlacementConfig(Section):
-    learner: Amounts = setting(
+    learner: Amounts = operational(
         {},
-        "On a cluster of several nodes, Ray resources that the learner or each rank reserves, "
-        "such as `{GPU: 0.25}` or `{accelerator_type:A10G: 0.001}`.",
-        resume="operational",
+        "The Ray resources that the learner, or each rank, reserves on a cluster of several "
+        "nodes, such as `{GPU: 0.25}` or `{accelerator_type:A10G: 0.001}`.",
     )
-    collectors: Amounts = setting(
-        {}, "The same for each collector, beside its CPUs and GPUs.", resume="operational"
+    collectors: Amounts = operational(
+        {}, "The Ray resources that each collector reserves, in addition to its CPUs and GPUs."
     )
-    wait_seconds: float = setting(
-        900.0,
-        "How long to wait for nodes that an autoscaler has to start, or that were lost.",
-        resume="operational",
-        ge=0,
+    wait_seconds: float = operational(
+        900.0, "How many seconds to wait for an autoscaler to start or replace nodes.", ge=0
     )
 
     @field_validator("collectors")
     @classmethod
-    def _not_their_own(cls, amounts: dict[str, float]) -> dict[str, float]:
+    def _no_cpus_or_gpus(cls, amounts: dict[str, float]) -> dict[str, float]:
         if {"CPU", "GPU"} & {name.upper() for name in amounts}:
             raise ValueError("their CPUs follow from `threads`, and GPUs from `collector_device`")
         return amounts
 
     @field_validator("learner")
     @classmethod
-    def _as_ray_has_them(cls, amounts: dict[str, float]) -> dict[str, float]:
+    def _valid_for_ray(cls, amounts: dict[str, float]) -> dict[str, float]:
         if any(amount > 1 and amount % 1 for amount in amounts.values()):
             raise ValueError("an amount above 1 has to be whole")
         return {k.upper() if k.upper() in ("CPU", "GPU") else k: x for k, x in amounts.items()}
 
 
 class Recovery(Section):
-    restarts: int = setting(
+    restarts: int = operational(
         3,
-        "How often in a row a run starts again after losing a process, with no checkpoint in "
-        "between, and how often a collector is replaced for one episode.",
-        resume="operational",
+        "How many times a run restarts after a process dies, without reaching a new checkpoint. "
+        "It also limits how many times a collector is replaced during one episode.",
         ge=0,
     )
-    storage_seconds: float = setting(
-        600.0, "How long a bucket may fail before the run does.", resume="operational", gt=0
+    storage_seconds: float = operational(
+        600.0, "How many seconds a failing bucket is retried before the run fails.", gt=0
     )
 
 
@@ -128,54 +124,48 @@ class Config(Section):
 
     experiment: str = setting(
         ...,
-        "What to train: `tdmpc`, `classifier`, `diffusion`, `sac`, `ppo`, or your own as "
-        "`package.module:Class`.",
+        "The experiment to train: `tdmpc`, `classifier`, `diffusion`, `sac`, `ppo`, or your own "
+        "as `package.module:Class`.",
     )
-    name: str | None = setting(
+    name: str | None = operational(
         None,
-        "The run's folder in `storage`. Repeating a name continues that run. "
-        "With none, each call starts a new run.",
-        resume="operational",
+        "The name of the run's folder in `storage`. Using a name again continues that run. "
+        "Without a name, each call starts a new run.",
     )
-    storage: str = setting(
+    storage: str = operational(
         "runs",
-        "The folder that holds runs, or `s3://BUCKET/PREFIX` or `gs://BUCKET/PREFIX`.",
-        resume="operational",
+        "The folder that holds runs. It may be `s3://BUCKET/PREFIX` or `gs://BUCKET/PREFIX`.",
         path=True,
         min_length=1,
     )
-    seed: int = setting(0, "Every random draw follows from it.", ge=0)
-    steps: int = setting(
+    seed: int = setting(0, "The seed from which every random draw is derived.", ge=0)
+    steps: int = operational(
         10_000,
-        "The budget. In RL, calls of the environment's own `step`; elsewhere, updates.",
-        resume="operational",
+        "How long to train. In RL it counts calls of the environment's own `step`, and in other "
+        "experiments it counts updates.",
         ge=0,
     )
     init_from: str | None = setting(
-        None, "A run whose best weights this one starts from.", path=True, min_length=1
+        None, "Another run, whose best weights this one starts from.", path=True, min_length=1
     )
-    runtime: Literal["ray", "local"] = setting(
-        "ray", "Whether workers are Ray actors, or objects in this process.", resume="operational"
+    runtime: Literal["ray", "local"] = operational(
+        "ray", "Whether workers are Ray actors (`ray`) or objects in this process (`local`)."
     )
-    workers: int = setting(
-        1, "Collector actors, or data-parallel ranks.", resume="operational", ge=1, le=1024
+    workers: int = operational(
+        1, "The number of collector actors in RL, or else of data-parallel ranks.", ge=1, le=1024
     )
-    device: str = setting(
-        "auto",
-        "`cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes CUDA if there is one, or else the CPU.",
-        resume="operational",
+    device: str = operational(
+        "auto", "Where to train: `cpu`, `cuda`, `cuda:N` or `mps`. `auto` is CUDA or else the CPU."
     )
-    threads: int = setting(
-        1, "Torch's CPU threads in each process.", resume="operational", ge=1, le=1024
+    threads: int = operational(1, "How many CPU threads torch uses in each process.", ge=1, le=1024)
+    log_every: int = operational(100, "The number of steps between rows of metrics.", ge=1)
+    eval_every: int = operational(1000, "The number of steps between evaluations.", ge=1)
+    checkpoint_every: int = operational(1000, "The number of steps between checkpoints.", ge=1)
+    checkpoint_seconds: float = operational(
+        600.0, "A checkpoint is also saved after this many seconds without one.", gt=0
     )
-    log_every: int = setting(100, "Steps between rows of metrics.", resume="operational", ge=1)
-    eval_every: int = setting(1000, "Steps between evaluations.", resume="operational", ge=1)
-    checkpoint_every: int = setting(1000, "Steps between checkpoints.", resume="operational", ge=1)
-    checkpoint_seconds: float = setting(
-        600.0, "Also checkpoint after this many seconds without one.", resume="operational", gt=0
-    )
-    keep_checkpoints: int = setting(
-        3, "How many of the latest checkpoints stay, beside the best.", resume="operational", ge=2
+    keep_checkpoints: int = operational(
+        3, "How many of the latest checkpoints are kept, in addition to the best one.", ge=2
     )
     tracking: Tracking = Tracking()
     placement: PlacementConfig = PlacementConfig()
@@ -183,12 +173,12 @@ class Config(Section):
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
-        """A subclass may give these settings other defaults, and they keep their kind."""
+        """Keep each setting's rule on resume when a subclass gives it another default."""
         for name, field in Config.model_fields.items():
             if not section_of(field):
                 cls.model_fields[name].json_schema_extra = field.json_schema_extra
 
-    # An experiment of an earlier release may have a setting of its own under either name.
+    # A user's older config class may have its own field called `placement` or `recovery`.
     def _placement(self) -> PlacementConfig:
         return self.placement if isinstance(self.placement, PlacementConfig) else PlacementConfig()
 
@@ -196,11 +186,17 @@ class Config(Section):
         return self.recovery if isinstance(self.recovery, Recovery) else Recovery()
 
     def keys_free_in_evaluation(self) -> tuple[str, ...]:
-        """The fixed keys and groups that `rlplatform eval` may change."""
+        """Return the fixed settings, or groups of them, that `rlplatform eval` may override.
+
+        Override this to add settings that only affect how a trained model is evaluated.
+        """
         return "seed", "env"
 
     def phase_end_steps(self) -> tuple[int, ...]:
-        """The steps at which a run logs, evaluates and saves, whatever the periods say."""
+        """Return the step at which each phase of training ends, in ascending order.
+
+        A run always logs, evaluates and saves at these steps, and it finishes at the last one.
+        """
         return (self.steps,)
 
     @field_validator("name")
@@ -234,7 +230,7 @@ def budget(config: Config) -> int:
 
 
 def section_of(field: FieldInfo) -> type[BaseModel] | None:
-    """The model of a field that is a group of settings."""
+    """Return the field's model if the field is a group of settings, and otherwise None."""
     kind = field.annotation
     if get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, BaseModel):
         return kind
@@ -259,6 +255,15 @@ def flatten(model: type[BaseModel], tree: dict[str, Any]) -> dict[str, Any]:
             flat |= {f"{name}.{key}": value for key, value in flatten(section, tree[name]).items()}
         elif name in tree:
             flat[name] = tree[name]
+    return flat
+
+
+def dotted(tree: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Flatten nested dicts of any depth into one dict with dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        name = f"{prefix}{key}"
+        flat |= dotted(value, f"{name}.") if isinstance(value, dict) else {name: value}
     return flat
 
 

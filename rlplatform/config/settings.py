@@ -1,6 +1,6 @@
-"""From loosely typed trees to a checked config, with errors that a user can act on.
+"""Turning nested, untyped values into a checked config, with errors that a user can act on.
 
-In between, settings are a flat mapping from dotted key to value.
+Until they are validated, settings are a flat mapping from dotted key to value.
 """
 
 import os
@@ -39,14 +39,14 @@ def read_layer(
         value = untyped(value) if inner else _typed(key, value, fields[key], beside)
         for part in reversed(inner):
             value = {part: value}
-        if twice := _set_by_both(layer, {owner: value}):
+        if twice := _shared_key(layer, {owner: value}):
             raise InputError(f"{twice} is set twice. Keep one of the two.")
         layer = merge(layer, {owner: value})
     return layer
 
 
 def merge(below: Settings, above: Settings) -> Settings:
-    """`above` laid over `below`. Mappings such as `env.kwargs` merge by key; `{}` empties one."""
+    """Lay `above` over `below`. Mappings such as `env.kwargs` merge by key; `{}` empties one."""
     merged = dict(below)
     for key, value in above.items():
         both = value and isinstance(value, dict) and isinstance(below.get(key), dict)
@@ -55,7 +55,7 @@ def merge(below: Settings, above: Settings) -> Settings:
 
 
 def validate(model: type[S], settings: Settings) -> S:
-    tree = _sections(model)
+    tree = _section_defaults(model)
     for key, value in settings.items():
         *sections, name = key.split(".")
         branch = tree
@@ -70,17 +70,17 @@ def validate(model: type[S], settings: Settings) -> S:
         raise InputError("\n".join(problems.values())) from None
 
 
-def _set_by_both(one: Settings, other: Settings) -> str | None:
+def _shared_key(one: Settings, other: Settings) -> str | None:
     for key in one.keys() & other.keys():
         if not (isinstance(one[key], dict) and isinstance(other[key], dict)):
             return key
-        if inner := _set_by_both(one[key], other[key]):
+        if inner := _shared_key(one[key], other[key]):
             return f"{key}.{inner}"
     return None
 
 
-def _sections(model: type[BaseModel]) -> dict[str, Any]:
-    """Each group as its parent declares it, so that setting one key leaves the others be.
+def _section_defaults(model: type[BaseModel]) -> dict[str, Any]:
+    """Return each group's declared defaults, so that setting one key leaves the others unchanged.
 
     With these in place, a missing value is also reported as `env.id` and not as `env`.
     """
@@ -89,7 +89,7 @@ def _sections(model: type[BaseModel]) -> dict[str, Any]:
         if section := section_of(field):
             default = field.get_default(call_default_factory=True)
             given = default.model_dump(exclude_unset=True) if isinstance(default, section) else {}
-            tree[name] = merge(_sections(section), given)
+            tree[name] = merge(_section_defaults(section), given)
     return tree
 
 
@@ -156,11 +156,11 @@ def _absolute(path: str, beside: Path) -> str:
 
 
 def _explain(detail: Mapping[str, Any], fields: dict[str, FieldInfo]) -> tuple[str, str]:
-    """One of pydantic's complaints, as its key and a sentence."""
+    """Turn one of pydantic's errors into the setting's key and a sentence for the user."""
     location = ".".join(map(str, detail["loc"]))
     key = next((known for known in fields if f"{location}.".startswith(f"{known}.")), None)
     reason = detail["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-    if key is None:  # A check of several settings, which names them itself.
+    if key is None:  # A check that spans several settings names them in its own message.
         return location, f"{reason}."
     if detail["type"] == "missing" and location == key:
         return key, f"{key} is not set. Add {key}=VALUE. {fields[key].description or ''}".strip()

@@ -1,4 +1,4 @@
-"""YAML as people type and save it.
+"""Reading and writing YAML configs, with tolerance for how people type and save them.
 
 Unquoted scalars stay `Plain` text until their field is known, so `lr: 3e-4` becomes a number
 while `name: 007` keeps its zeros.
@@ -30,7 +30,7 @@ class Plain(str):
     """An unquoted scalar, not yet given a type."""
 
     def value(self) -> Any:
-        """What it means where any type would do."""
+        """Return the value that the text stands for when no field gives it a type."""
         text = str(self)
         if text in _NULLS:
             return None
@@ -46,7 +46,7 @@ class Plain(str):
 
 
 def untyped(tree: Any) -> Any:
-    """`tree` with every scalar given its natural type, and paths and tuples as JSON has them."""
+    """Give every scalar its natural type, and turn paths, tuples and arrays into JSON's types."""
     if isinstance(tree, dict):
         return {key: untyped(value) for key, value in tree.items()}
     if isinstance(tree, list | tuple):
@@ -59,7 +59,7 @@ def untyped(tree: Any) -> Any:
 
 
 def read_start(path: Path, size: int) -> bytes:
-    """At most `size` bytes, so that a huge file is refused without being read."""
+    """Read at most `size` bytes, so that a huge file can be refused without reading it all."""
     try:
         with path.open("rb") as file:
             return file.read(size)
@@ -74,7 +74,7 @@ def read_file(path: Path) -> dict[str, Any]:
             f"{path} is over {MAX_BYTES // 1000} kB, the limit for a config. "
             "Keep bulky data in a file of its own, and give its path."
         )
-    tree = parse(_tidy(decode(data)), str(path))
+    tree = parse(_normalise_whitespace(decode(data)), str(path))
     if not isinstance(tree, dict):
         raise InputError(
             f"{path} holds no settings. Write `key: value` lines, such as `preset: tdmpc`."
@@ -114,11 +114,11 @@ def parse(text: str, where: str) -> Any:
         raise InputError(f"{where} holds several documents. Remove the `---` between them.")
     if not documents:
         return yaml.safe_load(text) if text.strip() in ("[]", "{}", "''", '""') else None
-    return _Builder(where).build(documents[0], depth=0)
+    return _TreeBuilder(where).build(documents[0], depth=0)
 
 
 def dump(tree: dict[str, Any]) -> str:
-    """YAML that `parse` reads back to the same values."""
+    """Return YAML that `parse` reads back to the same values."""
     return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100)
 
 
@@ -141,17 +141,14 @@ def decode(data: bytes) -> str:
     return str(matches.best())
 
 
-def _tidy(text: str) -> str:
+def _normalise_whitespace(text: str) -> str:
     # Editors leave blanks at the ends of lines, and web pages indent with no-break spaces.
     lines = re.split(r"\r\n|\r|\n", text.rstrip("\x1a"))
-    text = "\n".join(_plain_indent(line.rstrip(" \t\xa0")) for line in lines) + "\n"
+    text = "\n".join(line.rstrip(" \t\xa0") for line in lines) + "\n"
+    text = re.sub(r"(?m)^[ \xa0]+|(?<=:)\xa0", lambda match: " " * len(match[0]), text)
     if re.search(r"^ +[^ #]", text, re.MULTILINE):
-        return text  # Beside spaces, a tab's width would be a guess.
+        return text  # Where spaces indent too, a tab's width is unknown, so YAML refuses it.
     return re.sub(r"^\t+", lambda match: "  " * len(match[0]), text, flags=re.MULTILINE)
-
-
-def _plain_indent(line: str) -> str:
-    return re.sub(r"^[ \xa0]+|(?<=:)\xa0", lambda match: " " * len(match[0]), line)
 
 
 def _check_depth(text: str, where: str) -> None:
@@ -164,7 +161,7 @@ def _check_depth(text: str, where: str) -> None:
             raise InputError(f"{where} nests more than {MAX_DEPTH} levels deep. Flatten it.")
 
 
-class _Builder:
+class _TreeBuilder:
     def __init__(self, where: str) -> None:
         self.where = where
         self.count = 0

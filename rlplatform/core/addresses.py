@@ -1,4 +1,4 @@
-"""Places in object stores, as `s3://BUCKET/PREFIX?OPTION=VALUE` or `gs://...`."""
+"""Addresses in object stores, as `s3://BUCKET/PREFIX?OPTION=VALUE` or `gs://...`."""
 
 import re
 from dataclasses import dataclass, replace
@@ -7,7 +7,7 @@ from urllib.parse import unquote
 from rlplatform.core.errors import InputError, brief
 
 SCHEMES = {"s3": "s3", "gs": "gs", "gcs": "gs"}
-# A node's copy of a job's --working-dir. Its name changes with each edit, and each cluster.
+# Matches a node's copy of a Ray job's --working-dir, whose name differs by edit and by cluster.
 UPLOAD = re.compile(r".*/runtime_resources/working_dir_files/[^/]+")
 _OPTIONS = ("endpoint_override", "scheme", "region", "anonymous")
 _CREDENTIALS = (
@@ -23,7 +23,8 @@ class Address:
     query: str
 
     def __str__(self) -> str:
-        return f"{self.scheme}://{self.key}" + f"?{self.query}" * bool(self.query)
+        query = f"?{self.query}" if self.query else ""
+        return f"{self.scheme}://{self.key}{query}"
 
     def at(self, key: str) -> "Address":
         return replace(self, key=key)
@@ -63,7 +64,7 @@ def parse(text: str) -> Address:
 
 
 def refuse_credentials(text: str, subject: str) -> None:
-    """An address is stored with a run, logged and tracked. No message here repeats it."""
+    """Refuse secrets, since an address is stored and logged. The messages never repeat it."""
     rest = text.partition("://")[2].removeprefix("anonymous@")
     query = "".join(re.split(r"\?(?=[\w-]+=)", rest, maxsplit=1)[1:])
     # A secret key may hold a slash.
@@ -77,7 +78,7 @@ def refuse_credentials(text: str, subject: str) -> None:
 
 
 def refuse_one_slash(text: str, subject: str) -> None:
-    """It is what `pathlib` makes of an address, and would be a folder on a disk that may go."""
+    """Refuse `s3:/BUCKET`, which `pathlib` makes of an address. It would name a local folder."""
     if match := re.match(r"(s3|gs|gcs):/(?!/)", text, re.IGNORECASE):
         raise InputError(
             f"{subject} starts with {match[0]}, which has one slash. Write {match[0]}/BUCKET, as "

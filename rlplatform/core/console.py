@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 log = logging.getLogger("rlplatform")
-FILE_ONLY = {"file_only": True}  # as `extra=` of a record that the screen does not need
+FILE_ONLY = {"file_only": True}  # Pass it as `extra=` to keep a log record off the screen.
 
 
 class Progress:
@@ -38,16 +38,16 @@ class Progress:
     def show(self, row: dict[str, Any]) -> None:
         wanted = ["train/return", "train/loss", self._metric]
         if "eval/classifier_success" in row:
-            wanted.append("eval/success")  # so that it shows when the two part ways
+            wanted.append("eval/success")  # The user should see when the two measures disagree.
         shown = {key: number(row[key]) for key in wanted if key in row}
         self._latest |= shown
-        brief = [key for key in self._latest if key != "train/loss"]
-        self._bar.set_postfix({key: self._latest[key] for key in brief})
+        self._bar.set_postfix({k: text for k, text in self._latest.items() if k != "train/loss"})
         figures = "".join(f"  {key} {value}" for key, value in shown.items())
         worth_a_line = self._metric in row or time.monotonic() - self._printed_at > 5
         if worth_a_line:
             self._printed_at = time.monotonic()
-        self._bar.set_description(phase := row["phase"] * (row["phase"] in ("offline", "oracle")))
+        phase = row["phase"] if row["phase"] in ("offline", "oracle") else ""
+        self._bar.set_description(phase)
         log.info(
             f"step {row['step']}/{self._steps} {phase} {row['seconds']:.0f} s{figures}",
             extra=None if worth_a_line and not self._interactive else FILE_ONLY,
@@ -57,7 +57,7 @@ class Progress:
 def progress_bar(
     items: Iterable[Any] | None, title: str, unit: str, total: int | None = None
 ) -> Any:
-    """A bar for work that takes over a second. In a log, it is redrawn every half minute."""
+    """Return a bar that appears if the work takes over a second. A log gets it every 30 s."""
     from tqdm import tqdm
 
     pause = 0.1 if _interactive() else 30

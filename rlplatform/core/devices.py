@@ -1,4 +1,4 @@
-"""From the `device` setting to a device that is really there."""
+"""Turning the `device` setting into a torch device."""
 
 import math
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from rlplatform.core.errors import InputError
 
 
 def named_device(setting: str) -> torch.device:
-    """Unchecked, as it may be another node's."""
+    """Return the device without checking that it exists, since it may be on another node."""
     if setting == "auto":
         setting = "cuda" if torch.cuda.is_available() else "cpu"
     kind, _, index = setting.partition(":")

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 
 class InputError(ValueError):
-    """A mistake that the user can mend. The message names the cause and the remedy.
+    """A mistake that the user can correct. The message names the cause and the remedy.
 
     The command line prints it with no traceback and exits with status 2.
     """
@@ -21,11 +21,11 @@ class Failure(RuntimeError):
 
 
 class Outage(Failure, OSError):
-    """The storage takes no more."""
+    """The storage no longer accepts writes, because it is full or cannot be reached."""
 
 
 def fold(name: str) -> str:
-    """What two typings of one name have in common."""
+    """Normalise a name's case, spacing and final dot, so that two spellings compare equal."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split()).removesuffix(".")
 
 
@@ -44,10 +44,10 @@ def brief(value: object) -> str:
 
 
 def printable(text: str) -> str:
-    """Text from a file, with what a terminal would obey written out instead."""
+    """Escape control characters, so that text from a file cannot act on the terminal."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def first_line(error: BaseException, longest: int = 200) -> str:
-    """Of a library's error, whose text can run to a page."""
+    """Return the first line of an error's text, which for some libraries fills a page."""
     return (str(error).strip() or repr(error)).splitlines()[0][:longest]

@@ -1,4 +1,4 @@
-"""Telling the loss of a process or a node, which a restart may cure, from an error in the code."""
+"""Telling a dead process or node, which a restart may cure, from an error in the code."""
 
 import sys
 
@@ -21,7 +21,7 @@ def is_worker_death(error: BaseException) -> bool:
 
 
 def cause_of(error: BaseException) -> str:
-    """Ray's own account runs to a page, and is kept for the log."""
+    """Describe a worker's death in one line. Ray's own long message goes to the log instead."""
     if isinstance(error, Failure):
         return first_line(error).rstrip(".")
     if "OutOfMemory" in type(error).__name__:

@@ -1,7 +1,7 @@
-"""Processes that serve a run, and end with it.
+"""Helper processes, such as the MLflow mirror, which end when the run that started them ends.
 
-A helper ends when its standard input has anything to read, which includes the end of file that
-the run's death causes. It has a session of its own, so signals to the run's group pass it by.
+A helper exits when its standard input becomes readable, which also happens when the run's process
+dies. It has its own session, so signals sent to the run's process group do not reach it.
 """
 
 import os
@@ -16,7 +16,7 @@ def start(
     module: str, arguments: list[str], environment: Mapping[str, str], stderr: int | None = None
 ) -> "subprocess.Popen[str]":
     environment, root = dict(environment), Path(__file__).parents[2]
-    if not root.name.endswith("-packages"):  # This copy may not be an installed one.
+    if not root.name.endswith("-packages"):  # A source checkout may not be on the helper's path.
         paths = [*filter(None, [environment.get("PYTHONPATH")]), str(root)]
         environment["PYTHONPATH"] = os.pathsep.join(paths)
     return subprocess.Popen(
@@ -31,7 +31,7 @@ def start(
 
 
 def dismiss(process: "subprocess.Popen[str]") -> None:
-    """Closing the pipe would not do: a process that users' code forked may hold it open."""
+    """Ask a helper to exit. Closing the pipe is not enough, as a forked child may hold it open."""
     assert process.stdin
     with suppress(BrokenPipeError), process.stdin:
         process.stdin.write("\n")

@@ -47,7 +47,7 @@ def import_object(path: str, key: str) -> Any:
 
 
 def defined_here(settings: list[dict[str, Any]]) -> dict[str, Any]:
-    """The classes of `__main__`, and the environments, that settings name."""
+    """Collect the `__main__` classes and registered environments that the settings name."""
     found: dict[str, Any] = {}
     registry = getattr(sys.modules.get("gymnasium"), "registry", {})
     words: list[Any] = list(settings)
@@ -63,7 +63,7 @@ def defined_here(settings: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def define(found: dict[str, Any]) -> None:
-    """In a worker, where no import would find what `defined_here` did."""
+    """Recreate in a worker what `defined_here` collected, since no import would find it there."""
     for name, value in found.items():
         if name.startswith("__main__:"):
             setattr(sys.modules["__main__"], name.partition(":")[2], value)

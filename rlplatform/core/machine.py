@@ -1,4 +1,4 @@
-"""How much of this machine is ours, which under Slurm or `taskset` is not all of it."""
+"""The cores and memory that this process may use, which Slurm or `taskset` may limit."""
 
 import os
 
@@ -12,7 +12,7 @@ def cores() -> int:
 
 
 def memory() -> int:
-    """In bytes."""
+    """Return the usable memory in bytes."""
     have = psutil.virtual_memory().total
     megabytes = _slurm("MEM_PER_NODE") or _slurm("MEM_PER_CPU") * cores()
     return min(have, megabytes * 2**20 or have)

@@ -1,4 +1,4 @@
-"""Seeds that follow from a run's seed and a position, so that they need no saving."""
+"""Seeds derived from a run's seed, a purpose and a counter, so that they need not be saved."""
 
 import hashlib
 import random

@@ -15,7 +15,7 @@ _SMALLEST_SIDE = 8  # A smaller array is a table of numbers, whatever its type.
 class Input:
     """One array of an observation."""
 
-    path: tuple[str | int, ...]  # keys and indices that lead to it; none if it is the whole
+    path: tuple[str | int, ...]  # its keys and indices in a nested observation, if any
     kind: Literal["state", "category", "image"]
     shape: tuple[int, ...]
     dtype: str
@@ -23,7 +23,7 @@ class Input:
     low: float = 0  # an image's black, or the first category
     high: float = 0  # an image's white, or the last category
     crop: tuple[int, int, int, int] | None = None  # the top, left, height and width that are kept
-    size: tuple[int, int] | None = None  # the height and width that they are then brought to
+    size: tuple[int, int] | None = None  # the height and width after cropping and resizing
 
     @property
     def name(self) -> str:
@@ -62,7 +62,7 @@ class Spaces:
     action_low: tuple[float, ...]  # flattened
     action_high: tuple[float, ...]
     # For a model that was trained on a dataset alone:
-    relative: bool = False  # Its bounds stand for those of whichever environment it is put in.
+    relative: bool = False  # Its action range is mapped onto the range of any environment.
     pace: tuple[float | None, int] | None = None  # the dataset's fps, and its stride
 
     @property
@@ -91,21 +91,21 @@ class Spaces:
 def rounded(values: Iterable[float]) -> str:
     """Numbers for a message. A long run of one value is written once."""
     words = [f"{value:.5g}" for value in values]
-    return (
-        f"[{words[0]}] × {len(words)}"
-        if len(words) > 4 * len(set(words)) == 4
-        else f"[{', '.join(words)}]"
-    )
+    if len(words) > 4 and len(set(words)) == 1:
+        return f"[{words[0]}] × {len(words)}"
+    return f"[{', '.join(words)}]"
 
 
 def to_unit_range(actions: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    """From [low, high] to [-1, 1]. A dimension that cannot vary is 0."""
+    """Map actions from [low, high] to [-1, 1]. A dimension that cannot vary becomes 0."""
     return ((2 * actions - low - high) / np.where(high > low, high - low, np.inf)).clip(-1, 1)
 
 
 def image_axes(shape: tuple[int, ...], dtype: str) -> str | None:
     """How an image's axes are ordered, or None if the array is not an image."""
-    layouts = {2: ["h w"] * (dtype == "uint8"), 3: ["h w c", "c h w"], 4: ["k h w c", "k c h w"]}
+    layouts = {3: ["h w c", "c h w"], 4: ["k h w c", "k c h w"]}
+    if dtype == "uint8":
+        layouts[2] = ["h w"]
     fitting = []
     for axes in layouts.get(len(shape), []):
         size = dict(zip(axes.split(), shape, strict=True))

@@ -20,11 +20,11 @@ class Stop:
 
     @property
     def exit_status(self) -> int:
-        """Of a command that stopped, as a shell would report it."""
+        """The exit status that a shell reports for a command that this signal ended."""
         return 128 + (self.signal or signal.SIGINT)
 
     def pass_on(self) -> None:
-        """To a caller in Python, once all is saved: what the signal would have raised."""
+        """Raise what the signal would have raised. Call it once everything is saved."""
         if self.signal == signal.SIGINT:
             raise KeyboardInterrupt
         if self.signal is not None:
@@ -47,13 +47,13 @@ class Stop:
 
     def _handle(self, number: int, frame: object) -> None:
         if os.getpid() != self._pid:
-            # A forked child. It serves on through Ctrl-C, but its parent must be able to end it.
+            # A forked child ignores Ctrl-C, but its parent must still be able to terminate it.
             if number == signal.SIGTERM:
                 signal.signal(number, signal.SIG_DFL)
                 signal.raise_signal(number)
         elif self.signal is None:
             self.signal, self._since = number, time.monotonic()
-            with suppress(OSError):  # Not through logging, whose stream may be in mid-write.
+            with suppress(OSError):  # Avoid logging here, as its stream may be in mid-write.
                 os.write(2, b"\nSaving, then stopping. Ctrl-C again stops without saving.\n")
         # Wrappers such as `timeout` deliver one signal twice, so a quick repeat is the same one.
         elif number == signal.SIGINT and time.monotonic() - self._since > 1:

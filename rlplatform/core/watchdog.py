@@ -15,7 +15,7 @@ from rlplatform.core.errors import Failure
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-GRACE_SECONDS = 60  # beyond the limit, before a process that no signal gets through to is ended
+GRACE_SECONDS = 60  # How long after the limit a process that is stuck in compiled code exits.
 _TICKS = 10
 _armed_at: float | None = None  # None in a process that must not be ended
 
@@ -25,12 +25,12 @@ class Hung(Failure):
 
 
 class _TimeIsUp(BaseException):
-    """Gets past the `except Exception` of a loop that retries."""
+    """Not an `Exception`, so that a retry loop in the user's code does not swallow it."""
 
 
 @contextmanager
 def expendable() -> Iterator[None]:
-    """This process can be replaced, so it exits if it hangs in compiled code."""
+    """Mark this process as replaceable, so that it exits if it hangs in compiled code."""
     global _armed_at
     _armed_at = 0.0
     try:
@@ -41,8 +41,8 @@ def expendable() -> Iterator[None]:
         _armed_at = None
 
 
-def limited(call: Callable[[], T], seconds: float | None, complaint: Callable[[str], str]) -> T:
-    """Raises `Hung` with `complaint(line)`, where `line` is the one at which the call was stuck.
+def time_limited(call: Callable[[], T], seconds: float | None, describe: Callable[[str], str]) -> T:
+    """Run `call`. If it takes too long, raise `Hung` with `describe(line)` of where it was stuck.
 
     There is no limit outside the main thread, or in a program that uses SIGALRM itself.
     """
@@ -56,14 +56,14 @@ def limited(call: Callable[[], T], seconds: float | None, complaint: Callable[[s
     ticks = 0
 
     def tick(number: int, frame: FrameType | None) -> None:
-        """Time is counted in ticks, as a process that was suspended then gets only one."""
+        """Count timer ticks, not seconds, so that a suspension or a debugger is not a hang."""
         nonlocal ticks
         stack = traceback.extract_stack(frame)
         ticks += not any(
             each.filename.endswith("/bdb.py") or "pydevd" in each.filename for each in stack
         )
         if ticks >= _TICKS:
-            message = complaint(f"{stack[-1].filename}:{stack[-1].lineno}")
+            message = describe(f"{stack[-1].filename}:{stack[-1].lineno}")
             if ticks == 2 * _TICKS:
                 log.warning("%s It catches every exception, so it cannot be ended.", message)
             raise _TimeIsUp(message)

@@ -1,1 +1,1 @@
-"""Episodes, stored datasets and replay."""
+"""Reading and checking stored datasets, and choosing the columns that a model learns from."""

@@ -1,22 +1,22 @@
 """The settings of a dataset."""
 
 import re
-from collections.abc import Iterator
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from rlplatform.config.base import Section, setting
+from rlplatform.config.base import Section, dotted, operational, setting
+from rlplatform.data.dataset import format_ranges
 
 
 def ranges(episodes: str) -> list[tuple[int, int]]:
-    """The first and last of each part of `0-9,12`."""
+    """Return the first and last episode of each part of a text such as `0-9,12`."""
     parts = [part.split("-") for part in episodes.split(",") if part]
     return [(int(part[0]), int(part[-1])) for part in parts]
 
 
 def _episodes(value: Any) -> str | None:
-    """One spelling, so that `[0, 1, 2]` continues a run that was started with `0-2`."""
+    """Normalise the spelling, so that `[0, 1, 2]` continues a run that was started with `0-2`."""
     if value is None:
         return None
     text = ",".join(map(str, value)) if isinstance(value, list | tuple | range) else str(value)
@@ -25,26 +25,12 @@ def _episodes(value: Any) -> str | None:
         first > last for first, last in ranges(text)
     ):
         raise ValueError("use episodes' numbers and ranges, as in 0-9,12")
-    merged: list[list[int]] = []
-    for first, last in sorted(ranges(text)):
-        if merged and first <= merged[-1][1] + 1:
-            merged[-1][1] = max(merged[-1][1], last)
-        else:
-            merged.append([first, last])
-    return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in merged)
+    return ",".join(format_ranges(ranges(text)))
 
 
 def join_keys(tree: Any) -> Any:
-    """An override splits `crop.observation.images.top` at every dot. Put the name together."""
-
-    def leaves(node: dict[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-        for key, value in node.items():
-            if isinstance(value, dict):
-                yield from leaves(value, f"{prefix}{key}.")
-            else:
-                yield f"{prefix}{key}", value
-
-    return dict(leaves(tree, "")) if isinstance(tree, dict) else tree
+    """Rejoin a name such as `observation.images.top`, which an override splits at every dot."""
+    return dotted(tree) if isinstance(tree, dict) else tree
 
 
 def _listed(value: Any) -> Any:
@@ -78,24 +64,23 @@ Bound = Annotated[list[float] | None, BeforeValidator(_listed)]
 class SourceConfig(Section):
     """Which frames to read, whatever they are for."""
 
-    path: str | None = setting(
+    path: str | None = operational(
         None,
-        "A folder or an HDF5 file, here or at `s3://` or `gs://`, or `hf://OWNER/NAME`. It may "
-        "move: a run knows its data by their fingerprint.",
-        resume="operational",
+        "The dataset: a folder or an HDF5 file, on this machine or at `s3://` or `gs://`, or "
+        "`hf://OWNER/NAME`. It may be moved, because a run recognises its data by a fingerprint.",
         path=True,
         min_length=1,
     )
-    episodes: Episodes = setting(None, "The episodes to use, such as `0-9,12`. By default, all.")
-    exclude: Episodes = setting(None, "Episodes to leave out, written the same way.")
+    episodes: Episodes = setting(None, "The episodes to use, such as `0-9,12`. The default is all.")
+    exclude: Episodes = setting(None, "The episodes to leave out, such as `3,7-9`.")
     crop: Annotated[dict[str, Box], BeforeValidator(join_keys)] = setting(
-        {}, "For a camera: the `[top, left, height, width]` to keep, in its own pixels."
+        {}, "The region of each camera to keep, as `[top, left, height, width]` in its own pixels."
     )
     resize: Annotated[dict[str, Sides], BeforeValidator(join_keys)] = setting(
-        {}, "For a camera: its `[height, width]` after any crop, in place of `model.image_size`."
+        {}, "Each camera's `[height, width]` after any crop. It overrides `model.image_size`."
     )
     max_episode_steps: int | None = setting(
-        None, "The time limit of a D4RL file that has no `timeouts`.", ge=1, le=10**9
+        None, "The episodes' time limit, for a D4RL file that has no `timeouts`.", ge=1, le=10**9
     )
 
     def takes(self, episode: int) -> bool:
@@ -106,40 +91,41 @@ class SourceConfig(Section):
 
 
 class DatasetConfig(SourceConfig):
-    """How those frames become an agent's transitions."""
+    """Which frames to read, and how they become an agent's transitions."""
 
     holdout: float | None = setting(
         None,
-        "Share of the episodes on which losses are reported, and nothing is trained. By default "
-        "0.1 with no `env.id`, and otherwise 0.",
+        "The share of the episodes that is held out of training, to report losses on. The default "
+        "is 0.1 if `env.id` is not set, and otherwise 0.",
         ge=0,
         lt=1,
     )
     observations: Annotated[dict[str, Names], BeforeValidator(join_keys)] = setting(
         {},
-        "For a key of the observation: its column or camera, a slice such as `state[0:3]`, a list "
-        "of those to join, or `null` to do without it. Other keys are matched by name, then shape.",
+        "Where each key of the observation comes from: a column, a camera, a slice such as "
+        "`state[0:3]`, or a list of those to join. `null` leaves the key out. Keys that are not "
+        "listed are matched by name, and then by shape.",
     )
-    action: Names = setting(None, "The action's column, or slices and columns to join.")
-    reward: str | None = setting(None, "The reward's column, if it has no usual name.")
+    action: Names = setting(None, "The action's column, or a list of columns and slices to join.")
+    reward: str | None = setting(None, "The reward's column, if it does not have a standard name.")
     terminal: str | None = setting(
-        None, "A column that is true in an episode's last row if it ended for good, not for time."
+        None, "The column that is true in an episode's last row if it terminated, not timed out."
     )
     stride: int = setting(
         1,
-        "Keep every nth frame. Between them, actions are averaged and rewards summed.",
+        "Every nth frame is kept. The actions in between are averaged, and the rewards summed.",
         ge=1,
         le=10**6,
     )
-    fps: float | None = setting(None, "Frames a second, if the files omit or misstate it.", gt=0)
+    fps: float | None = setting(None, "The frame rate, if the files omit it or get it wrong.", gt=0)
     action_low: Bound = setting(
         None,
-        "The value in the data that stands for the lowest action: one number, or one for each "
-        "dimension. Values beyond it are clipped.",
+        "The value in the data that stands for the lowest action. Give one number, or one for each "
+        "dimension. Lower values are clipped.",
     )
-    action_high: Bound = setting(None, "The same, for the highest action.")
-    reward_scale: float = setting(1.0, "Brings the data's rewards to the environment's unit.")
-    reward_shift: float = setting(0.0, "Is then added to each frame's reward, to the same end.")
+    action_high: Bound = setting(None, "The value in the data that stands for the highest action.")
+    reward_scale: float = setting(1.0, "The factor that puts rewards in the environment's unit.")
+    reward_shift: float = setting(0.0, "The amount added to each frame's reward after scaling.")
 
     @model_validator(mode="after")
     def _both_bounds(self) -> Self:

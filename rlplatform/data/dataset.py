@@ -1,4 +1,4 @@
-"""A stored dataset, whatever its format. Opening one reads where things are, not the things."""
+"""A stored dataset in any format. Opening one finds its episodes, but does not read them."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,7 +13,7 @@ Columns = dict[str, np.ndarray]
 
 
 class Unreadable(Exception):
-    """A file cannot give what it should. `cause` is a sentence's end, after the file's name."""
+    """A file is missing or damaged. `cause` completes a sentence that starts with its name."""
 
     def __init__(self, file: Path, cause: str) -> None:
         super().__init__(f"{file} {cause}")
@@ -24,9 +24,9 @@ class Unreadable(Exception):
 class Problem:
     file: Path
     cause: str
-    episodes: tuple[int, ...] = ()  # none if it concerns them all
+    episodes: tuple[int, ...] = ()  # empty if it concerns every episode
     column: str | None = None  # the one column or camera that it concerns, if there is one
-    blocking: bool = False  # What it concerns cannot be used.
+    blocking: bool = False  # whether it makes those episodes, or that column, unusable
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Clip:
     decode: Callable[[], Iterator[np.ndarray]]  # uint8 pictures, in order
     codec: str
     place: str = ""  # where it lies in a file that episodes share
-    doubts: tuple[str, ...] = ()  # about its first file, none of which stops its use
+    warnings: tuple[str, ...] = ()  # problems with its first file that do not stop its use
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class RecordedEpisode:
 class Dataset:
     root: Path
     format: str
-    metadata: Path  # the file that makes the claims below
+    metadata: Path  # the file that declares the values below
     episodes: list[RecordedEpisode] = field(default_factory=list)  # those present, by index
     cameras: list[str] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
@@ -84,25 +84,31 @@ def describe(problems: Iterable[Problem], root: Path) -> list[str]:
         others = files[1:] if len(files) <= 3 else [files[1], f"{len(files) - 2} more files"]
         episodes = sorted({index for problem in group for index in problem.episodes})
         subject = ", ".join(filter(None, [name_episodes(episodes) if episodes else "", column]))
-        sentence = f"{subject}{': ' * bool(subject)}{files[0]} {cause}."
+        sentence = f"{subject}: {files[0]} {cause}." if subject else f"{files[0]} {cause}."
         sentences.append(sentence + (f" The same for {' and '.join(others)}." if others else ""))
     return list(map(printable, sentences))
 
 
 def name_episodes(indices: Sequence[int]) -> str:
-    return f"episode{'s' * (len(indices) != 1)} {as_ranges(indices, most=12)}"
+    noun = "episode" if len(indices) == 1 else "episodes"
+    return f"{noun} {as_ranges(indices, most=12)}"
 
 
 def as_ranges(indices: Iterable[int], most: int | None = None) -> str:
-    """Such as `0-3,7`, which `dataset.episodes` and `dataset.exclude` take."""
-    ranges: list[list[int]] = []
-    for index in sorted(set(indices)):
-        if ranges and ranges[-1][1] == index - 1:
-            ranges[-1][1] = index
-        else:
-            ranges.append([index, index])
-    words = [str(first) if first == last else f"{first}-{last}" for first, last in ranges]
+    """Write indices as `0-3,7`, the form that `dataset.episodes` and `dataset.exclude` take."""
+    words = format_ranges((index, index) for index in indices)
     return ",".join(words[:most]) + (",..." if most and len(words) > most else "")
+
+
+def format_ranges(ranges: Iterable[tuple[int, int]]) -> list[str]:
+    """Merge the inclusive ranges that touch or overlap, and write each as `0-3` or `7`."""
+    merged: list[list[int]] = []
+    for first, last in sorted(ranges):
+        if merged and first <= merged[-1][1] + 1:
+            merged[-1][1] = max(merged[-1][1], last)
+        else:
+            merged.append([first, last])
+    return [str(first) if first == last else f"{first}-{last}" for first, last in merged]
 
 
 def _relative(file: Path, root: Path) -> str:

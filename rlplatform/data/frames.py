@@ -16,12 +16,12 @@ _BATCH_BYTES = 2**21
 
 
 class CameraFrames:
-    """Finding each episode's clip makes the checks that need no decoding."""
+    """One camera of a dataset. Building it runs the checks that need no decoding."""
 
-    def __init__(self, survey: DatasetStats, camera: str, digest_of: Callable[[Path], str]) -> None:
-        self._survey, self._camera = survey, camera
+    def __init__(self, stats: DatasetStats, camera: str, digest_of: Callable[[Path], str]) -> None:
+        self._stats, self._camera = stats, camera
         self.counts, sources = {}, []
-        for episode, clip in survey.clips(camera):
+        for episode, clip in stats.clips(camera):
             self.counts[episode.index] = clip.count
             sources.append([episode.index, clip.place, *map(digest_of, clip.files)])
         self.fingerprint = cache.digest(sources)
@@ -29,7 +29,7 @@ class CameraFrames:
     def entry(
         self, image: Input, sides: tuple[int, ...], kept: Mapping[int, np.ndarray]
     ) -> cache.Entry:
-        """[rows, C, *sides] of uint8. `kept` has each episode's ascending frame numbers."""
+        """The cache entry, uint8 [rows, C, *sides], of each episode's ascending `kept` frames."""
         rows = [(index, cache.digest(frames.tolist())) for index, frames in kept.items()]
         key = {"camera": self._camera, "source": self.fingerprint, "rows": cache.digest(rows)}
         shape = (sum(map(len, kept.values())), image.picture_shape[0], *sides)
@@ -42,14 +42,14 @@ class CameraFrames:
                     x = prepare_image(as_tensor(np.stack(batch)), image, sides)
                     append("frames", x.numpy())
                     bar.update(len(batch))
-            self._survey.refuse_faults([self._camera])
+            self._stats.refuse_faults([self._camera])
 
         return cache.Entry(key | {"crop": image.crop}, {"frames": (shape, "uint8")}, fill)
 
     def pictures(self, kept: Mapping[int, np.ndarray]) -> Iterator[np.ndarray]:
-        """It goes on past a damaged episode, so that one refusal can name them all."""
-        for episode, clip in self._survey.clips(self._camera):
+        """Yield the kept pictures. Damaged episodes are skipped, so that one error names all."""
+        for episode, clip in self._stats.clips(self._camera):
             if episode.index in kept:
                 uses = np.bincount(kept[episode.index], minlength=clip.count)
-                for frame, picture in enumerate(self._survey.pictures(episode, clip, self._camera)):
+                for frame, picture in enumerate(self._stats.pictures(episode, clip, self._camera)):
                     yield from [picture] * uses[frame]

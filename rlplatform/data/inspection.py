@@ -2,21 +2,25 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from einops import rearrange
+from PIL import Image, ImageDraw, ImageOps
 
 from rlplatform.core.console import number, progress_bar, table
 from rlplatform.core.errors import InputError, printable, suggest
-from rlplatform.data import stats as roles
-from rlplatform.data.config import DatasetConfig
-from rlplatform.data.dataset import Problem, as_ranges, describe
+from rlplatform.core.spaces import image_axes
+from rlplatform.data.config import DatasetConfig, SourceConfig
+from rlplatform.data.dataset import Problem, RecordedEpisode, Unreadable, as_ranges, describe
 from rlplatform.data.formats.detect import open_dataset
-from rlplatform.data.stats import Column, DatasetStats
+from rlplatform.data.stats import ACTIONS, REWARDS, SUCCESSES, Column, DatasetStats, named
 
-MOST_LINES = 40  # of warnings on the screen
+MAX_LINES = 40  # of warnings on the screen
+ROWS, FRAMES, SIDE, CAPTION = 12, 8, 160, 14  # a contact sheet's layout; the last two in pixels
 
 
 @dataclass(frozen=True)
@@ -41,32 +45,30 @@ class Report:
 def inspect(config: DatasetConfig, decode: bool = True, sheet: Path | None = None) -> Report:
     """Without `decode`, videos are checked from their packets, and have no figures."""
     with open_dataset(config) as dataset:
-        survey = DatasetStats(dataset, config)
-        returns = _returns(survey, config.reward)
+        stats = DatasetStats(dataset, config)
+        returns = _returns(stats, config.reward)
         if sheet:
-            from rlplatform.data.contact_sheet import save_contact_sheet
-
-            save_contact_sheet(survey, config, sheet)
-        for camera in survey.cameras:
-            _look_through(survey, camera, decode)
-    found = survey.columns | survey.cameras
-    labels = {name: c.labels for name, c in found.items() if c.labels and name not in roles.ACTIONS}
+            _save_contact_sheet(stats, config, sheet)
+        for camera in stats.cameras:
+            _check_camera(stats, camera, decode)
+    found = stats.columns | stats.cameras
+    labels = {name: c.labels for name, c in found.items() if c.labels and name not in ACTIONS}
     # A camera with no pictures at all is no reason to give up on every episode.
-    faults = [problem for problem in survey.about(found) if problem.blocking]
+    faults = [problem for problem in stats.about(found) if problem.blocking]
     return Report(
         str(dataset.root),
         dataset.format,
         dataset.fps,
-        len(survey.episodes),
-        sum(episode.frames for episode in survey.episodes),
-        {episode.index: episode.frames for episode in survey.episodes},
+        len(stats.episodes),
+        sum(episode.frames for episode in stats.episodes),
+        {episode.index: episode.frames for episode in stats.episodes},
         dataset.tasks,
-        list(survey.cameras),
-        {name: _figures(column) for name, column in found.items()},
+        list(stats.cameras),
+        {name: _summary(column) for name, column in found.items()},
         {name: {f"{k:g}": n for k, n in sorted(each.items())} for name, each in labels.items()},
         returns,
         sorted({index for fault in faults for index in fault.episodes}),
-        [*describe(survey.problems, dataset.root), *_limits_on_use(survey)],
+        [*describe(stats.problems, dataset.root), *_limits_on_use(stats)],
     )
 
 
@@ -81,42 +83,41 @@ def as_text(report: Report) -> str:
         f"Cameras:  {', '.join(report.cameras) or 'none'}",
     ]
     if report.tasks:
-        more = f" (and {len(report.tasks) - 1} more)" * (len(report.tasks) > 1)
+        more = f" (and {len(report.tasks) - 1} more)" if len(report.tasks) > 1 else ""
         lines.append(f"Task:     {report.tasks[0][:200]}{more}")
     if report.returns:
         low, mean, high = (number(report.returns[key]) for key in ("min", "mean", "max"))
-        lines.append(
-            f"Returns:  {mean} on average, from {low} to {high} ({report.returns['column']})"
-        )
+        column = report.returns["column"]
+        lines.append(f"Returns:  {mean} on average, from {low} to {high} ({column})")
     rows = [["COLUMN", "SHAPE", "TYPE", "MIN", "MEAN", "MAX"]]
     for name, each in report.columns.items():
         figures = (number(each[key]) for key in ("min", "mean", "max"))
-        rows.append(
-            [printable(name), str(each["shape"]), each.get("codec", each["dtype"]), *figures]
-        )
+        kind = each.get("codec", each["dtype"])
+        rows.append([printable(name), str(each["shape"]), kind, *figures])
     lines += ["", *table(rows).splitlines(), ""]
     for name, counts in report.labels.items():
         total = sum(counts.values())
         shares = (f"{value} in {n} ({n / total:.1%})" for value, n in counts.items())
         lines.append(f"{name} is {', '.join(shares)}")
-    lines += [""] * bool(report.labels) + [f"warning: {w}" for w in report.warnings[:MOST_LINES]]
-    if len(report.warnings) > MOST_LINES:
-        lines.append(f"--json lists {len(report.warnings) - MOST_LINES} more.")
-    if report.bad_episodes and set(report.lengths) - set(report.bad_episodes):
-        lines.append(
-            f"To leave out the faulty ones: dataset.exclude={as_ranges(report.bad_episodes)}"
-        )
-    return "\n".join(map(printable, lines + ["No problems found."] * (not report.warnings)))
+    if report.labels:
+        lines.append("")
+    lines += [f"warning: {warning}" for warning in report.warnings[:MAX_LINES]]
+    if len(report.warnings) > MAX_LINES:
+        lines.append(f"--json lists {len(report.warnings) - MAX_LINES} more.")
+    if (bad := report.bad_episodes) and set(report.lengths) - set(bad):
+        lines.append(f"To leave out the faulty ones: dataset.exclude={as_ranges(bad)}")
+    if not report.warnings:
+        lines.append("No problems found.")
+    return "\n".join(map(printable, lines))
 
 
-def _look_through(survey: DatasetStats, camera: str, decode: bool) -> None:
-    column, spreads = survey.cameras[camera], []
-    total = sum(episode.frames for episode in survey.episodes)
+def _check_camera(stats: DatasetStats, camera: str, decode: bool) -> None:
+    column, spreads = stats.cameras[camera], []
+    total = sum(episode.frames for episode in stats.episodes)
     with progress_bar(None, f"Checking {camera}", "frame", total) as bar:
-        for episode, clip in survey.clips(camera):
-            for frame, picture in enumerate(
-                survey.pictures(episode, clip, camera) if decode else ()
-            ):
+        for episode, clip in stats.clips(camera):
+            pictures = stats.pictures(episode, clip, camera) if decode else ()
+            for frame, picture in enumerate(pictures):
                 column.low = np.minimum(column.low, picture.min())
                 column.high = np.maximum(column.high, picture.max())
                 column.total += int(picture.sum(dtype=np.uint64))
@@ -124,16 +125,16 @@ def _look_through(survey: DatasetStats, camera: str, decode: bool) -> None:
                 if frame == 0:
                     spreads.append(picture.std((0, 1)).mean() / 255)
             bar.update(episode.frames)
-    stated = survey.dataset.declared_std.get(camera, math.nan)
+    stated = stats.dataset.declared_std.get(camera, math.nan)
     if spreads and stated < np.mean(spreads) / 4:
         cause = (
             f"gives a deviation of {stated:.2g}, and it is {np.mean(spreads):.2g} within first "
             "frames alone. Stored statistics are never used here"
         )
-        survey.problems.append(Problem(survey.dataset.root / "meta/stats.json", cause, (), camera))
+        stats.problems.append(Problem(stats.dataset.root / "meta/stats.json", cause, (), camera))
 
 
-def _figures(column: Column) -> dict[str, Any]:
+def _summary(column: Column) -> dict[str, Any]:
     figures: dict[str, Any] = dict.fromkeys(("min", "mean", "max"))
     if column.count and math.isfinite(mean := column.total / column.count):
         figures = {"min": float(column.low.min()), "mean": mean, "max": float(column.high.max())}
@@ -141,25 +142,74 @@ def _figures(column: Column) -> dict[str, Any]:
     return {"shape": list(column.shape), "dtype": column.dtype, **figures, **codec}
 
 
-def _returns(survey: DatasetStats, given: str | None) -> dict[str, Any] | None:
-    if given and given not in survey.columns:
+def _returns(stats: DatasetStats, given: str | None) -> dict[str, Any] | None:
+    if given and given not in stats.columns:
         raise InputError(
-            f"dataset.reward: there is no column {given!r}.{suggest(given, survey.columns)} "
+            f"dataset.reward: there is no column {given!r}.{suggest(given, stats.columns)} "
             "Leave it out to list them."
         )
-    name = given or survey.first(roles.REWARDS)
-    sums = np.array(list(survey.columns[name].sums.values()) if name else [np.nan])
+    name = given or stats.first(REWARDS)
+    sums = np.array(list(stats.columns[name].sums.values()) if name else [np.nan])
     if not np.isfinite(sums.sum()):
         return None
     figures = {"min": sums.min(), "mean": sums.mean(), "max": sums.max()}
     return {"column": name, **{key: float(value) for key, value in figures.items()}}
 
 
-def _limits_on_use(survey: DatasetStats) -> Iterator[str]:
-    if len(survey.dataset.episodes) == 1:
+def _limits_on_use(stats: DatasetStats) -> Iterator[str]:
+    if len(stats.dataset.episodes) == 1:
         yield "There is one episode, so none can be held out."
-    if survey.dataset.discrete:
+    if stats.dataset.discrete:
         yield "The actions are discrete, and TD-MPC needs continuous ones."
-    for name in (*roles.REWARDS, *roles.SUCCESSES):
-        if name in survey.columns and len(labels := survey.columns[name].labels or ()) == 1:
+    for name in (*REWARDS, *SUCCESSES):
+        if name in stats.columns and len(labels := stats.columns[name].labels or ()) == 1:
             yield f"{name} is {next(iter(labels)):g} in every frame, so it has a single class."
+
+
+def _save_contact_sheet(stats: DatasetStats, config: SourceConfig, path: Path) -> None:
+    """Save a row of frames for each camera in a few episodes, with `dataset.crop` as a box."""
+    if path.suffix.lower() not in (".png", ".jpg", ".jpeg"):
+        raise InputError(f"--sheet is {path}. Give a file that ends in .png or .jpg.")
+    if not stats.cameras:
+        stats.refuse_faults(stats.dataset.cameras)
+        raise InputError("--sheet needs a camera, and the dataset has none. Leave it out.")
+    crops = {named(name, stats.cameras, "dataset.crop"): box for name, box in config.crop.items()}
+    chosen = _evenly_spaced(len(stats.episodes), max(1, ROWS // len(stats.cameras)))
+    rows = [(stats.episodes[index], camera) for index in chosen for camera in stats.cameras]
+
+    sheet = Image.new("RGB", (FRAMES * SIDE, len(rows) * (SIDE + CAPTION)), "white")
+    draw, top = ImageDraw.Draw(sheet), 0
+    for episode, camera in rows:
+        draw.text((2, top + 1), f"episode {episode.index}, {camera!a}", "black")
+        top, height = top + CAPTION, 0
+        for column, (frame, picture) in enumerate(_sample_frames(episode, camera)):
+            if camera in crops:
+                y, x, h, w = crops[camera]
+                line = max(1, max(picture.size) // 80)
+                ImageDraw.Draw(picture).rectangle((x, y, x + w - 1, y + h - 1), None, "red", line)
+            small, left = ImageOps.contain(picture, (SIDE - 2, SIDE - 2)), column * SIDE
+            sheet.paste(small, (left + 1, top))
+            draw.text((left + 4, top + 2), str(frame), "white", stroke_width=1, stroke_fill="black")
+            height = max(height, small.height)
+        top += height
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        sheet.crop((0, 0, sheet.width, top + 2)).save(path)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another file.") from None
+
+
+def _sample_frames(episode: RecordedEpisode, camera: str) -> Iterator[tuple[int, Image.Image]]:
+    with suppress(Unreadable):  # The report names it.
+        clip = episode.clip(camera)
+        wanted = _evenly_spaced(clip.count, FRAMES)
+        for frame, array in enumerate(clip.decode()):
+            if frame in wanted and (axes := image_axes(array.shape, "uint8")):
+                channels = " ".join(axis for axis in "kc" if axis in axes)
+                array = rearrange(array, f"{axes} -> h w ({channels})")
+                rgb = array[..., :3] if array.shape[2] >= 3 else array[..., [0, 0, 0]]
+                yield frame, Image.fromarray(np.ascontiguousarray(rgb))
+
+
+def _evenly_spaced(count: int, most: int) -> list[int]:
+    return np.unique(np.linspace(0, count - 1, most).round()).astype(int).tolist()

@@ -12,16 +12,16 @@ from rlplatform.core.errors import InputError
 from rlplatform.core.spaces import Input, Spaces, rounded
 
 log = logging.getLogger(__name__)
-_WHOLE = {"observations", "observation.state", "state"}  # names for an unnamed observation
+_DEFAULT_NAMES = {"observations", "observation.state", "state"}  # names for an unnamed observation
 
 
 def match(
     wanted: Sequence[Input], offered: Sequence[Input], by_name_only: Collection[str] = ()
 ) -> dict[str, Input]:
-    """By name, then by size, then by being the last of their kind. It never guesses among two."""
+    """Pair inputs by name, then by size, then by elimination. A tie is left unpaired."""
     several_cameras = sum(each.kind == "image" for each in offered) > 1
 
-    def likeness(ours: Input, theirs: Input) -> int:
+    def similarity(ours: Input, theirs: Input) -> int:
         if (ours.kind == "image") != (theirs.kind == "image"):
             return 0
         if shared := _shared_ending(ours, theirs):
@@ -30,7 +30,7 @@ def match(
             return 0
         return 1 + (_size(ours) == _size(theirs))
 
-    scores = np.array([[likeness(a, b) for b in offered] for a in wanted], int)
+    scores = np.array([[similarity(a, b) for b in offered] for a in wanted], int)
     scores = scores.reshape(len(wanted), len(offered))
     pairs = {}
     for level in sorted(set(scores.ravel().tolist()) - {0}, reverse=True):
@@ -44,7 +44,7 @@ def match(
 def match_cameras(
     wanted: Sequence[Input], offered: Sequence[Input], whose: str, remedy: str
 ) -> dict[str, Input]:
-    """For a classifier, which resizes any picture but crops only at its own resolution."""
+    """Pair a classifier's cameras. Any size will do, unless the classifier crops the picture."""
     pairs = match(wanted, offered)
     for each in wanted:
         shape = pairs[each.name].picture_shape if each.name in pairs else (0,)
@@ -57,10 +57,8 @@ def match_cameras(
                 f"The classifier looks through {ours}. {whose} has {theirs or 'no camera'}. "
                 f"{remedy}."
             )
-        if not _shared_ending(each, pairs[each.name]):
-            log.info(
-                "The classifier looks through %s in place of %s.", pairs[each.name].name, each.name
-            )
+        if not _shared_ending(each, other := pairs[each.name]):
+            log.info("The classifier looks through %s in place of %s.", other.name, each.name)
     return {each.name: pairs[each.name] for each in wanted}
 
 
@@ -74,7 +72,7 @@ def fits(wanted: Input, offered: Input) -> bool:
 
 
 def adopt(stored: Spaces, env: Spaces, env_id: str, rates: Sequence[float], repeat: int) -> Spaces:
-    """How a stored model sees and acts in an environment, with its own crops and sizes."""
+    """Return the spaces with which a stored model runs in `env`, keeping its crops and sizes."""
     pairs = match(stored.inputs, env.inputs)
     fitting = stored.action_size == env.action_size and all(
         each.name in pairs
@@ -123,7 +121,10 @@ def check_pace(
     repeat: int,
     settled: bool = False,
 ) -> str | None:
-    """A kept frame must last as long as a decision. A `settled` stride can no longer change."""
+    """Return a message unless a kept frame lasts as long as one decision in the environment.
+
+    `settled` means that the stride belongs to a trained model, and so cannot be changed.
+    """
     if not (fps and rates):  # A frame is then taken to be one step.
         if stride == repeat:
             return None
@@ -152,7 +153,7 @@ def check_pace(
 
 
 def _width(each: Input) -> float | None:
-    """Of a category, once it is one-hot."""
+    """A category's range, which decides the width of its one-hot encoding."""
     return each.high - each.low if each.kind == "category" else None
 
 
@@ -163,7 +164,8 @@ def _size(each: Input) -> tuple[int, ...]:
 def _shared_ending(one: Input, other: Input) -> int:
     """How many parts their names end in alike. Equal names beat any ending."""
     names = {one.name, other.name}
-    if len(names) == 1 or (not (one.path and other.path) and names - {"observation"} <= _WHOLE):
+    unnamed = not (one.path and other.path)
+    if len(names) == 1 or (unnamed and names - {"observation"} <= _DEFAULT_NAMES):
         return 1000
     alike = [a == b for a, b in zip(*(re.split("[./]", n)[::-1] for n in names), strict=False)]
     return [*alike, False].index(False)

@@ -13,8 +13,8 @@ class Outline:
     rewards: np.ndarray | None = None  # for each decision, if they are a classifier's
 
     def judged(self, successes: np.ndarray, reward: float, terminate: bool) -> "Outline":
-        """As online, a decision is judged by the frame that it leads to."""
-        successes = successes[1:] & (np.diff(self.frames) > 0)  # No frame is paid for twice.
+        """Add a classifier's rewards. As online, each is for the frame that a decision leads to."""
+        successes = successes[1:] & (np.diff(self.frames) > 0)  # No frame is rewarded twice.
         if not (terminate and successes.any()):
             return replace(self, rewards=reward * successes)
         count = int(successes.argmax()) + 1
@@ -24,10 +24,10 @@ class Outline:
 
 
 def outline(frames: int, observations: int, terminated: bool, stride: int) -> Outline:
-    """Without a final observation, the last action leads nowhere that is known.
+    """Split an episode into decisions of `stride` frames.
 
-    If it ended the episode for good, it needs no successor's value, and is kept. Otherwise it is
-    dropped, as is a last decision that is shorter than the others.
+    If the final observation was not stored, the last action is kept only if it terminated the
+    episode, as it then needs no next state. Only a termination keeps a short last decision too.
     """
     known = frames if terminated else observations - 1
     count = -(-known // stride) if terminated else known // stride

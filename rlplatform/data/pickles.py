@@ -17,20 +17,19 @@ from rlplatform.core.errors import brief
 from rlplatform.data.dataset import Unreadable
 from rlplatform.data.formats.files import read_bytes, reading
 
-MOST_BYTES = 2 * 2**30
+MAX_BYTES = 2 * 2**30
 
 
 def read_numpy(path: Path) -> Any:
     """A `.npy` file or a bare pickle. Arrays inside a container are opened by `as_array`."""
     with reading(path, "NumPy data"):
-        file = io.BytesIO(data := read_bytes(path, MOST_BYTES))
+        file = io.BytesIO(data := read_bytes(path, MAX_BYTES))
         if not data.startswith(np.lib.format.MAGIC_PREFIX):
             return _Restricted(file, path).load()
-        first = np.lib.format.read_magic(file) == (1, 0)
-        header = (
-            np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
-        )
-        shape, fortran, dtype = header(file)
+        if np.lib.format.read_magic(file) == (1, 0):
+            shape, fortran, dtype = np.lib.format.read_array_header_1_0(file)
+        else:
+            shape, fortran, dtype = np.lib.format.read_array_header_2_0(file)
         if not dtype.hasobject:
             return np.frombuffer(file.read(), dtype).reshape(shape, order="F" if fortran else "C")
         objects = _Restricted(file, path).load().content
@@ -112,4 +111,4 @@ class _Restricted(pickle._Unpickler):
             raise Unreadable(
                 self._path, f"is a pickle that calls {brief(full)}, and only NumPy arrays are read"
             )
-        return lambda *arguments: stand_in(*arguments)  # A new object, for the file to spoil.
+        return lambda *arguments: stand_in(*arguments)  # The file can alter only this lambda.

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from rlplatform.data.dataset import Unreadable
-from rlplatform.data.formats.files import MOST_PIXELS, reading
+from rlplatform.data.formats.files import MAX_PIXELS, reading
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif")
 _FORMATS = ["JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF"]
@@ -18,7 +18,7 @@ def read_picture(path: Path) -> np.ndarray:
     """Upright RGB, as [h, w, 3] of uint8. What is transparent becomes white."""
     with reading(path, "a picture"), warnings.catch_warnings(action="ignore"):
         with Image.open(path, formats=_FORMATS) as stored:
-            if stored.width * stored.height > MOST_PIXELS:
+            if stored.width * stored.height > MAX_PIXELS:
                 raise Unreadable(path, "is larger than 8192×8192, the limit")
             picture = ImageOps.exif_transpose(stored)
         if picture.mode.startswith("I"):  # Pillow would cut 16 bits off at 255.
@@ -30,7 +30,7 @@ def read_picture(path: Path) -> np.ndarray:
 
 
 def files_under(folder: Path) -> list[Path]:
-    """Without hidden files or a system's litter, and with `2.jpg` before `10.jpg`."""
+    """List the files at any depth, without system files, and with `2.jpg` before `10.jpg`."""
     found = [
         path
         for path in folder.rglob("*")

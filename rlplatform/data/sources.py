@@ -1,4 +1,4 @@
-"""The two sides of a fit: the columns, slices and cameras that settings name, and the target."""
+"""The columns, slices and cameras that settings name, and the model that they have to fit."""
 
 import math
 import re
@@ -9,9 +9,8 @@ import numpy as np
 
 from rlplatform.core.errors import InputError
 from rlplatform.core.spaces import Input, Spaces, image_axes
-from rlplatform.data import stats as roles
 from rlplatform.data.dataset import Columns
-from rlplatform.data.stats import DatasetStats, named
+from rlplatform.data.stats import BOOKKEEPING, DatasetStats, named
 
 
 @dataclass(frozen=True)
@@ -27,14 +26,14 @@ class Source:
 
     def __str__(self) -> str:
         ends = ["" if end is None else str(end) for end in (self.start, self.stop)]
-        return self.name + f"[{':'.join(ends)}]" * any(ends)
+        return f"{self.name}[{':'.join(ends)}]" if any(ends) else self.name
 
 
 Sources = tuple[Source, ...]
 
 
 def joined(sources: Sources, columns: Columns) -> np.ndarray:
-    """[T, n], for as many rows as all the sources have."""
+    """Join the sources into one [T, n] array, with as many rows as the shortest has."""
     rows = min(len(columns[source.name]) for source in sources)
     return np.concatenate([source.take(columns[source.name][:rows]) for source in sources], 1)
 
@@ -45,58 +44,57 @@ class Target:
 
     name: str
     spaces: Spaces
-    stored: bool  # They are a trained model's, so its inputs, crops and sizes are settled.
-    rates: tuple[float, ...] = ()  # steps a second, by each of the ways that it says so
+    stored: bool  # The spaces are a trained model's, so inputs, crops and sizes cannot change.
+    rates: tuple[float, ...] = ()  # the steps per second that the environment declares
     action_repeat: int | None = None  # None without an environment
-    whole: Spaces | None = None  # the environment's own, if a stored model has less
+    whole: Spaces | None = None  # the environment's own spaces, if a stored model uses part
 
 
-def as_input(survey: DatasetStats, name: str, sources: Sources) -> Input:
+def as_input(stats: DatasetStats, name: str, sources: Sources) -> Input:
     """What the sources hold, as an input called `name`."""
     path = () if name in ("observation", "observations") else (name,)
     if name.startswith("observations/"):  # a key of one of Minari's nested observations
         path = (name.removeprefix("observations/"),)
     first = sources[0].name
-    if camera := survey.cameras.get(first):
-        return Input(
-            path, "image", camera.shape, "uint8", image_axes(camera.shape, "uint8") or "", 0, 255
-        )
+    if camera := stats.cameras.get(first):
+        axes = image_axes(camera.shape, "uint8") or ""
+        return Input(path, "image", camera.shape, "uint8", axes, 0, 255)
     if sources != (Source(first),):
-        return Input(path, "state", (len(extremes(survey, sources)[0]),), "float32")
-    if ends := survey.dataset.categories.get(first):
+        return Input(path, "state", (len(extremes(stats, sources)[0]),), "float32")
+    if ends := stats.dataset.categories.get(first):
         return Input(path, "category", (), "int64", low=ends[0], high=ends[1])
-    return Input(path, "state", survey.columns[first].shape or (1,), "float32")
+    return Input(path, "state", stats.columns[first].shape or (1,), "float32")
 
 
-def find_sources(survey: DatasetStats, texts: Iterable[str], key: str) -> Sources:
-    dataset, sources = survey.dataset, []
-    names = list(dict.fromkeys([*survey.columns, *dataset.cameras, *dataset.declared]))
+def find_sources(stats: DatasetStats, texts: Iterable[str], key: str) -> Sources:
+    dataset, sources = stats.dataset, []
+    names = list(dict.fromkeys([*stats.columns, *dataset.cameras, *dataset.declared]))
     for text in texts:
         part = re.fullmatch(r"(.+)\[\s*(-?\d{1,9})?\s*:\s*(-?\d{1,9})?\s*\]", text.strip())
         name = named(part[1] if part else text, names, key)
-        if name not in survey.columns and name not in survey.cameras:
-            survey.refuse_faults([name])
+        if name not in stats.columns and name not in stats.cameras:
+            stats.refuse_faults([name])
         ends = [None if end is None else int(end) for end in part.groups()[1:]] if part else []
         sources.append(Source(name, *ends))
-        if name in survey.cameras:
+        if name in stats.cameras:
             continue
-        size = math.prod(survey.columns[name].shape)
+        size = math.prod(stats.columns[name].shape)
         if not range(size)[slice(*ends or [None])] or any(abs(end or 0) > size for end in ends):
             raise InputError(f"{key} is {text}, and {name} has {size} value(s). Slice within them.")
-    if any(each.name in survey.cameras for each in sources) and sources != [Source(name)]:
+    if any(each.name in stats.cameras for each in sources) and sources != [Source(name)]:
         raise InputError(f"{key} slices or joins a camera. Give it alone, and use dataset.crop.")
     return tuple(sources)
 
 
 def find_scalar(
-    survey: DatasetStats, given: str | None, key: str, usual: Sequence[str]
+    stats: DatasetStats, given: str | None, key: str, usual: Sequence[str]
 ) -> str | None:
-    names = {*survey.columns, *survey.dataset.declared}
+    names = {*stats.columns, *stats.dataset.declared}
     text = given or next((name for name in usual if name in names), None)
-    if text is None or not (key or text in survey.columns):
+    if text is None or not (key or text in stats.columns):
         return None
-    (source,) = find_sources(survey, [text], key)
-    column = survey.columns.get(source.name)
+    (source,) = find_sources(stats, [text], key)
+    column = stats.columns.get(source.name)
     if column and math.prod(column.shape) == 1:
         return source.name
     if key:
@@ -104,13 +102,13 @@ def find_scalar(
     return None
 
 
-def extremes(survey: DatasetStats, sources: Sources) -> np.ndarray:
+def extremes(stats: DatasetStats, sources: Sources) -> np.ndarray:
     """[2, n]: the least and the greatest of each element."""
-    columns = {s.name: survey.columns[s.name] for s in sources}
+    columns = {s.name: stats.columns[s.name] for s in sources}
     return joined(sources, {name: np.stack([c.low, c.high]) for name, c in columns.items()})
 
 
-def contents(survey: DatasetStats) -> str:
-    found = survey.columns | survey.cameras
-    shown = (name for name in found if name not in roles.BOOKKEEPING)
+def contents(stats: DatasetStats) -> str:
+    found = stats.columns | stats.cameras
+    shown = (name for name in found if name not in BOOKKEEPING)
     return ", ".join(f"{name} {list(found[name].shape)}" for name in shown) or "no columns"

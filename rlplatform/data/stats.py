@@ -30,7 +30,7 @@ SUCCESSES = ("next.success", "success", "is_success", "infos/success", "infos/is
 TERMINALS = ("next.terminated", "terminations", "terminals", "terminated")
 ENDINGS = ("next.done", "done", "next.truncated", "truncations", "timeouts", "episode_terminals")
 BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
-MOST_LABELS = 10  # distinct values of a column whose balance is counted
+MAX_LABELS = 10  # distinct values of a column whose balance is counted
 
 
 @dataclass
@@ -56,7 +56,7 @@ class Column:
         self.total, self.count = self.total + self.sums[episode], self.count + int(finite.sum())
         if self.labels is not None:
             self.labels.update(values[finite].tolist())
-            self.labels = self.labels if len(self.labels) <= MOST_LABELS else None
+            self.labels = self.labels if len(self.labels) <= MAX_LABELS else None
 
 
 class DatasetStats:
@@ -68,15 +68,15 @@ class DatasetStats:
         self.problems = [problem for problem in dataset.problems if self._concerns(problem)]
         self.columns = self._read_columns()
         self.cameras = {
-            camera: found for camera in dataset.cameras if (found := self._first_look(camera))
+            camera: found for camera in dataset.cameras if (found := self._probe_camera(camera))
         }
-        self.problems += self._false_claims()
+        self.problems += self._check_metadata()
 
     def first(self, names: Iterable[str]) -> str | None:
         return next((name for name in names if name in self.columns), None)
 
     def clips(self, camera: str) -> Iterator[tuple[RecordedEpisode, Clip]]:
-        """Those that line up with their episode's rows. The rest become problems."""
+        """Yield the clips that line up with their episode's rows. Record the rest as problems."""
         for episode in self.episodes:
             try:
                 clip = episode.clip(camera)
@@ -86,9 +86,8 @@ class DatasetStats:
             except Unreadable as error:
                 self.fault(error, episode, camera)
                 continue
-            self.problems += [
-                Problem(clip.files[0], d, (episode.index,), camera) for d in clip.doubts
-            ]
+            for warning in clip.warnings:
+                self.problems.append(Problem(clip.files[0], warning, (episode.index,), camera))
             yield episode, clip
 
     def pictures(self, episode: RecordedEpisode, clip: Clip, camera: str) -> Iterator[np.ndarray]:
@@ -131,10 +130,8 @@ class DatasetStats:
         ]
         chosen = {named(word, [e.name for e in wanted], how): name for word, name in given.items()}
         renamed = [
-            each
-            if each.name in self.cameras
-            else replace(each, path=(chosen.get(each.name, each.name),))
-            for each in wanted
+            e if e.name in self.cameras else replace(e, path=(chosen.get(e.name, e.name),))
+            for e in wanted
         ]
         pairs = match_cameras(renamed, offered, "The dataset", f"Pair them as {how}")
         return {e.name: pairs[r.name].name for e, r in zip(wanted, renamed, strict=True)}
@@ -144,7 +141,8 @@ class DatasetStats:
         if not (faults := [problem for problem in self.about(columns) if problem.blocking]):
             return
         lines = describe(faults, self.dataset.root)
-        lines[10:] = [f"And {len(lines) - 10} more."] * (len(lines) > 10)
+        if len(lines) > 10:
+            lines[10:] = [f"And {len(lines) - 10} more."]
         bad = {index for fault in faults for index in fault.episodes}
         remedy = "Mend the files"
         optional = (*self.dataset.cameras, "observation")
@@ -196,8 +194,8 @@ class DatasetStats:
                     self.fault(Unreadable(episode.files[0], cause), episode, name)
         return usual
 
-    def _first_look(self, camera: str) -> Column | None:
-        """None, with each episode's fault as a problem, if no picture of it can be had."""
+    def _probe_camera(self, camera: str) -> Column | None:
+        """Describe a camera from one picture. If none can be read, record why and return None."""
         faults = []
         for episode in self.episodes:
             try:
@@ -213,7 +211,7 @@ class DatasetStats:
             self.fault(*fault, camera)
         return None
 
-    def _false_claims(self) -> Iterator[Problem]:
+    def _check_metadata(self) -> Iterator[Problem]:
         found = self.columns | self.cameras
         times, fps = self.columns.get("timestamp"), self.dataset.fps
         steps = max(episode.frames for episode in self.episodes) - 1
@@ -229,16 +227,16 @@ class DatasetStats:
                 fits = actual.shape in (shape, shape[1:] + shape[:1])
             else:
                 fits = [n for n in shape if n != 1] == [n for n in actual.shape if n != 1]
-            causes = [f"declares the shape {list(shape)}, and it is {list(actual.shape)}"] * (
-                not fits
-            )
+            if not fits:
+                cause = f"declares the shape {list(shape)}, and it is {list(actual.shape)}"
+                yield Problem(self.dataset.metadata, cause, column=name)
             if name in self.columns and name not in BOOKKEEPING and dtype != actual.dtype:
-                causes.append(f"declares {dtype}, and it is stored as {actual.dtype}")
-            yield from (Problem(self.dataset.metadata, cause, column=name) for cause in causes)
+                cause = f"declares {dtype}, and it is stored as {actual.dtype}"
+                yield Problem(self.dataset.metadata, cause, column=name)
 
 
 def named(word: str, names: Iterable[str], key: str) -> str:
-    """A name in full, or its end where that is enough: `top` for `observation.images.top`."""
+    """Find the full name that `word` is, or ends: `top` finds `observation.images.top`."""
     names = list(names)
     endings = [name for name in names if name.endswith((f".{word}", f"/{word}"))]
     if word in names or len(endings) == 1:

@@ -1,1 +1,1 @@
-"""Gymnasium environments: construction, spaces and rollouts."""
+"""Building Gymnasium environments from settings, and checking what they return."""

@@ -4,13 +4,13 @@ from typing import Any, Self
 
 from pydantic import JsonValue, model_validator
 
-from rlplatform.config.base import Section, setting
+from rlplatform.config.base import Section, operational, setting
 from rlplatform.data.config import Sides
 
 
 class Wrapper(Section):
     id: str = setting(..., "A name in `gymnasium.wrappers`, or `module:Class`.", min_length=1)
-    kwargs: dict[str, JsonValue] = setting({}, "Its arguments after the environment.")
+    kwargs: dict[str, JsonValue] = setting({}, "The wrapper's keyword arguments.")
 
     @model_validator(mode="before")
     @classmethod
@@ -21,43 +21,37 @@ class Wrapper(Section):
 class EnvConfig(Section):
     id: str | None = setting(
         None,
-        "A Gymnasium id such as `Pendulum-v1`. `module:Name-v0` imports the module that "
-        "registers it, and `module:Class` names an environment's class. With none, the agent "
-        "learns from `dataset` alone.",
+        "The environment, as a Gymnasium id such as `Pendulum-v1`. `module:Name-v0` first imports "
+        "the module that registers it, and `module:Class` names its class. If it is not set, the "
+        "agent learns from `dataset` alone.",
         min_length=1,
     )
-    kwargs: dict[str, JsonValue] = setting({}, "Arguments for the environment.")
+    kwargs: dict[str, JsonValue] = setting({}, "The environment's keyword arguments.")
     wrappers: list[Wrapper] = setting(
         [],
-        "Wrappers, innermost first. Each is a name in `gymnasium.wrappers` or `module:Class`, "
-        "alone or as `{id: NAME, kwargs: {...}}`.",
+        "The wrappers to apply, innermost first. Each is a name in `gymnasium.wrappers` or "
+        "`module:Class`, written alone or as `{id: NAME, kwargs: {...}}`.",
     )
     max_episode_steps: int | None = setting(
-        None, "Steps after which an episode is cut short. By default, the environment's own.", ge=1
+        None, "An episode's time limit in steps. The default is the environment's own.", ge=1
     )
-    action_repeat: int = setting(1, "Steps for which each decision is held.", ge=1)
+    action_repeat: int = setting(1, "How many environment steps each action is repeated for.", ge=1)
     camera: Sides | None = setting(
-        None, "Add the rendered picture to the observation, at `[height, width]` or as a square."
+        None, "Adds the rendered picture to the observation, at `[height, width]` or a square size."
     )
-    camera_only: bool = setting(False, "Let that picture be the whole observation.")
-    fps: float | None = setting(
-        None,
-        "Steps a second. By default, the environment's `render_fps` or `dt`.",
-        resume="operational",
-        gt=0,
+    camera_only: bool = setting(False, "Whether the rendered picture is the whole observation.")
+    fps: float | None = operational(
+        None, "The steps per second. The default is the environment's `render_fps` or `dt`.", gt=0
     )
-    timeout: float | None = setting(
+    timeout: float | None = operational(
         None,
-        "Seconds that one reset or step may take. By default 300, and no limit if it is "
-        "`exclusive`.",
-        resume="operational",
+        "How many seconds one reset or step may take. The default is 300, or no limit if the "
+        "environment is `exclusive`.",
         ge=0.01,
         le=1e8,
     )
-    exclusive: bool = setting(
-        False,
-        "There can be only one instance, as with a physical robot.",
-        resume="operational",
+    exclusive: bool = operational(
+        False, "Whether only one instance may exist at a time, as with a physical robot."
     )
 
     @model_validator(mode="after")

@@ -1,9 +1,9 @@
-"""From `env` settings to Gymnasium environments."""
+"""Building and checking a Gymnasium environment from the `env` settings."""
 
 import inspect
 import logging
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,16 +15,15 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 
 from rlplatform.config.settings import merge
-from rlplatform.core.errors import InputError, brief, suggest
+from rlplatform.core.errors import InputError, suggest
 from rlplatform.core.importing import import_module, import_object
 from rlplatform.core.seeding import seeded
 from rlplatform.core.spaces import Spaces
-from rlplatform.core.watchdog import limited
+from rlplatform.core.watchdog import time_limited
 from rlplatform.envs import simulators
-from rlplatform.envs.camera import Camera
 from rlplatform.envs.config import EnvConfig
 from rlplatform.envs.spaces import describe_spaces
-from rlplatform.envs.watched import USUAL_TIMEOUT, Watched, timeout_of
+from rlplatform.envs.wrappers import DEFAULT_TIMEOUT, Camera, CheckReturns, Monitor, timeout_of
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +32,7 @@ log = logging.getLogger(__name__)
 class EnvInfo:
     spaces: Spaces
     renders: bool
-    rates: tuple[float, ...]  # steps a second, by each way that it says so, the likeliest first
+    rates: tuple[float, ...]  # the steps per second that it declares, the most reliable first
 
 
 @dataclass(frozen=True)
@@ -58,25 +57,31 @@ class EnvFactory:
         simulators.load(config.id)
         spec = _find_spec(config.id)
         creator, kwargs = _creator(spec), spec.kwargs | config.kwargs
-        _refuse_bare_wrapper(config.id, creator, kwargs)
+        inner = inspect.signature(creator).parameters.get("env") if _is_wrapper(creator) else None
+        if inner and inner.default is inner.empty and "env" not in kwargs:
+            raise InputError(
+                f"env.id: {config.id} is a wrapper. List it in env.wrappers, and give env.id the "
+                "environment that it wraps."
+            )
         _check_arguments(creator, (), kwargs, "env.kwargs")
-        wrappers = tuple(_find_wrapper(wrapper.id) for wrapper in config.wrappers)
+        names = (w.id if ":" in w.id else f"gymnasium.wrappers:{w.id}" for w in config.wrappers)
+        wrappers = tuple(import_object(name, "env.wrappers") for name in names)
         for wrapper, settings in zip(wrappers, config.wrappers, strict=True):
             _check_arguments(wrapper, (None,), settings.kwargs, f"env.wrappers ({settings.id})")
         return cls(config, spec, wrappers)
 
-    def make(self, *, render: bool = False) -> Watched:
+    def make(self, *, render: bool = False) -> Monitor:
         """With `render`, ask for pictures unless the settings already choose a render mode."""
         seconds = timeout_of(self.config)
-        seconds = seconds and max(seconds, USUAL_TIMEOUT)  # Starting is slower than stepping.
+        seconds = seconds and max(seconds, DEFAULT_TIMEOUT)  # Starting is slower than stepping.
 
-        def complaint(line: str) -> str:
+        def describe(line: str) -> str:
             return (
                 f"{self.id} was not built in {seconds:g} s. It was at {line}. If it is only slow, "
                 "raise env.timeout."
             )
 
-        return Watched(limited(lambda: self._build(render), seconds, complaint), self.config)
+        return Monitor(time_limited(lambda: self._build(render), seconds, describe), self.config)
 
     def _build(self, render: bool) -> gym.Env[Any, Any]:
         simulators.load(self.id)
@@ -84,19 +89,19 @@ class EnvFactory:
             import_module(self.id.partition(":")[0], "env.id")  # for its side effects
         camera = self.config.camera
         kwargs = simulators.picture_arguments(self.id, *camera) if camera else {}
-        if (render or camera) and self._takes_mode():
+        if (render or camera) and self._takes_render_mode():
             kwargs["render_mode"] = "rgb_array"
         spec, creator = self.spec, _creator(self.spec)
         kwargs = merge(kwargs, _with_tuples(creator, self.config.model_dump()["kwargs"]))
         if _is_wrapper(creator):  # gym.make would read the class's `metadata`, here a property.
             spec = replace(spec, entry_point=partial(creator))
-        try:  # -1 leaves the time limit out, so that it can go outside the check.
+        try:  # -1 leaves the time limit out, so that it can be added outside `CheckReturns`.
             env = gym.make(spec, max_episode_steps=-1, disable_env_checker=True, **kwargs)
         except (gym.error.DependencyNotInstalled, ImportError) as error:
             if not str(getattr(creator, "__module__", "")).startswith("gymnasium."):
                 raise  # Users' own code gets its traceback.
             raise InputError(f"env.id: {self.id} lacks a package: {error}") from None
-        env = _Checked(
+        env = CheckReturns(
             simulators.OwnContext(env) if hasattr(env.unwrapped, "mujoco_renderer") else env
         )
         if self.time_limit:
@@ -121,7 +126,7 @@ class EnvFactory:
             raise
 
     def describe(self, env: gym.Env[Any, Any], discrete: bool = False) -> EnvInfo:
-        """Refuse spaces that no agent can use, and warn of a doubtful setup. Nothing moves."""
+        """Refuse unusable spaces and warn of a doubtful setup, without resetting or stepping."""
         for name in ("observation_space", "action_space"):
             if not hasattr(env, name):
                 raise InputError(f"env.id: {self.id} has no {name}. Set it in its __init__.")
@@ -138,7 +143,7 @@ class EnvFactory:
                 f"{self.id} declares no time limit, and learning happens between episodes. "
                 "Unless it always ends them itself, set env.max_episode_steps."
             )
-        offered = self._takes_mode() and "rgb_array" in env.metadata.get("render_modes", [])
+        offered = self._takes_render_mode() and "rgb_array" in env.metadata.get("render_modes", [])
         period = getattr(env.unwrapped, "dt", None)
         rates = [
             env.metadata.get("render_fps") if extra != "dmcontrol" else None,  # Shimmy's is wrong.
@@ -151,19 +156,19 @@ class EnvFactory:
         return EnvInfo(spaces, renders, (self.config.fps,) if self.config.fps else tuple(declared))
 
     def check(self, discrete: bool = False) -> EnvInfo:
-        """Describe an instance, and reset it twice to see what it gives. It is never stepped."""
+        """Build and describe an instance, and reset it twice to check it. It is never stepped."""
         with seeded(0), closing(self.make()) as env:
-            traits = self.describe(env, discrete)
-            first, again = (self._first_observation(env, traits.spaces) for _ in range(2))
+            info = self.describe(env, discrete)
+            first, again = (self._first_observation(env, info.spaces) for _ in range(2))
         if not (_running_statistics(env) or all(map(np.array_equal, first, again))):
             log.warning(
                 f"{self.id} gives different observations from reset(seed=0) twice, so its "
                 "runs cannot be repeated or resumed bit for bit. In a simulator, call "
                 "super().reset(seed=seed) and draw from self.np_random."
             )
-        return traits
+        return info
 
-    def _takes_mode(self) -> bool:
+    def _takes_render_mode(self) -> bool:
         parameters = inspect.signature(_creator(self.spec)).parameters.values()
         return any(p.name == "render_mode" or p.kind is p.VAR_KEYWORD for p in parameters)
 
@@ -180,33 +185,11 @@ class EnvFactory:
         return arrays
 
 
-class _Checked(gym.Wrapper[Any, Any, Any, Any]):
-    def reset(self, **arguments: Any) -> Any:
-        answer = self.env.reset(**arguments)
-        if isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[1], dict):
-            return answer
-        name = type(self.unwrapped).__name__
-        raise InputError(f"env.id: reset of {name} must return (observation, info).")
-
-    def step(self, action: Any) -> Any:
-        answer = self.env.step(action)
-        if not (isinstance(answer, tuple | list) and len(answer) == 5):
-            found = f"{len(answer)} values" if isinstance(answer, tuple | list) else brief(answer)
-        elif not isinstance(answer[4], Mapping):
-            found = f"the info {brief(answer[4])}"
-        else:
-            return answer
-        raise InputError(
-            f"env.id: step of {type(self.unwrapped).__name__} returned {found}. It must return "
-            "(observation, reward, terminated, truncated, info), where info is a dict."
-        )
-
-
 def _find_spec(env_id: str) -> EnvSpec:
     module_name, _, name = env_id.rpartition(":")
     name = "gym_pusht/PushT-v0" if name == "PushT-v0" and name not in gym.registry else name
     module = import_module(module_name, "env.id") if module_name else None
-    if callable(getattr(module, name, None)):  # It comes before a registered id of that name.
+    if callable(getattr(module, name, None)):  # It outranks a registered id of the same name.
         return EnvSpec(name, entry_point=getattr(module, name))
     try:
         namespace, bare, version = parse_env_id(name)
@@ -220,10 +203,9 @@ def _find_spec(env_id: str) -> EnvSpec:
             f"{suggest(name, [*gym.registry, *(dir(module) if module else [])])} "
             "For one of your own or from another package, write module:Name-v0 or module:Class."
         )
-    # A worker's `__main__` is not the user's, so the class itself has to travel.
-    return (
-        replace(spec, entry_point=_creator(spec)) if "__main__:" in str(spec.entry_point) else spec
-    )
+    if "__main__:" in str(spec.entry_point):  # A worker cannot import it, so send the class itself.
+        return replace(spec, entry_point=_creator(spec))
+    return spec
 
 
 def _creator(spec: EnvSpec) -> Callable[..., Any]:
@@ -233,10 +215,6 @@ def _creator(spec: EnvSpec) -> Callable[..., Any]:
         return import_object(str(spec.entry_point), "env.id")
     except (gym.error.DependencyNotInstalled, ModuleNotFoundError) as error:
         raise InputError(f"env.id: {spec.id} needs a package that is missing: {error}") from None
-
-
-def _find_wrapper(name: str) -> Callable[..., gym.Env[Any, Any]]:
-    return import_object(name if ":" in name else f"gymnasium.wrappers:{name}", "env.wrappers")
 
 
 def _running_statistics(env: gym.Env[Any, Any]) -> str | None:
@@ -260,16 +238,6 @@ def _with_tuples(function: Callable[..., Any], kwargs: dict[str, Any]) -> dict[s
 
 def _is_wrapper(creator: Callable[..., Any]) -> bool:
     return isinstance(creator, type) and issubclass(creator, gym.Wrapper)
-
-
-def _refuse_bare_wrapper(env_id: str, creator: Callable[..., Any], kwargs: dict[str, Any]) -> None:
-    if _is_wrapper(creator) and "env" not in kwargs:
-        inner = inspect.signature(creator).parameters.get("env")
-        if inner and inner.default is inner.empty:
-            raise InputError(
-                f"env.id: {env_id} is a wrapper. List it in env.wrappers, and give env.id the "
-                "environment that it wraps."
-            )
 
 
 def _check_arguments(

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 class RobotEnv(gym.Wrapper[Any, Any, Any, Any]):
-    """It closes at the first error or request to stop, and stays closed.
+    """A robot's environment, which closes at the first error or request to stop, and stays closed.
 
     A lock keeps this user's other runs on the machine from building the same environment.
     """

@@ -13,7 +13,7 @@ import gymnasium as gym
 
 from rlplatform.core.errors import InputError
 
-# The extra's name: the modules that it brings. Importing the last one registers its tasks.
+# The modules that each optional extra installs. Importing the last one registers its tasks.
 EXTRAS = {"mujoco": ["mujoco"], "dmcontrol": ["dm_control", "shimmy"], "pusht": ["gym_pusht"]}
 _PROBE = "import mujoco; c = mujoco.GLContext(8, 8); c.make_current(); c.free()"
 NO_OPENGL = "MuJoCo draws with EGL or OSMesa: on Debian and Ubuntu, `apt install libosmesa6`."
@@ -30,7 +30,7 @@ def extra_for(env_id: str) -> str | None:
 
 
 def load(env_id: str) -> None:
-    """Make ready whatever `env_id` needs before it is looked up or built."""
+    """Import and set up the simulator that `env_id` needs, before it is looked up or built."""
     _quieten_pygame()
     if not (extra := extra_for(env_id)):
         return
@@ -50,7 +50,7 @@ def load(env_id: str) -> None:
 
 
 def picture_arguments(env_id: str, height: int, width: int) -> dict[str, Any]:
-    """What makes a simulator draw at the size that is wanted, which is faster than resizing."""
+    """Return the arguments that make a simulator draw at this size, which saves resizing."""
     by_extra: dict[str, dict[str, Any]] = {
         "mujoco": {"height": height, "width": width},
         "dmcontrol": {"render_kwargs": {"height": height, "width": width, "camera_id": 0}},
@@ -59,7 +59,7 @@ def picture_arguments(env_id: str, height: int, width: int) -> dict[str, Any]:
 
 
 class OwnContext(gym.Wrapper[Any, Any, Any, Any]):
-    """Gymnasium's MuJoCo draws in whichever OpenGL context is current, which may be another's."""
+    """Draws in this environment's OpenGL context. MuJoCo would use whichever one is current."""
 
     def render(self) -> Any:
         self._make_current()
@@ -88,7 +88,7 @@ def _choose_backend() -> None:
 
 @cache
 def _working_backend() -> str:
-    """Tried in another process, since a broken one can crash or fix the choice for good."""
+    """Try each backend in a subprocess, since a broken one can crash or stay selected for good."""
     for backend in ("egl", "osmesa"):
         environment = os.environ | {"MUJOCO_GL": backend}
         probe = subprocess.run([sys.executable, "-c", _PROBE], env=environment, capture_output=True)
@@ -102,7 +102,7 @@ def _headless() -> bool:
 
 
 def _quieten_pygame() -> None:
-    """With no desktop, it prints an error for each sound and display system that it tries."""
+    """Stop pygame printing an error for each sound and display system that a server lacks."""
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     if _headless():
         os.environ.setdefault("SDL_AUDIODRIVER", "dummy")

@@ -9,7 +9,7 @@ from gymnasium import Space, spaces
 from rlplatform.core.errors import InputError
 from rlplatform.core.spaces import Input, Spaces, image_axes
 
-_MOST_CATEGORIES = 10_000
+_MAX_CATEGORIES = 10_000
 
 
 def describe_spaces(
@@ -22,10 +22,10 @@ def describe_spaces(
     if not isinstance(action, spaces.Box) or action.dtype is None or action.dtype.kind != "f":
         kind = "grouped" if isinstance(action, spaces.Dict | spaces.Tuple) else "discrete"
         other = "Use the preset ppo" if isinstance(action, spaces.Discrete) else "Choose another"
+        wanted = "one continuous Box or one Discrete" if discrete else "one continuous Box"
         raise InputError(
-            f"env.id: {env_id} has {kind} actions, {action}, and this agent needs one continuous "
-            f"Box{' or one Discrete' * discrete}. {other}, or convert the actions with one of "
-            "env.wrappers."
+            f"env.id: {env_id} has {kind} actions, {action}, and this agent needs {wanted}. "
+            f"{other}, or convert the actions with one of env.wrappers."
         )
     if not action.is_bounded() or np.abs([action.low, action.high]).max() > 1e30:
         raise InputError(
@@ -51,7 +51,7 @@ def _inputs(space: Space[Any], path: tuple[str | int, ...], env_id: str) -> Iter
             yield from _inputs(named[key], (*path, key), env_id)
         return
     shape, dtype = tuple(map(int, space.shape or ())), str(space.dtype)
-    if isinstance(space, spaces.Discrete) and int(space.n) <= _MOST_CATEGORIES:
+    if isinstance(space, spaces.Discrete) and int(space.n) <= _MAX_CATEGORIES:
         first = int(space.start)
         yield Input(path, "category", (), dtype, low=first, high=first + int(space.n) - 1)
     elif isinstance(space, spaces.Box) and (axes := image_axes(shape, dtype)):

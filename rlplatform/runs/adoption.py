@@ -1,25 +1,21 @@
-"""Making one run go on from another's last checkpoint, as PBT does."""
+"""Making one run continue from another's last checkpoint, as population-based training does."""
 
-from rlplatform.runs import attempts, checkpoint_manager, folder
+from rlplatform.runs import attempts, folder
 from rlplatform.runs.checkpoint import read_checked
+from rlplatform.runs.checkpoint_manager import CheckpointWriter, last, require
 from rlplatform.storage.store import Store
 
 _OF_ONE_ATTEMPT = ("id", "status", "started", "ended", "process", "error", "test", "renews")
 
 
 def adopt(run: Store, donor: Store) -> None:
-    """It gets a copy of all that the donor has saved, and keeps its own metrics and its best."""
-    theirs, ours = (
-        checkpoint_manager.require(checkpoint_manager.last(each), each) for each in (donor, run)
-    )
-    source = donor.name
+    """Copy the donor's last checkpoint into `run`, which keeps its metrics and best checkpoint."""
+    theirs, ours = (require(last(each), each) for each in (donor, run))
     fields = {k: x for k, x in attempts.records(run)[-1].items() if k not in _OF_ONE_ATTEMPT}
-    fields["changes"] = [{"step": theirs.step, "key": "checkpoint", "from": None, "to": source}]
-    attempt = attempts.Attempt(run, attempts.ids(run), fields)
+    change = {"step": theirs.step, "key": "checkpoint", "from": None, "to": donor.name}
+    attempt = attempts.Attempt(run, attempts.ids(run), fields | {"changes": [change]})
     try:
-        writer = checkpoint_manager.CheckpointWriter(
-            run, attempt.id, ours, fields["config"]["keep_checkpoints"]
-        )
+        writer = CheckpointWriter(run, attempt.id, ours, fields["config"]["keep_checkpoints"])
         copy = writer.begin(theirs.step)
         for path, expected in theirs.manifest["files"].items():
             # Shards keep their names, which the saved state refers to.

@@ -48,7 +48,7 @@ def is_owner(run: Store, attempt: str) -> bool:
 
 
 def first_id(record: Record) -> str:
-    """The attempt with which its process began."""
+    """The id under which this attempt's process first claimed the run, before any restarts."""
     return record.get("renews") or record["id"]
 
 
@@ -77,11 +77,11 @@ def is_live(run: Store, record: Record) -> bool:
         return False
     if record["process"]["machine"] != _machine():
         return time.time() - _heartbeat(run, record) < STALE_SECONDS
-    if _farewell(record).exists():
+    if _end_marker(record).exists():
         return False
     try:
         process = psutil.Process(record["process"]["pid"])
-        # A process born after the attempt began has only inherited its number.
+        # A process that started after the attempt did has merely been given the same pid.
         reused = process.create_time() > record["started"] + 2
         return not reused and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
@@ -92,12 +92,12 @@ def refuse_if_live(run: Store, record: Record, shown: Store | None = None) -> No
     """Return once the attempt is known to be dead, and refuse if it is seen to be alive."""
     process = record["process"]
     if process["machine"] == _machine():
-        patience = 1.0  # A process that was just killed takes a moment to go.
+        wait_seconds = 1.0  # A process that was just killed takes a moment to go.
     else:
-        patience = STALE_SECONDS
+        wait_seconds = STALE_SECONDS
         if is_live(run, record):
             log.info("This run was last on %s. Waiting to see if it still is.", process["host"])
-    deadline, beat = time.monotonic() + patience, _heartbeat(run, record)
+    deadline, beat = time.monotonic() + wait_seconds, _heartbeat(run, record)
     while is_live(run, record):
         beating = _heartbeat(run, record) != beat
         if not beating and time.monotonic() < deadline:
@@ -108,7 +108,7 @@ def refuse_if_live(run: Store, record: Record, shown: Store | None = None) -> No
                 f"{process['host']}. Wait for it or stop it, or use another name."
             )
         else:
-            return  # Its clock is ahead of ours, but its heart has not beaten all this while.
+            return  # Its heartbeat only looks recent because its clock is ahead of ours.
 
 
 class Attempt:
@@ -116,21 +116,21 @@ class Attempt:
 
     def __init__(self, run: Store, seen: list[str], fields: Record) -> None:
         """Claim the attempt after those in `seen`, which the caller found to be dead."""
-        self._run, self._changing = run, threading.Lock()
+        self._run, self._lock = run, threading.Lock()
         if ids(run) != seen:
             raise _superseded(run)
         self._claim(_number(seen[-1]) + 1 if seen else 1, fields)
         self._ended = threading.Event()
-        self._heart = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
-        self._heart.start()
+        self._thread = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
+        self._thread.start()
 
     def require_ownership(self) -> None:
-        with self._changing:
+        with self._lock:
             require_ownership(self._run, self.id)
 
     def renew(self, error: str) -> None:
-        """Go on as the next attempt, so that a worker of this one that comes back owns nothing."""
-        with self._changing:
+        """Continue as the next attempt, so that a worker presumed dead can no longer write."""
+        with self._lock:
             require_ownership(self._run, self.id)
             old = self.record
             self._claim(_number(self.id) + 1, old | {"changes": [], "renews": first_id(old)})
@@ -143,12 +143,12 @@ class Attempt:
 
     def end(self, status: str, **fields: Any) -> None:
         self._ended.set()
-        self._heart.join()
+        self._thread.join()
         try:
             self._run.delete(f"attempts/{self.id}.heartbeat")
             self.update(status=status, ended=time.time(), **fields)
         except OSError:
-            _farewell(self.record).touch()
+            _end_marker(self.record).touch()
             raise
 
     def _claim(self, number: int, fields: Record) -> None:
@@ -170,8 +170,8 @@ class Attempt:
                 run.write_json(f"attempts/{self.id}.heartbeat", {"time": time.time()})
 
 
-def _farewell(record: Record) -> Path:
-    """Says that an attempt has ended, when the storage took no more and its process lives on."""
+def _end_marker(record: Record) -> Path:
+    """A local file that marks an attempt as ended, if the storage failed but the process lives."""
     return Path(tempfile.gettempdir(), f"rlplatform-ended-{record['id']}-{record['started']}")
 
 
@@ -192,7 +192,7 @@ def _heartbeat(run: Store, record: Record) -> float:
 
 
 def _machine() -> str:
-    """Equal for two processes only if one can look the other up by its number."""
+    """An id that two processes share only if one can look the other up by its pid."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot}/{Path('/proc/self/ns/pid').readlink()}"

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from typing import Any
+from typing import Any, Self
 
 from rlplatform.core.errors import InputError
 from rlplatform.storage.store import Store
@@ -16,20 +16,32 @@ class Damaged(InputError):
 
 
 class StoredCheckpoint:
-    """Experiments know it as `rlplatform.Checkpoint`, where its methods are described."""
+    """Implements `rlplatform.Checkpoint`, whose docstrings describe these methods."""
 
     def __init__(self, run: Store, name: str, manifest: dict[str, Any]) -> None:
         self.run = run
         self.name = name
         self.manifest = manifest
-        self.earlier: dict[str, str] = {}  # files of the checkpoint before, which it may keep
+        self.earlier: dict[str, str] = {}  # the previous checkpoint's files, for `keep_shard`
+
+    @classmethod
+    def open(cls, run: Store, name: str) -> Self:
+        """Read a checkpoint's manifest. Its other files are checked as they are read."""
+        path = f"checkpoints/{name}/manifest.json"
+        manifest = run.read_json(path)
+        check_version(manifest or {}, run.path(path))  # A newer format may have another checksum.
+        if manifest is None or manifest.pop("checksum", None) != _manifest_checksum(manifest):
+            raise Damaged(f"{run.path(path)} is {'damaged' if run.exists(path) else 'missing'}")
+        if any(".." in file.split("/") for file in [*manifest["files"], *manifest["metrics"]]):
+            raise Damaged(f"{run.path(path)} lists a file outside the run")
+        return cls(run, name, manifest)
 
     @property
     def step(self) -> int:
         return self.manifest["step"]
 
     def write(self, name: str, state: Any) -> None:
-        self.write_file(self.file(_checked(name)), state)
+        self.write_file(self.file(_valid_name(name)), state)
 
     def read(self, name: str) -> Any:
         if self.file(name) not in self.manifest["files"]:
@@ -37,7 +49,7 @@ class StoredCheckpoint:
         return self.read_file(self.file(name))
 
     def write_shard(self, name: str, state: Any) -> str:
-        path = f"replay/{self.name}-{_checked(name)}.safetensors"
+        path = f"replay/{self.name}-{_valid_name(name)}.safetensors"
         self.write_file(path, state)
         return path
 
@@ -62,23 +74,10 @@ class StoredCheckpoint:
 
         return decode(read_checked(self.run, path, self.manifest["files"][path]))
 
-
-def commit(checkpoint: StoredCheckpoint, run: Store) -> None:
-    manifest = checkpoint.manifest
-    sealed = manifest | {"checksum": _seal(manifest)}
-    run.write_json(f"checkpoints/{checkpoint.name}/manifest.json", sealed)
-
-
-def open_checkpoint(run: Store, name: str) -> StoredCheckpoint:
-    """Read a checkpoint's manifest. Its other files are checked as they are read."""
-    path = f"checkpoints/{name}/manifest.json"
-    manifest = run.read_json(path)
-    check_version(manifest or {}, run.path(path))  # First, as a later one may be sealed otherwise.
-    if manifest is None or manifest.pop("checksum", None) != _seal(manifest):
-        raise Damaged(f"{run.path(path)} is {'damaged' if run.exists(path) else 'missing'}")
-    if any(".." in file.split("/") for file in [*manifest["files"], *manifest["metrics"]]):
-        raise Damaged(f"{run.path(path)} lists a file outside the run")
-    return StoredCheckpoint(run, name, manifest)
+    def write_manifest(self, run: Store) -> None:
+        """Make the checkpoint complete. In a bucket, `run` is the store behind the upload queue."""
+        manifest = self.manifest | {"checksum": _manifest_checksum(self.manifest)}
+        run.write_json(f"checkpoints/{self.name}/manifest.json", manifest)
 
 
 def verify(checkpoint: StoredCheckpoint, *, shards: bool) -> None:
@@ -110,11 +109,11 @@ def checksum(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def _checked(name: str) -> str:
+def _valid_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", name):
         raise ValueError(f"{name!r} cannot name a state. Use letters, digits, `_` and `-`.")
     return name
 
 
-def _seal(manifest: dict[str, Any]) -> str:
+def _manifest_checksum(manifest: dict[str, Any]) -> str:
     return checksum(json.dumps(manifest, sort_keys=True).encode())

@@ -1,4 +1,4 @@
-"""A run's checkpoints together: which is the last, which the best, and which can go."""
+"""Finding a run's last and best checkpoints, adding new ones, and deleting old ones."""
 
 import logging
 import re
@@ -8,14 +8,7 @@ from typing import Any
 
 from rlplatform.core.errors import InputError
 from rlplatform.runs.attempts import require_ownership
-from rlplatform.runs.checkpoint import (
-    FORMAT_VERSION,
-    Damaged,
-    StoredCheckpoint,
-    commit,
-    open_checkpoint,
-    verify,
-)
+from rlplatform.runs.checkpoint import FORMAT_VERSION, Damaged, StoredCheckpoint, verify
 from rlplatform.storage.store import Store
 
 log = logging.getLogger(__name__)
@@ -28,10 +21,10 @@ def names(run: Store) -> list[str]:
 
 
 def readable(run: Store) -> Iterator[StoredCheckpoint]:
-    """The checkpoints whose manifest is whole, newest first."""
+    """The checkpoints whose manifest is intact, newest first."""
     for name in names(run):
         try:
-            yield open_checkpoint(run, name)
+            yield StoredCheckpoint.open(run, name)
         except Damaged:
             continue
 
@@ -44,7 +37,7 @@ def last(run: Store, *, shards: bool = True) -> StoredCheckpoint | None:
             log.warning("Checkpoint %s has no manifest, so it is passed over.", name)
             continue
         try:
-            checkpoint = open_checkpoint(run, name)
+            checkpoint = StoredCheckpoint.open(run, name)
             verify(checkpoint, shards=shards)
         except Damaged as problem:
             log.warning("Checkpoint %s is damaged, so an older one is tried: %s.", name, problem)
@@ -64,7 +57,7 @@ def best(run: Store) -> StoredCheckpoint:
     records = (checkpoint.manifest["best"] for checkpoint in readable(run))
     for name in dict.fromkeys(record["checkpoint"] for record in records if record):
         try:
-            checkpoint = open_checkpoint(run, name)
+            checkpoint = StoredCheckpoint.open(run, name)
             verify(checkpoint, shards=False)
         except Damaged as problem:
             log.warning("The best checkpoint is damaged, so another is used: %s.", problem)
@@ -105,7 +98,7 @@ class CheckpointWriter:
 
     def _publish(self, checkpoint: StoredCheckpoint, run: Store) -> None:
         require_ownership(run, self._attempt)
-        commit(checkpoint, run)
+        checkpoint.write_manifest(run)
         unneeded = _unneeded(run, checkpoint)
         # Whoever claims the run after this check starts from this checkpoint. So however long
         # this process is held up from here on, it deletes nothing that the other needs.
@@ -133,7 +126,7 @@ def _unneeded(run: Store, newest: StoredCheckpoint) -> list[str]:
 
 
 def discard_unfinished(run: Store, attempt: str) -> None:
-    """Give back the space of a checkpoint that could not be completed."""
+    """Delete the files of any checkpoint that this attempt could not complete."""
     for name in names(run):
         if name.startswith(f"{attempt}-") and not run.exists(f"checkpoints/{name}/manifest.json"):
             run.delete(f"checkpoints/{name}")

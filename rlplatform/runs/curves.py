@@ -7,10 +7,7 @@ from typing import Any
 
 
 def learning_curve(rows: Sequence[dict[str, Any]], metric: str, title: str) -> bytes:
-    """A PNG of `metric` against steps, over its training twin if the run logs one.
-
-    An offline phase is shaded.
-    """
+    """Plot `metric`, and any matching `train/` metric, as a PNG. An offline phase is shaded."""
     from matplotlib.figure import Figure  # Not pyplot, which would pick a display.
 
     figure = Figure(figsize=(7, 4), dpi=120, layout="constrained")
@@ -34,7 +31,7 @@ def learning_curve(rows: Sequence[dict[str, Any]], metric: str, title: str) -> b
 
 def as_png(figure: Any) -> bytes:
     picture = io.BytesIO()
-    with warnings.catch_warnings(action="ignore"):  # of a glyph that the font lacks
+    with warnings.catch_warnings(action="ignore"):  # It warns of each glyph that the font lacks.
         figure.savefig(picture, format="png")
     return picture.getvalue()
 

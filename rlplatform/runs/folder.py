@@ -17,7 +17,7 @@ from rlplatform.storage.store import Store
 
 @dataclass(frozen=True)
 class Result:
-    """How a run stands. It can be given wherever a run's folder is expected."""
+    """A run's status and metrics. It can be passed wherever a run's folder is expected."""
 
     run: str
     status: str
@@ -61,20 +61,15 @@ def read_attempts(run: Store) -> list[attempts.Record]:
             f"The files in {run.path('attempts')} are missing or damaged, so the run's settings "
             "are unknown. Restore them from a copy."
         )
-    if len({record["run_id"] for record in records}) > 1:
-        _refuse_two_runs(run, records)
-    return records
-
-
-def _refuse_two_runs(run: Store, records: list[attempts.Record]) -> None:
-    """Going on with one would prune the other's checkpoints."""
+    # Continuing one of two runs that share a folder would delete the other's checkpoints.
     others = [record["id"] for record in records if record["run_id"] != records[-1]["run_id"]]
-    if any(name.startswith(tuple(others)) for name in checkpoint_manager.names(run)):
+    if others and any(name.startswith(tuple(others)) for name in checkpoint_manager.names(run)):
         raise InputError(
             f"{run.root} holds two different runs, as after copying one over another of the same "
             "name. From each of its subfolders, move the names that start with "
             f"{', '.join(others)} to the same subfolder of a new run folder."
         )
+    return records
 
 
 def stored_config(run: Store, record: attempts.Record | None = None) -> Config:

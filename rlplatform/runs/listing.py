@@ -38,13 +38,13 @@ def list_runs(location: str) -> list[dict[str, Any]]:
                 summary = summarise(storage / name)
                 runs.append(entry | {key: summary[key] for key in _FIELDS})
             elif record := sweep.read(storage / name):
-                runs.append(entry | _of_a_sweep(record))
+                runs.append(entry | _sweep_summary(record))
         except (InputError, OSError) as error:
             runs.append(entry | {"error": str(error)})
     return sorted(runs, key=lambda run: run["created"] or "")
 
 
-def _of_a_sweep(record: dict[str, Any]) -> dict[str, Any]:
+def _sweep_summary(record: dict[str, Any]) -> dict[str, Any]:
     definition, best = record["definition"], record["best"]
     metric = {key: definition["config"]["metric"][key] for key in ("name", "mode")}
     score = best and (best["score"] if best["unbiased_score"] is None else best["unbiased_score"])

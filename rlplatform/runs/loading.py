@@ -1,4 +1,4 @@
-"""Using a trained run. Nothing here writes to its folder."""
+"""Loading a trained model from a run. Nothing here writes to the run's folder."""
 
 import os
 from collections.abc import Sequence
@@ -45,6 +45,5 @@ def predictor_of(config: Config, chosen: StoredCheckpoint) -> "torch.nn.Module":
 
 def predict(run: str, inputs: Sequence[str]) -> tuple[dict[str, Any], str]:
     config = folder.stored_config(store := folder.open_run(run))
-    return registry.experiment_class(config.experiment).predict_files(
-        predictor(store, config, "best"), inputs
-    )
+    experiment = registry.experiment_class(config.experiment)
+    return experiment.predict_files(predictor(store, config, "best"), inputs)

@@ -4,14 +4,11 @@ import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING
 
+from rlplatform.core.console import log
 from rlplatform.core.errors import InputError
-
-if TYPE_CHECKING:
-    from rlplatform.storage.store import Store
-
-log = logging.getLogger("rlplatform")
+from rlplatform.storage.store import Store
+from rlplatform.storage.uploads import uploading
 
 
 class _Screen(logging.Handler):
@@ -33,8 +30,7 @@ class LogFile(logging.Handler):
         self._run: Store | None = None
         self._held, self._uploads = "", ExitStack()
 
-    def attach(self, run: "Store", require_ownership: Callable[[], None]) -> None:
-        from rlplatform.storage.uploads import uploading
+    def attach(self, run: Store, require_ownership: Callable[[], None]) -> None:
 
         self._run = self._uploads.enter_context(uploading(run, require_ownership))
 

@@ -21,7 +21,7 @@ VIEW = "metrics.jsonl"
 
 
 def read_rows(run: Store) -> list[Row]:
-    """Right even if the last write of an overtaken attempt has landed on the file."""
+    """Read a run's metrics, even if a superseded attempt has overwritten `metrics.jsonl`."""
     newest, rows = next(checkpoint_manager.readable(run), None), list[Row]()
     for row in _in_view(run):
         if not rows or row["step"] > rows[-1]["step"]:
@@ -39,13 +39,13 @@ def refresh_view(run: Store) -> None:
 
 
 def finite_or_none(metrics: Mapping[str, float]) -> dict[str, float | None]:
-    """JSON has no NaN or infinity."""
+    """Replace NaN and infinity with None, since JSON has neither."""
     return {key: value if math.isfinite(value) else None for key, value in metrics.items()}
 
 
 class MetricsLog:
     def __init__(self, run: Store, segments: Mapping[str, str], step: int) -> None:
-        """Go on from the `segments` (path: checksum) of the checkpoint at `step`."""
+        """Continue from the `segments` (path: checksum) of the checkpoint at `step`."""
         self._run = run
         self._segments: dict[str, str] = {}
         self._uncommitted: list[Row] = []

@@ -13,6 +13,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag, ViewType
 from mlflow.exceptions import MlflowException
 
+from rlplatform.config.base import dotted
 from rlplatform.runs import attempts
 from rlplatform.runs.folder import summarise
 from rlplatform.runs.metrics import Row, read_rows
@@ -23,8 +24,8 @@ STATUS = {"running": "RUNNING", "finished": "FINISHED", "stopped": "KILLED", "fa
 ID_TAG = "rlplatform.id"
 
 
-class Remote:
-    """One MLflow run. It is sent only what it lacks."""
+class MlflowRun:
+    """One run in MLflow. It remembers what MLflow already has, and sends only the rest."""
 
     def __init__(self, client: MlflowClient, run: Run) -> None:
         self._client, self.id, self._status = client, run.info.run_id, run.info.status
@@ -57,7 +58,7 @@ class Remote:
         self._status = status
 
     def send_settings(self, config: dict[str, Any], tags: dict[str, str]) -> None:
-        settings = _flatten(config)
+        settings = _as_params(config)
         new = {key: value for key, value in settings.items() if key not in self._params}
         # A parameter cannot be changed, so a setting's later value is a tag.
         tags = tags | {
@@ -76,7 +77,7 @@ class Remote:
         self.tags |= tags
 
     def send_rows(self, rows: list[Row], created: float) -> None:
-        """MLflow keeps both values of a step that is sent twice, as a resumed run would send it."""
+        """Send the steps that MLflow lacks. It would keep both values of a step sent twice."""
         while self._keys:
             history = self._client.get_metric_history(self.id, key := self._keys.pop())
             self._reached[key] = max(point.step for point in history)
@@ -105,27 +106,30 @@ class Remote:
                 self._media.add(name)
 
 
-class Server:
+class MlflowStore:
     def __init__(self, uri: str) -> None:
-        database = _database(uri)
-        _create_database(database)
-        self._client = MlflowClient(sqlite_uri(str(database)) if database else uri)
-        self._artifacts = (database.parent / "mlartifacts").as_uri() if database else None
+        self._artifacts: str | None = None
+        if uri.startswith("sqlite:"):
+            database = Path(uri.removeprefix("sqlite:///"))
+            _create_database(database)
+            uri = sqlite_uri(str(database))
+            self._artifacts = (database.parent / "mlartifacts").as_uri()
+        self._client = MlflowClient(uri)
 
-    def find(self, tag: str, value: str, deleted_too: bool = False) -> list[Remote]:
+    def find(self, tag: str, value: str, deleted_too: bool = False) -> list[MlflowRun]:
         view = ViewType.ALL if deleted_too else ViewType.ACTIVE_ONLY
         everywhere = [each.experiment_id for each in self._client.search_experiments(view)]
-        found: list[Remote] = []
+        found: list[MlflowRun] = []
         token = None
         while True:
             page = self._client.search_runs(
                 everywhere, f"tags.`{tag}` = '{value}'", view, page_token=token
             )
-            found += [Remote(self._client, run) for run in page]
+            found += [MlflowRun(self._client, run) for run in page]
             if not (token := page.token):
                 return found
 
-    def create(self, experiment: str, name: str, tags: dict[str, str]) -> Remote:
+    def create(self, experiment: str, name: str, tags: dict[str, str]) -> MlflowRun:
         if not (known := self._client.get_experiment_by_name(experiment)):
             try:
                 self._client.create_experiment(experiment, self._artifacts)
@@ -134,16 +138,12 @@ class Server:
                     raise
             return self.create(experiment, name, tags)
         run = self._client.create_run(known.experiment_id, tags=tags, run_name=name)
-        return Remote(self._client, run)
+        return MlflowRun(self._client, run)
 
 
-def _database(uri: str) -> Path | None:
-    return Path(uri.removeprefix("sqlite:///")) if uri.startswith("sqlite:") else None
-
-
-def _create_database(path: Path | None) -> None:
-    """Processes that create MLflow's tables together leave them broken for good."""
-    if path is None or path.exists():
+def _create_database(path: Path) -> None:
+    """Create MLflow's tables under a lock. Two processes doing so at once would corrupt them."""
+    if path.exists():
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(f".{path.name}.lock")):
@@ -155,18 +155,14 @@ def _create_database(path: Path | None) -> None:
             draft.replace(path)
 
 
-def _flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, str]:
-    flat: dict[str, str] = {}
-    for key, value in tree.items():
-        if isinstance(value, dict):
-            flat |= _flatten(value, f"{prefix}{key}.")
-        else:
-            text = value if isinstance(value, str) else json.dumps(value)
-            flat[_legal(prefix + key)] = text[:6000]
-    return flat
+def _as_params(config: dict[str, Any]) -> dict[str, str]:
+    return {
+        _legal(key): (value if isinstance(value, str) else json.dumps(value))[:6000]
+        for key, value in dotted(config).items()
+    }
 
 
 def _legal(name: str) -> str:
-    """A name that MLflow accepts: it has few characters, and must not look like an odd path."""
+    """Make a name that MLflow accepts. It refuses most symbols, and names such as `a/../b`."""
     parts = re.sub(r"[^\w./ -]", "_", name.replace("@", "_at_"))[:240].split("/")
     return "/".join(part.lstrip(".") or "_" for part in parts)

@@ -1,6 +1,7 @@
-"""The process that keeps MLflow in step with a run or a sweep: `... FOLDER ATTEMPT URI`.
+"""Keeping MLflow in step with the folders of runs and sweeps.
 
-It syncs every few seconds, and once more when it is dismissed or its owner is killed.
+Run as a program with FOLDER ATTEMPT URI, this is the mirror process of one run or sweep. It syncs
+every few seconds, and once more when it is asked to exit or the training process is killed.
 """
 
 import json
@@ -18,55 +19,59 @@ from typing import Any
 
 from filelock import BaseFileLock, FileLock
 
+from rlplatform.core.console import log, progress_bar
+from rlplatform.core.errors import first_line
 from rlplatform.runs import attempts, sweep
 from rlplatform.runs.checkpoint import checksum
-from rlplatform.runs.mirror import ID_TAG, STATUS, Remote, Server
+from rlplatform.runs.folder import read_attempts
+from rlplatform.runs.mirror import ID_TAG, STATUS, MlflowRun, MlflowStore
 from rlplatform.runs.tracker import FINAL_SYNC_SECONDS
 from rlplatform.storage.store import Store
 
 PERIOD_SECONDS = 3.0
-BUCKET_SECONDS = 15.0  # where every look is paid for
+BUCKET_SECONDS = 15.0  # Longer, because each request to a bucket costs money.
 _PARENT, _TRIAL, _SYNCED = "mlflow.parentRunId", "rlplatform.trial", "rlplatform.synced"
 _FOLDER, _ATTEMPT = "rlplatform.folder", "rlplatform.attempt"
+_REBUILT = "rlplatform.rebuilt"  # the ended attempt that `StorageMirror` last copied, or "live"
 
 
-def identity_of(folder: Store) -> tuple[str | None, list[str]]:
+def _identity_of(folder: Store) -> tuple[str | None, list[str]]:
     """A run's or a sweep's id, which its copies share, and the ids of its attempts."""
-    swept = sweep.read(folder)
-    records = attempts.records(sweep.owner(folder) if swept else folder)
-    identity = swept["id"] if swept else records[-1]["run_id"] if records else None
-    return identity, [record["id"] for record in records]
+    record = sweep.read(folder)
+    records = attempts.records(sweep.owner(folder) if record else folder)
+    identity = record["id"] if record else records[-1]["run_id"] if records else None
+    return identity, [each["id"] for each in records]
 
 
-def find_own(folder: Store, server: Server, deleted_too: bool = False) -> Remote | None:
-    """By tag, because a process may be killed between making a run and noting its id.
+def _find_own(folder: Store, mlflow: MlflowStore, deleted_too: bool = False) -> MlflowRun | None:
+    """Find a folder's MLflow run by tag, since a process may be killed before it records the id.
 
-    A folder that has moved keeps its MLflow run. A copy does not, if the original is beside it or
-    has gone another way since.
+    A folder that has moved keeps its MLflow run. A copy gets a new one if the original is in the
+    same storage folder, or has been trained further since.
     """
-    identity, made = identity_of(folder)
+    identity, made = _identity_of(folder)
     assert identity
-    for remote in server.find(ID_TAG, identity, deleted_too):
+    for remote in mlflow.find(ID_TAG, identity, deleted_too):
         home, _, name = remote.tags.get(_FOLDER, folder.root).rpartition("/")
         beside = name != folder.name and home == folder.root.rpartition("/")[0]
-        taken = beside and identity_of(folder.parent / name)[0] == identity
+        taken = beside and _identity_of(folder.parent / name)[0] == identity
         if not taken and remote.tags.get(_ATTEMPT) in (None, *made):
             return remote
     return None
 
 
-def _claim(folder: Store, server: Server, experiment: str) -> Remote:
-    identity, made = identity_of(folder)
+def _claim(folder: Store, mlflow: MlflowStore, experiment: str) -> MlflowRun:
+    identity, made = _identity_of(folder)
     tags = {ID_TAG: str(identity), _FOLDER: folder.root} | ({_ATTEMPT: made[-1]} if made else {})
-    remote = find_own(folder, server) or server.create(experiment, folder.name, tags)
+    remote = _find_own(folder, mlflow) or mlflow.create(experiment, folder.name, tags)
     remote.send_settings({}, tags)
     return remote
 
 
 class RunMirror:
-    def __init__(self, run: Store, server: Server) -> None:
+    def __init__(self, run: Store, mlflow: MlflowStore) -> None:
         experiment = attempts.records(run)[-1]["config"]["tracking"]["experiment"]
-        self.run, self.remote = run, _claim(run, server, experiment)
+        self.run, self.remote = run, _claim(run, mlflow, experiment)
 
     def sync(self) -> Iterator[None]:
         self.remote.sync(self.run)
@@ -74,24 +79,24 @@ class RunMirror:
 
 
 class SweepMirror:
-    """One parent, and one child for each trial, which is found again by the trial's name."""
+    """A sweep is a parent run in MLflow, with a child run for each trial, tagged with its name."""
 
-    def __init__(self, folder: Store, server: Server) -> None:
-        self.folder, self.server, record = folder, server, sweep.read(folder)
+    def __init__(self, folder: Store, mlflow: MlflowStore) -> None:
+        self.folder, self.mlflow, record = folder, mlflow, sweep.read(folder)
         assert record
-        self.remote = _claim(folder, server, record["tracking"])
+        self.remote = _claim(folder, mlflow, record["tracking"])
         self.children = {
-            each.tags.get(_TRIAL): each for each in server.find(_PARENT, self.remote.id)
+            each.tags.get(_TRIAL): each for each in mlflow.find(_PARENT, self.remote.id)
         }
 
     def sync(self) -> Iterator[None]:
-        """It yields after each trial that it has sent."""
+        """Send the trials that have changed, yielding after each, and then the sweep itself."""
         record = sweep.read(self.folder)
         assert record
-        going, definition = record["status"] == "running", record["definition"]
+        running, definition = record["status"] == "running", record["definition"]
         for trial in record["trials"]:
             if trial["status"] == "pending":
-                status = "KILLED" if not going else "RUNNING" if trial["step"] else "SCHEDULED"
+                status = "KILLED" if not running else "RUNNING" if trial["step"] else "SCHEDULED"
             else:
                 status = STATUS[trial["status"]]
             mark = f"{status} {trial['step']} {trial['score']}"
@@ -107,11 +112,11 @@ class SweepMirror:
         self.remote.send_settings(definition["config"] | {"space": space}, tags)
         self.remote.send_status(STATUS[record["status"]])
 
-    def _send(self, record: dict[str, Any], trial: dict[str, Any], status: str) -> Remote:
+    def _send(self, record: dict[str, Any], trial: dict[str, Any], status: str) -> MlflowRun:
         name, run = trial["name"], self.folder / trial["name"]
         if name not in self.children:
             tags = {_PARENT: self.remote.id, _TRIAL: name}
-            self.children[name] = self.server.create(record["tracking"], name, tags)
+            self.children[name] = self.mlflow.create(record["tracking"], name, tags)
         child = self.children[name]
         if trial["status"] in ("finished", "stopped"):
             child.send_rows([{"step": trial["step"], "seconds": None, "score": trial["score"]}], 0)
@@ -123,8 +128,50 @@ class SweepMirror:
         return child
 
 
-def lock_on(folder: Store) -> BaseFileLock:
-    """A killed owner's mirror may be at work as the next starts, and both would make a run."""
+class StorageMirror:
+    """For `rlplatform ui`: copies the runs and sweeps that no mirror process has copied."""
+
+    def __init__(self, storage: Store, home: Store) -> None:
+        """`home` holds the database. If that is `storage`, runs write to it themselves too."""
+        self._storage, self._shared = storage, home.root == storage.root
+        self._mlflow = MlflowStore(f"sqlite:///{home.path('mlflow.db')}")
+        self._done: dict[str, str] = {}
+        self._broken: set[str] = set()
+
+    def refresh(self) -> None:
+        names = self._storage.names()
+        for name in names if self._done else progress_bar(names, "Reading", "folder"):
+            try:
+                self._refresh(self._storage / name)
+            except Exception as error:  # One folder must not keep the rest from being shown.
+                if name not in self._broken:
+                    log.warning("%s is left out: %s", name, first_line(error))
+                self._broken.add(name)
+
+    def _refresh(self, folder: Store) -> None:
+        is_sweep = bool(sweep.read(folder))
+        owner = sweep.owner(folder) if is_sweep else folder
+        if not (records := read_attempts(owner)):
+            return
+        live = attempts.is_live(owner, records[-1])
+        mark = "live" if live else f"{records[-1]['id']} {records[-1]['status']}"
+        if self._done.get(folder.name) == mark != "live":
+            return
+        with _lock_on(folder):
+            found = _find_own(folder, self._mlflow, deleted_too=True)
+            tracks_itself = self._shared and found and _REBUILT not in found.tags
+            settled = found and (found.deleted or found.tags.get(_REBUILT) == mark != "live")
+            if not (tracks_itself or settled):
+                mirror = (SweepMirror if is_sweep else RunMirror)(folder, self._mlflow)
+                mirror.remote.send_settings({}, {_REBUILT: "live"})
+                for _ in mirror.sync():
+                    pass
+                mirror.remote.send_settings({}, {_REBUILT: mark})
+        self._done[folder.name] = mark
+
+
+def _lock_on(folder: Store) -> BaseFileLock:
+    """A lock for syncing. A killed run's mirror may still be at work when the next one starts."""
     name = f"rlplatform-{os.getuid()}-{checksum(os.fsencode(folder.root))[:16]}"
     return FileLock(Path(tempfile.gettempdir(), name))
 
@@ -133,7 +180,7 @@ def main(location: str, attempt: str, uri: str) -> int:
     messages = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # MLflow prints links there.
 
-    def tell(**message: str) -> None:
+    def send(**message: str) -> None:
         with suppress(BrokenPipeError):
             messages.write(json.dumps(message) + "\n")
 
@@ -145,31 +192,30 @@ def main(location: str, attempt: str, uri: str) -> int:
     closed = threading.Event()
     threading.Thread(target=wait_for_close, daemon=True).start()
     folder, mirror, healthy = Store.open(location), None, True
-    swept = sweep.is_sweep(folder)
-    owner, kind = (sweep.owner(folder), SweepMirror) if swept else (folder, RunMirror)
+    is_sweep = sweep.is_sweep(folder)
+    owner, kind = (sweep.owner(folder), SweepMirror) if is_sweep else (folder, RunMirror)
     period = BUCKET_SECONDS if folder.remote else PERIOD_SECONDS
     while True:
         final, began = closed.is_set(), time.monotonic()
         try:
-            with lock_on(folder):
-                if not (records := attempts.records(owner)):
-                    return 0
-                if attempts.first_id(records[-1]) != attempt:
+            with _lock_on(folder):
+                records = attempts.records(owner)
+                if not records or attempts.first_id(records[-1]) != attempt:
                     return 0
                 if final and attempts.is_live(owner, records[-1]):
                     time.sleep(0.5)  # It was killed, and takes a moment to go.
                 if mirror is None:
-                    mirror = kind(folder, Server(uri))
-                    tell(mlflow_id=mirror.remote.id)
+                    mirror = kind(folder, MlflowStore(uri))
+                    send(mlflow_id=mirror.remote.id)
                 for _ in mirror.sync():
                     if closed.is_set():
-                        signal.alarm(FINAL_SYNC_SECONDS)  # Progress earns more time.
+                        signal.alarm(FINAL_SYNC_SECONDS)  # Each trial sent restarts the time limit.
             healthy = True
         except Exception as error:
             if healthy:
                 reason = " ".join(str(error).split())[:200]
-                tell(warning=f"MLflow at {uri} is not taking updates. The run goes on. {reason}")
-            mirror, healthy = None, False  # Ask again what it has: a batch may have half landed.
+                send(warning=f"MLflow at {uri} is not taking updates. The run goes on. {reason}")
+            mirror, healthy = None, False  # Start afresh, as part of a batch may have been stored.
         if final:
             return 0 if healthy else 1
         rest = min(10 * (time.monotonic() - began), 60)

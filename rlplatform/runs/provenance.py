@@ -28,14 +28,10 @@ def describe() -> dict[str, Any]:
 def warn_of_changes(before: dict[str, Any], after: dict[str, Any]) -> None:
     for part, subject in (("code", "Your code has"), ("versions", "Packages have")):
         old = before.get(part, {})
-        if changed := [
-            name for name, value in after[part].items() if old.get(name, value) != value
-        ]:
-            log.warning(
-                "%s changed since this run last trained: %s. It goes on with the new.",
-                subject,
-                ", ".join(changed),
-            )
+        changed = ", ".join(name for name, now in after[part].items() if old.get(name, now) != now)
+        if changed:
+            message = "%s changed since this run last trained: %s. It continues with the new ones."
+            log.warning(message, subject, changed)
 
 
 def _git() -> dict[str, Any] | None:

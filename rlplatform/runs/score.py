@@ -12,9 +12,9 @@ def default_last(settings: Container[str]) -> int | None:
 
 
 def score(rows: Sequence[Row], metric: str, mode: str, last: int | None) -> float | None:
-    """The mean of the `last` evaluations, or else the best. None with none, or if it diverged."""
+    """Average the `last` evaluations, or take the best. Return None if there is no finite one."""
     rows = [row for row in rows if metric in row]
-    values = [row[metric] for row in rows if row["step"] or len(rows) == 1]  # once it has trained
+    values = [row[metric] for row in rows if row["step"] or len(rows) == 1]  # not step 0
     if not values or None in values[-(last or 1) :]:
         return None
     if last:

@@ -1,4 +1,4 @@
-"""A sweep's folder: `sweep.json`, beside a run's folder for each trial."""
+"""Reading and writing `sweep.json`, which lies beside the run folders of a sweep's trials."""
 
 import json
 from typing import Any
@@ -9,34 +9,33 @@ from rlplatform.runs.checkpoint import FORMAT_VERSION, check_version
 from rlplatform.storage.store import Store
 
 FILE = "sweep.json"
-# Each attempt keeps a copy: the trials alone do not say what was decided, and the last write of an
-# overtaken attempt may land on the file itself. Earlier releases kept one copy for all.
+# Each attempt also keeps its own copy, because a superseded attempt may overwrite the file itself,
+# and the sweep's decisions cannot be rebuilt from its trials. Earlier releases kept a single copy.
 _COPIES, _ONE_COPY = ".owner/copies", ".owner/sweep.json"
 _KEYS = {"id", "status", "definition", "configurations", "trials"}
 
 
 def owner(sweep: Store) -> Store:
-    """Where its attempts are, apart from those that make a folder a run."""
+    """The folder of the sweep's own attempts, kept apart so that it is not taken for a run."""
     return sweep / ".owner"
 
 
 def is_sweep(folder: Store) -> bool:
-    # The folder of copies is there before its first file, and stays if a kill comes in between.
-    return any(map(folder.exists, (FILE, _ONE_COPY))) or (
-        folder.exists(_COPIES) and bool(folder.names(_COPIES))
-    )
+    if folder.exists(FILE) or folder.exists(_ONE_COPY):
+        return True
+    return folder.exists(_COPIES) and bool(folder.names(_COPIES))  # A kill may leave it empty.
 
 
 def read(sweep: Store) -> dict[str, Any] | None:
-    """None if it is not a sweep. One whose process has died is shown as it will be continued."""
+    """Return the sweep's record, or None. If its process has died, it is reported as stopped."""
     if not is_sweep(sweep):
         return None
     copies = sorted(sweep.names(_COPIES), key=lambda name: (len(name), name), reverse=True)
     latest = copies[0].removesuffix(".json") if copies else None
     for name in (FILE, *(f"{_COPIES}/{copy}" for copy in copies), _ONE_COPY):
         check_version(record := sweep.read_json(name) or {}, sweep.path(name))
-        overtaken = name == FILE and latest and record.get("attempt", latest) != latest
-        if record.keys() >= _KEYS and not overtaken:
+        superseded = name == FILE and latest and record.get("attempt", latest) != latest
+        if record.keys() >= _KEYS and not superseded:
             break
     else:
         raise InputError(f"{sweep.path(FILE)} is damaged. Restore it from a copy.")
@@ -65,4 +64,4 @@ def is_stopping(sweep: Store, attempt: str) -> bool:
         asked = owner(sweep).exists(f"stop-{attempt}")
         return asked or not attempts.is_owner(owner(sweep), attempt)
     except OSError:
-        return False  # An outage of the storage is no word from the sweep.
+        return False  # A storage outage is not a request to stop.

@@ -9,6 +9,7 @@ import logging
 import os
 import subprocess
 import threading
+from contextlib import suppress
 
 from rlplatform.core import helper_process
 from rlplatform.runs import sweep
@@ -33,11 +34,11 @@ class Tracker:
         if not uri:  # A trial that is resumed by hand stays where its sweep is.
             storage = run.parent.parent if sweep.is_sweep(run.parent) else run.parent
             uri = f"sqlite:///{storage.path('mlflow.db')}"
-        patience = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "10"}
+        timeouts = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "10"}
         self._process = helper_process.start(
             "rlplatform.runs.mirroring",
             [run.root, attempt, uri],
-            patience | os.environ | MLFLOW_ENVIRONMENT,
+            timeouts | os.environ | MLFLOW_ENVIRONMENT,
             stderr=subprocess.DEVNULL,
         )
         self._listener = threading.Thread(target=self._listen, name="mirror", daemon=True)
@@ -49,9 +50,8 @@ class Tracker:
             return False
         helper_process.dismiss(self._process)
         try:
-            self._process.wait(FINAL_SYNC_SECONDS + trials)
-        except subprocess.TimeoutExpired:
-            pass
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(FINAL_SYNC_SECONDS + trials)
         finally:
             self._process.kill()
             self._process.wait()

@@ -1,4 +1,4 @@
-"""MLflow's own pages for the runs in a storage folder, served on loopback."""
+"""Serving MLflow's web interface on loopback, for the runs in a storage folder."""
 
 import os
 import signal
@@ -18,43 +18,44 @@ from rlplatform.storage.store import Store
 REFRESH_SECONDS = 30
 
 
+def database_folder(storage: Store) -> Store:
+    """Where MLflow's database is: in `storage` if it has one, and otherwise in the cache."""
+    if not storage.remote and storage.exists("mlflow.db"):
+        return storage
+    folders = (storage / name for name in storage.names())
+    if not any(each.exists("attempts") or sweep.is_sweep(each) for each in folders):
+        raise InputError(f"There are no runs in {storage.root}. Give the folder that holds them.")
+    return Store.open(cache_root() / "views" / digest(storage.root))
+
+
 def serve(location: str, port: int) -> int:
     storage = Store.open(location)
     if sweep.is_sweep(storage) or storage.exists("attempts"):
         storage = storage.parent
-    home = storage
-    if storage.remote or not storage.exists("mlflow.db"):
-        if not any(
-            (storage / n).exists("attempts") or sweep.is_sweep(storage / n) for n in storage.names()
-        ):
-            raise InputError(
-                f"There are no runs in {storage.root}. Give the folder that holds them."
-            )
-        home = Store.open(cache_root() / "views" / digest(storage.root))
+    home = database_folder(storage)
     try:
         socket.create_server(("127.0.0.1", port)).close()
     except (OSError, OverflowError) as error:
         raise InputError(f"Cannot listen on port {port} ({error}). Use another --port.") from None
     os.environ.update({"MLFLOW_LOGGING_LEVEL": "WARNING"} | os.environ | MLFLOW_ENVIRONMENT)
-    from rlplatform.runs.rebuilding import View
+    from rlplatform.runs.mirroring import StorageMirror
 
-    view = View(storage, home)
-    view.refresh()
+    mirror = StorageMirror(storage, home)
+    mirror.refresh()
     print(f"Serving http://127.0.0.1:{port} until Ctrl-C.", file=sys.stderr)
     command = [sys.executable, "-P", "-m", "mlflow", "server", "--workers", "1"]
     command += ["--host", "127.0.0.1", "--port", str(port), "--no-serve-artifacts"]
     command += ["--backend-store-uri", sqlite_uri(home.path("mlflow.db"))]
     command += ["--default-artifact-root", home.path("mlartifacts")]
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    server = subprocess.Popen(
-        command, env={"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"} | os.environ
-    )
+    environment = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"} | os.environ
+    server = subprocess.Popen(command, env=environment)
     try:
         while True:
             with suppress(subprocess.TimeoutExpired):
                 return server.wait(REFRESH_SECONDS)
             with suppress(OSError):  # The pages keep what they have.
-                view.refresh()
+                mirror.refresh()
     finally:
         with suppress(psutil.Error):
             for process in psutil.Process(server.pid).children(recursive=True):

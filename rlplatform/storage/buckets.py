@@ -25,29 +25,29 @@ _jitter = random.Random()  # The global generator belongs to the run.
 
 
 class Unreachable(InputError, OSError):
-    """The first try failed, which at the start of a command is most often a mistake."""
+    """A request failed with retries off. When a command starts, that usually means a mistake."""
 
 
 @dataclass
-class _Patience:
-    """Shared by a store and those made from it, so that an outage is told and given up on once."""
+class _Retries:
+    """Shared by a store and its subfolders, so that they warn of an outage and give up once."""
 
     seconds: float = 0
-    told: bool = False
-    spent: bool = False
+    warned: bool = False
+    exhausted: bool = False
 
 
 class Bucket(Store):
-    """It holds no credentials, and so travels to other nodes, which use their own."""
+    """A store in a bucket. It holds no credentials, so each node that gets it uses its own."""
 
     remote = True
 
-    def __init__(self, address: Address, patience: _Patience | None = None) -> None:
+    def __init__(self, address: Address, retries: _Retries | None = None) -> None:
         super().__init__(str(address))
-        self._address, self._patience = address, patience or _Patience()
+        self._address, self._retries = address, retries or _Retries()
 
     def __truediv__(self, name: str) -> "Bucket":
-        return Bucket(self._address.at(self._key(name)), self._patience)
+        return Bucket(self._address.at(self._key(name)), self._retries)
 
     @property
     def name(self) -> str:
@@ -56,10 +56,10 @@ class Bucket(Store):
     @property
     def parent(self) -> "Bucket":
         key = self._address.key.rpartition("/")[0] or self._address.bucket
-        return Bucket(self._address.at(key), self._patience)
+        return Bucket(self._address.at(key), self._retries)
 
     def patient(self, seconds: float) -> "Bucket":
-        return Bucket(self._address, _Patience(seconds))
+        return Bucket(self._address, _Retries(seconds))
 
     def path(self, name: str) -> str:
         return str(self._address.at(self._key(name)))
@@ -71,7 +71,7 @@ class Bucket(Store):
         return self._type("") == fs.FileType.File
 
     def names(self, folder: str = "") -> list[str]:
-        # Of Google's, pyarrow lists a folder only if an empty object stands for it.
+        # In Google Cloud Storage, a flat listing omits folders that have no marker object.
         found = self._list(folder, recursive=self._address.scheme == "gs")
         inner = {info.path[len(self._key(folder)) + 1 :].partition("/")[0] for info in found}
         return sorted(name for name in inner if name and not name.startswith("."))
@@ -82,33 +82,31 @@ class Bucket(Store):
         return {i.path[len(self._address.key) + 1 :]: (i.size, i.mtime_ns) for i in found}
 
     def stamp(self) -> tuple[int, int]:
-        """The same two figures, where the root is itself a file."""
+        """The size and the time of writing, for a store whose root is itself a file."""
         info = self._try(lambda client: client.get_file_info(self._address.key))
         return info.size, info.mtime_ns
 
     def read(self, name: str) -> bytes:
-        """It takes two requests, for the size and the content, and the file may change between."""
-
-        def once(client: Any) -> bytes:
+        def get(client: Any) -> bytes:
             with client.open_input_stream(self._key(name), compression=None) as stream:
                 return stream.read()
 
-        def get(client: Any) -> bytes:
+        def get_twice(client: Any) -> bytes:
             try:
-                return once(client)
+                return get(client)
             except OSError as error:
                 if "GetObject" not in str(error):
                     raise
-                return once(client)
+                return get(client)  # The file changed between the requests for size and content.
 
-        return self._try(get)
+        return self._try(get_twice)
 
     def read_json(self, name: str) -> dict[str, Any] | None:
-        """A record that grows while it is read comes cut off, so it is read again."""
+        """Read a JSON object. A file that grows meanwhile arrives cut off, so try twice."""
         return super().read_json(name) or super().read_json(name)
 
     def download(self, name: str, target: Path) -> None:
-        """Piece by piece, as it may be larger than memory."""
+        """Copy a file to the disk in pieces, since it may be larger than memory."""
 
         def get(client: Any) -> None:
             source = client.open_input_stream(self._key(name), compression=None)
@@ -148,8 +146,8 @@ class Bucket(Store):
             return []
 
     def _try(self, action: Callable[[Any], T], may_be_missing: bool = True) -> T:
-        """A failure to reach the store is never taken for a file that is not there."""
-        patience, began, pause = self._patience, time.monotonic(), 0.5
+        """Run `action`, retrying failures. An unreachable store never counts as a missing file."""
+        retries, began, pause = self._retries, time.monotonic(), 0.5
         address = self._address.at(self._address.bucket)
         settings = tuple(sorted((k, v) for k, v in os.environ.items() if k.startswith("AWS_")))
         while True:
@@ -160,19 +158,20 @@ class Bucket(Store):
                     raise
                 reason = first_line(error, 300).rstrip(". ")
             else:
-                patience.told &= pause == 0.5  # After a retry has worked, the next outage is news.
+                if pause > 0.5:  # A retry has worked, so the next outage gets its own warning.
+                    retries.warned = False
                 return result
-            if not patience.seconds:
+            if not retries.seconds:
                 raise Unreachable(f"Cannot use {self.root}: {reason}. {_REMEDY[address.scheme]}")
-            if patience.spent or time.monotonic() - began > patience.seconds:
-                patience.spent = True
+            if retries.exhausted or time.monotonic() - began > retries.seconds:
+                retries.exhausted = True
                 raise Outage(
-                    f"{address} has failed for {patience.seconds:g} s: {reason}. The last "
+                    f"{address} has failed for {retries.seconds:g} s: {reason}. The last "
                     "checkpoint there stands. Repeat the command once it answers."
                 )
-            if not patience.told:
-                patience.told = True
-                log.warning("%s failed: %s. Trying for %g s.", address, reason, patience.seconds)
+            if not retries.warned:
+                retries.warned = True
+                log.warning("%s failed: %s. Trying for %g s.", address, reason, retries.seconds)
             time.sleep(pause * _jitter.uniform(0.5, 1))
             pause = min(2 * pause, 10)
 
@@ -187,7 +186,7 @@ _REMEDY = {
 
 @lru_cache(16)
 def _client(bucket: Address, settings: tuple[tuple[str, str], ...], process: int) -> Any:
-    """One for each bucket, each value of AWS's variables, and each forked process."""
+    """Make a client. One is cached for each bucket, set of AWS variables and forked process."""
     options, variables = bucket.options, dict(settings)
     endpoint = options.get("endpoint_override")
     if bucket.scheme == "s3":
@@ -203,13 +202,13 @@ def _client(bucket: Address, settings: tuple[tuple[str, str], ...], process: int
         return fs.GcsFileSystem(retry_time_limit=timedelta(seconds=10), **common)
     region = options.get("region")
     if not (region or host):
-        with suppress(OSError):  # The bucket knows best, where it can be asked.
+        with suppress(OSError):  # Prefer the region that the bucket itself reports.
             region = fs.resolve_s3_region(bucket.key)
     region = region or variables.get("AWS_REGION") or variables.get("AWS_DEFAULT_REGION")
     return fs.S3FileSystem(
         region=region or "us-east-1",  # With none, the SDK would ask a metadata service.
         connect_timeout=5,
         request_timeout=30,
-        allow_delayed_open=True,  # A small file is then one request, which lands whole or not.
+        allow_delayed_open=True,  # A small file is then written in one atomic request.
         **common,
     )

@@ -1,7 +1,7 @@
 """Arrays that are slow to make, kept on disk and mapped into memory.
 
-An entry is a folder named by a hash of all that it was made from. It is built under a lock and
-another name, so one that exists is whole.
+An entry is a folder named by a hash of its inputs. It is built under a lock with a temporary name
+and then renamed, so an entry that exists is complete.
 """
 
 import ctypes
@@ -11,8 +11,8 @@ import logging
 import math
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -39,7 +39,7 @@ def digest(value: Any) -> str:
 
 
 def file_digest(path: Path) -> str:
-    """A hash of its content, which is read again only once the file has been touched."""
+    """Hash a file's content. The hash is cached until the file's size or times change."""
     status = path.stat()
     identity = [str(path), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
     note = cache_root() / f"v{FORMAT_VERSION}" / "digests" / digest(identity)
@@ -54,18 +54,13 @@ def file_digest(path: Path) -> str:
     return found
 
 
-@contextmanager
-def locked(file: Path) -> Iterator[None]:
-    lock = FileLock(file)
+def locked(file: Path) -> AbstractContextManager[object]:
+    """Acquire a file lock for a `with` block, and say so if that means waiting."""
     try:
-        lock.acquire(timeout=0)
+        return FileLock(file).acquire(timeout=0)
     except Timeout:
         log.info("Waiting for another process, which is caching the same data.")
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+        return FileLock(file).acquire()
 
 
 class Entry:
@@ -79,23 +74,23 @@ class Entry:
     @property
     def bytes_needed(self) -> int:
         sizes = (math.prod(shape) * np.dtype(kind).itemsize for shape, kind in self.layout.values())
-        return 0 if self.is_whole() else sum(sizes)
+        return 0 if self.is_complete() else sum(sizes)
 
-    def is_whole(self) -> bool:
+    def is_complete(self) -> bool:
         try:
             return json.loads((self.folder / "entry.json").read_bytes())["files"] == self._files()
         except (OSError, ValueError, KeyError, TypeError):
             return False
 
     def build(self) -> None:
-        """Unless it is there already."""
-        if self.is_whole():
+        """Build the entry, unless it is already complete."""
+        if self.is_complete():
             return
         partial = self.folder.with_suffix(".partial")
         try:
             self.folder.parent.mkdir(parents=True, exist_ok=True)
             with locked(self.folder.with_suffix(".lock")):
-                if self.is_whole():
+                if self.is_complete():
                     return
                 for leftover in (partial, self.folder):
                     shutil.rmtree(leftover, ignore_errors=True)
@@ -110,7 +105,7 @@ class Entry:
             ) from None
 
     def _write(self, folder: Path) -> None:
-        """With plain writes: through a map, a full disk would be a crash and not an error."""
+        """Use plain writes, because a full disk crashes a process that writes to a memory map."""
         folder.mkdir()
         written, appends = dict.fromkeys(self.layout, 0), count(1)
         with ExitStack() as stack:
@@ -151,16 +146,16 @@ def load(folder: Path) -> dict[str, np.ndarray]:
 
 
 def require_space(entries: list[Entry]) -> None:
-    # A build that was killed, or is under way, has taken some of that room already.
+    # A build that was killed, or is under way, already holds some of the space needed.
     begun = (file for e in entries for file in e.folder.with_suffix(".partial").glob("*"))
     taken = 0
     with suppress(OSError):
         taken = sum(file.stat().st_size for file in begun)
     advice = " Smaller pictures (model.image_size), dataset.stride and dataset.episodes need less."
-    require_room(sum(entry.bytes_needed for entry in entries), taken, advice)
+    require_free_bytes(sum(entry.bytes_needed for entry in entries), taken, advice)
 
 
-def require_room(needed: int, taken: int = 0, advice: str = "") -> None:
+def require_free_bytes(needed: int, taken: int = 0, advice: str = "") -> None:
     nearest = next(each for each in [cache_root(), *cache_root().parents] if each.exists())
     free = shutil.disk_usage(nearest).free + taken
     if needed and needed + SPARE_BYTES > free:
@@ -176,7 +171,7 @@ def _write_header(file: BinaryIO, shape: tuple[int, ...], kind: str) -> None:
 
 
 def _return_freed_memory() -> None:
-    """glibc's heap fragments under frame-sized buffers, and would grow with the dataset."""
+    """Trim glibc's heap, which frame-sized buffers fragment until it grows with the dataset."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

@@ -18,7 +18,7 @@ Listing = dict[str, tuple[int, int]]  # each file's size and time, by its path i
 
 
 def local_copy(location: str) -> Path:
-    """A file or folder on this machine. Of one in a bucket, what is new or changed is fetched."""
+    """Return a local path for `location`. From a bucket, fetch the new and changed files first."""
     if not addresses.is_address(location):
         return Path(location).expanduser()
     source = Bucket(addresses.parse(location))
@@ -51,7 +51,7 @@ def _listing(source: Bucket) -> Listing:
 
 
 def _bring_up_to_date(source: Bucket, wanted: Listing, home: Path) -> None:
-    """A line is added to the journal after each file, so a copy that was cut short goes on."""
+    """Fetch what is missing. A journal lists each finished file, so that a copy can resume."""
     files, journal, drafts = home / "files", home / "journal.jsonl", home / "drafts"
     held: Listing = {}
     for line in journal.read_text().splitlines() if journal.exists() else ():
@@ -68,7 +68,7 @@ def _bring_up_to_date(source: Bucket, wanted: Listing, home: Path) -> None:
         shutil.rmtree(drafts, ignore_errors=True)
         drafts.mkdir()
         needed = sum(wanted[name][0] for name in missing)
-        cache.require_room(needed)
+        cache.require_free_bytes(needed)
         log.info("Downloading %d file(s), %.3g MB, of %s.", len(missing), needed / 1e6, source.root)
         patient = source.patient(RETRY_SECONDS)
 

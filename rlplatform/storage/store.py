@@ -45,7 +45,7 @@ class Store:
         return Store(self.root.rpartition("/")[0] or "/")
 
     def patient(self, seconds: float) -> "Store":
-        """The same place, where whatever fails is tried again for this long."""
+        """Return the same store, set to retry failed requests for this long. A disk needs none."""
         return self
 
     def path(self, name: str) -> str:
@@ -81,7 +81,8 @@ class Store:
         try:
             with _DISK.open_output_stream(draft, compression=None) as stream:
                 stream.write(data)
-            _flush_to_disk(draft)
+            with Path(draft).open("r+b") as file:
+                os.fsync(file.fileno())
             _DISK.move(draft, path)
         except BaseException:
             with suppress(OSError):
@@ -89,7 +90,7 @@ class Store:
             raise
 
     def append(self, name: str, data: bytes) -> None:
-        """Grow a live view. Nothing that a resume needs is written this way."""
+        """Append to a file such as `log.txt`. Nothing that a resume needs is written this way."""
         with _DISK.open_append_stream(self.path(name), compression=None) as stream:
             stream.write(data)
 
@@ -106,7 +107,7 @@ class Store:
         job(self)
 
     def wait(self, backlog: int = 0) -> None:
-        """Return once no more than `backlog` bytes of what has been written are on their way."""
+        """Wait until at most `backlog` bytes are still waiting to be uploaded."""
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         """A JSON object, or None if the file is missing or is not one."""
@@ -125,7 +126,7 @@ class Store:
 
 
 class ReadOnlyStore(Store):
-    """For the ranks that go through the motions while another writes."""
+    """A store that ignores writes, for the ranks that run the same code as the one that saves."""
 
     def __init__(self, store: Store) -> None:
         super().__init__(store.root)
@@ -157,11 +158,3 @@ class ReadOnlyStore(Store):
 
     def then(self, job: Callable[[Store], object]) -> None:
         pass
-
-
-def _flush_to_disk(path: str) -> None:
-    descriptor = os.open(path, os.O_RDWR)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

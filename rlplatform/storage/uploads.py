@@ -9,32 +9,32 @@ from functools import partial
 
 from rlplatform.storage.store import ReadOnlyStore, Store
 
-VIEW_SECONDS = 5.0  # between uploads of a file that grows, which is sent whole each time
+APPEND_SECONDS = 5.0  # between uploads of a file that grows, which is sent whole each time
 
 
 @contextmanager
 def uploading(store: Store, require_ownership: Callable[[], None]) -> Iterator[Store]:
-    """A store for one writer. On the way out, all that it was given has arrived."""
+    """Give a store that writes in the background. Leaving the block waits for all its uploads."""
     if not store.remote:
         yield store
         return
-    outbox = UploadQueue(store, require_ownership)
+    uploads = UploadQueue(store, require_ownership)
     try:
-        yield outbox
+        yield uploads
     except Exception:
         with suppress(Exception):  # A checkpoint from before the error is worth having.
-            outbox.wait()
+            uploads.wait()
         raise
     else:
-        outbox.wait()
+        uploads.wait()
     finally:
-        outbox.close()
+        uploads.close()
 
 
 class UploadQueue(ReadOnlyStore):
-    """A read waits for the writes before it.
+    """A store that queues its writes for a thread. A read waits for the writes before it.
 
-    After one job has failed no other is done, as a manifest must never arrive without its files.
+    Once a job has failed no other is run, since a manifest must never arrive without its files.
     The next call raises that job's error.
     """
 
@@ -46,8 +46,8 @@ class UploadQueue(ReadOnlyStore):
         self._jobs: queue.SimpleQueue[tuple[Callable[[], object], int] | None] = queue.SimpleQueue()
         self._changed, self._backlog = threading.Condition(), 0
         self._error: BaseException | None = None
-        self._views: dict[str, bytearray] = {}  # These two belong to the thread.
-        self._grown: set[str] = set()
+        self._appended: dict[str, bytearray] = {}  # Only the upload thread uses these two.
+        self._unsent: set[str] = set()
         threading.Thread(target=self._work, name="uploads", daemon=True).start()
 
     def write(self, name: str, data: bytes) -> None:
@@ -60,12 +60,12 @@ class UploadQueue(ReadOnlyStore):
         self.then(lambda store: store.delete(name))
 
     def then(self, job: Callable[[Store], object]) -> None:
-        self._add(self._send_views)
+        self._add(self._send_unsent)
         self._add(partial(job, self._store))
 
     def wait(self, backlog: int = 0) -> None:
         if not backlog:
-            self._add(self._send_views)
+            self._add(self._send_unsent)
         with self._changed:
             while self._backlog > backlog and not self._error:
                 self._changed.wait(1)
@@ -94,8 +94,8 @@ class UploadQueue(ReadOnlyStore):
                     job, size = entry
                     job()
                     del entry, job  # It may hold a large file.
-                if time.monotonic() > sent + VIEW_SECONDS:
-                    self._send_views()
+                if time.monotonic() > sent + APPEND_SECONDS:
+                    self._send_unsent()
                     sent = time.monotonic()
             except BaseException as error:
                 self._error = error
@@ -104,22 +104,22 @@ class UploadQueue(ReadOnlyStore):
                 self._changed.notify_all()
 
     def _replace(self, name: str, data: bytes) -> None:
-        self._views.pop(name, None)
-        self._grown.discard(name)
-        if "/" not in name:  # The files at the top are those that all attempts write.
+        self._appended.pop(name, None)
+        self._unsent.discard(name)
+        if "/" not in name:  # Every attempt writes the top-level files, so only the owner may.
             self._require_ownership()
         self._store.write(name, data)
 
     def _extend(self, name: str, data: bytes) -> None:
-        if name not in self._views:
-            self._views[name] = bytearray()
+        if name not in self._appended:
+            self._appended[name] = bytearray()
             with suppress(FileNotFoundError):
-                self._views[name] += self._store.read(name)
-        self._views[name] += data
-        self._grown.add(name)
+                self._appended[name] += self._store.read(name)
+        self._appended[name] += data
+        self._unsent.add(name)
 
-    def _send_views(self) -> None:
-        while self._grown:
+    def _send_unsent(self) -> None:
+        while self._unsent:
             self._require_ownership()
-            name = self._grown.pop()
-            self._store.write(name, bytes(self._views[name]))
+            name = self._unsent.pop()
+            self._store.write(name, bytes(self._appended[name]))

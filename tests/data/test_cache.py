@@ -60,7 +60,7 @@ from rlplatform.data.cache import Entry
 Entry({{}}, {LAYOUT}, lambda append: (append("x", numpy.ones(2)), os.kill(os.getpid(), 9))).build()
 """
     assert subprocess.run([sys.executable, "-c", program]).returncode == -signal.SIGKILL
-    assert not cache.Entry({}, LAYOUT, counting).is_whole()
+    assert not cache.Entry({}, LAYOUT, counting).is_complete()
 
     def interrupted(append):
         append("x", np.ones(2))

@@ -13,7 +13,7 @@ from mlflow import MlflowClient
 
 import rlplatform
 from examples.regression import Regression
-from rlplatform.runs.mirror import Server, _legal
+from rlplatform.runs.mirror import MlflowStore, _legal
 from rlplatform.runs.mirroring import RunMirror
 from rlplatform.storage.store import Store
 from tests import helpers
@@ -115,7 +115,7 @@ def test_copies_that_go_their_own_ways_have_a_run_each_and_a_moved_one_keeps_its
     def mirrored(folder, **settings):
         storage, name = folder.split("/")
         result = rlplatform.run(SINE, storage=storage, name=name, **settings)
-        (mirror := RunMirror(Store.open(result), Server(uri))).remote.sync(mirror.run)
+        (mirror := RunMirror(Store.open(result), MlflowStore(uri))).remote.sync(mirror.run)
         points = MlflowClient(uri).get_metric_history(mirror.remote.id, "train/loss")
         assert sorted((each.step, each.value) for each in points) == logged(result, "train/loss")
         return mirror.remote.id

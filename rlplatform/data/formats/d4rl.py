@@ -12,10 +12,10 @@ import numpy as np
 from rlplatform.core.spaces import image_axes
 from rlplatform.data.dataset import Clip, Columns, Dataset, Problem, RecordedEpisode, Unreadable
 from rlplatform.data.formats import hdf5
-from rlplatform.data.formats.files import MOST_EPISODES, reading
+from rlplatform.data.formats.files import MAX_EPISODES, reading
 
 Arrays = dict[str, h5py.Dataset]
-MOST_ROWS = 1_000_000_000
+MAX_ROWS = 1_000_000_000
 _BLOCK_BYTES = 2**24
 
 
@@ -67,8 +67,8 @@ def _arrays(handle: h5py.File, file: Path, problems: list[Problem]) -> Arrays:
         if array.dtype.kind in "biuf" and not name.startswith("metadata/")
     }
     rows = len(found["actions"]) if "actions" in found else 0
-    if not 0 < rows <= MOST_ROWS:
-        raise Unreadable(file, f"has {rows} rows of actions. It needs 1 to {MOST_ROWS:,}")
+    if not 0 < rows <= MAX_ROWS:
+        raise Unreadable(file, f"has {rows} rows of actions. It needs 1 to {MAX_ROWS:,}")
     for name, array in found.items():
         if len(array) != rows:
             cause = f"has {len(array)} rows of {name} for {rows} actions"
@@ -101,8 +101,8 @@ def _ends(arrays: Arrays, file: Path, limit: int | None, problems: list[Problem]
             "Give their limit as dataset.max_episode_steps"
         )
         problems.append(Problem(file, cause, blocking=True))
-    if len(ends) > MOST_EPISODES:
-        raise Unreadable(file, f"has more than {MOST_EPISODES:,} episodes, the limit")
+    if len(ends) > MAX_EPISODES:
+        raise Unreadable(file, f"has more than {MAX_EPISODES:,} episodes, the limit")
     return sorted(ends | {rows})
 
 

@@ -1,19 +1,24 @@
-"""From `dataset.path` to an open dataset, whose format is told from its files."""
+"""Opening the dataset at `dataset.path`: downloading it if need be, and detecting its format."""
 
+import glob
 import os
 import re
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
 from pathlib import Path
+from urllib.parse import unquote
 
 from rlplatform.core.addresses import is_address
-from rlplatform.core.errors import InputError, suggest
+from rlplatform.core.errors import InputError, brief, first_line, suggest
 from rlplatform.data.config import SourceConfig
 from rlplatform.data.dataset import Dataset, Unreadable, describe
 from rlplatform.storage.downloads import local_copy
 
 _HDF5 = (".h5", ".hdf5", ".hdf")
+_HUB_ADDRESS = re.compile(
+    r"hf://(?:datasets/(?=.+/.))?(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>[^/]+))?(?P<inner>/.*)?"
+)
 _FORMATS = (
     "A dataset is a LeRobot folder (with meta/info.json), a Minari folder (with "
     "data/metadata.json), or a D4RL-style HDF5 file."
@@ -22,17 +27,15 @@ _FORMATS = (
 
 @contextmanager
 def open_dataset(config: SourceConfig) -> Iterator[Dataset]:
-    """It has at least one episode. A local path never leads to the network."""
+    """Open a dataset that has at least one episode. A local path never uses the network."""
     assert config.path
     if "://" in config.path and not is_address(config.path):
-        from rlplatform.data.hub import download
-
-        path = download(config)
+        path = _download_from_hub(config)
     else:
         path = local_copy(config.path).absolute()
     with ExitStack() as stack:
         try:
-            dataset = _reader(path, config)(stack)
+            dataset = _open(path, config, stack)
         except Unreadable as error:
             raise InputError(f"{error}.") from None
         except OSError as error:
@@ -52,7 +55,7 @@ def is_dataset(path: Path) -> bool:
     return marked or any(each.suffix.lower() in _HDF5 for each in path.iterdir())
 
 
-def _reader(path: Path, config: SourceConfig) -> Callable[[ExitStack], Dataset]:
+def _open(path: Path, config: SourceConfig, stack: ExitStack) -> Dataset:
     if not path.exists():
         raise InputError(f"There is no dataset at {path}.{_hint_for_missing(path)}")
     if path.name in ("info.json", "metadata.json", "main_data.hdf5") and path.is_file():
@@ -62,16 +65,16 @@ def _reader(path: Path, config: SourceConfig) -> Callable[[ExitStack], Dataset]:
     if os.path.lexists(path / "meta/info.json"):
         from rlplatform.data.formats.lerobot import open_lerobot
 
-        return lambda stack: open_lerobot(path, stack)
+        return open_lerobot(path, stack)
     if data := next((each for each in (path / "data", path) if _is_minari(each)), None):
         from rlplatform.data.formats.minari import open_minari
 
-        return lambda stack: open_minari(data, stack)
+        return open_minari(data, stack)
     files = [path] if path.is_file() else sorted(path.glob("[!.]*"))
     if len(found := [file for file in files if _is_hdf5(file)]) == 1:
         from rlplatform.data.formats.d4rl import open_d4rl
 
-        return lambda stack: open_d4rl(found[0], stack, config.max_episode_steps)
+        return open_d4rl(found[0], stack, config.max_episode_steps)
     raise InputError(f"{path} is not a dataset. {_hint_for_unknown(path, found)}")
 
 
@@ -112,4 +115,53 @@ def _hint_for_unknown(path: Path, hdf5_files: list[Path]) -> str:
     if path.suffix.lower() in (".zip", ".tar", ".gz", ".tgz"):
         return "Unpack it first."
     holds_model = path.suffix in (".safetensors", ".pt", ".ckpt") or any(path.glob("*.safetensors"))
-    return "It holds a model. " * (holds_model or (path / "run.json").exists()) + _FORMATS
+    if holds_model or (path / "run.json").exists():
+        return f"It holds a model. {_FORMATS}"
+    return _FORMATS
+
+
+def _download_from_hub(config: SourceConfig) -> Path:
+    """Download `hf://OWNER/NAME[@REVISION][/FOLDER]` to the Hub's cache, which works offline."""
+    from huggingface_hub import errors, snapshot_download
+
+    match = _HUB_ADDRESS.fullmatch(str(config.path))
+    inner = (match["inner"] or "").strip("/") if match else ""
+    if not match or ".." in inner.split("/"):
+        raise InputError(
+            f"{brief(config.path)} is not a dataset's address. Give a folder or a file, here or "
+            "at s3:// or gs://, or hf://OWNER/NAME, to which you can add @REVISION and /FOLDER."
+        )
+
+    def fetch(patterns: list[str], revision: str | None) -> Path:
+        prefix = f"{glob.escape(inner)}/" if inner else ""
+        allowed = [prefix + pattern for pattern in patterns]
+        if inner:  # It may name a single file.
+            allowed.append(glob.escape(inner))
+        options = {"repo_type": "dataset", "revision": revision, "allow_patterns": allowed}
+        return Path(snapshot_download(match["repo"], **options))  # type: ignore[call-overload]
+
+    try:
+        revision = match["revision"] and unquote(match["revision"])
+        if config.episodes is None:
+            return fetch(["*"], revision) / inner
+        snapshot = fetch(["meta/*"], revision)
+        return fetch(_files_needed(snapshot / inner, config), snapshot.name) / inner
+    except errors.RevisionNotFoundError:
+        problem = "has no such revision. Check what follows the @"
+    except errors.RepositoryNotFoundError:
+        problem = "was not found. Check its name; if it is private or gated, run `hf auth login`"
+    except Exception as error:  # The network, the Hub or the disk has failed.
+        reason = first_line(error.__cause__ or error)
+        problem = f"could not be downloaded ({reason}). Try again, or give a local copy"
+    raise InputError(f"The dataset {config.path} {problem}.")
+
+
+def _files_needed(root: Path, config: SourceConfig) -> list[str]:
+    """Patterns for the files of `dataset.episodes` in a LeRobot dataset, or else for all files."""
+    from rlplatform.data.formats.lerobot_metadata import Metadata
+
+    with suppress(Unreadable):
+        meta = Metadata(root)
+        if files := meta.files_of([index for index in meta.episodes if config.takes(index)]):
+            return [*(glob.escape(file.relative_to(root).as_posix()) for file in files), "images/*"]
+    return ["*"]

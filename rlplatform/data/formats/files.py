@@ -14,14 +14,14 @@ from rlplatform.core.errors import brief
 from rlplatform.data.dataset import Unreadable
 
 MOST_JSON_BYTES = 256 * 2**20
-MOST_PIXELS = 8192 * 8192
-MOST_EPISODES = 10_000_000
+MAX_PIXELS = 8192 * 8192
+MAX_EPISODES = 10_000_000
 DEPTH = "holds depth, which is not an RGB picture"
 
 
 def inside(root: Path, relative: str, named_by: Path) -> Path:
-    """The file that metadata names. Links that are in the folder are the user's, and stand."""
-    path = PureWindowsPath(relative)  # It takes both slashes, and knows of drives.
+    """Resolve a path from metadata, refusing any outside `root`. Symbolic links are allowed."""
+    path = PureWindowsPath(relative)  # It understands both kinds of slash, and drive letters.
     if path.anchor or ".." in path.parts or "\0" in relative:
         raise Unreadable(named_by, f"names {brief(relative)}, outside the dataset's folder")
     return root.joinpath(*path.parts)
@@ -68,9 +68,9 @@ def decode_picture(data: bytes, file: Path, keep_channels: bool = False) -> np.n
     from PIL import Image
 
     try:
-        with warnings.catch_warnings(action="ignore"):  # of the size, which is checked here
+        with warnings.catch_warnings(action="ignore"):  # The size is checked below.
             picture = Image.open(io.BytesIO(data), formats=["PNG", "JPEG", "BMP", "TIFF", "WEBP"])
-        if picture.width * picture.height > MOST_PIXELS:
+        if picture.width * picture.height > MAX_PIXELS:
             raise Unreadable(file, "holds a picture larger than 8192×8192, the limit")
         if picture.mode.startswith(("I", "F")):
             raise Unreadable(file, DEPTH)

@@ -1,4 +1,4 @@
-"""What the formats on HDF5 share."""
+"""Reading HDF5 files safely, for the D4RL and Minari readers."""
 
 import math
 from collections.abc import Iterator
@@ -11,8 +11,8 @@ import numpy as np
 from rlplatform.data.dataset import Unreadable
 from rlplatform.data.formats.files import reading
 
-MOST_BYTES = 2 * 2**30  # of one column in one episode
-MOST_NESTING = 16
+MAX_BYTES = 2 * 2**30  # of one column in one episode
+MAX_NESTING = 16
 
 
 def open_hdf5(path: Path, stack: ExitStack) -> h5py.File:
@@ -21,7 +21,7 @@ def open_hdf5(path: Path, stack: ExitStack) -> h5py.File:
 
 
 def child(group: h5py.Group, name: str, file: Path) -> h5py.Group | h5py.Dataset:
-    """HDF5 has several ways to point into other files, and none is followed."""
+    """Return a member of a group, refusing each of HDF5's ways to point into another file."""
     if isinstance(group.get(name, getlink=True), h5py.HardLink):
         item = group[name]
         if not (isinstance(item, h5py.Dataset) and (item.is_virtual or item.external)):
@@ -33,8 +33,8 @@ def child(group: h5py.Group, name: str, file: Path) -> h5py.Group | h5py.Dataset
 
 def arrays_in(group: h5py.Group, file: Path, prefix: str = "") -> dict[str, h5py.Dataset]:
     """Every array with rows, by a name such as `infos/success`."""
-    if prefix.count("/") > MOST_NESTING:
-        raise Unreadable(file, f"nests groups more than {MOST_NESTING} deep, the limit")
+    if prefix.count("/") > MAX_NESTING:
+        raise Unreadable(file, f"nests groups more than {MAX_NESTING} deep, the limit")
     found: dict[str, h5py.Dataset] = {}
     for name in group:
         item = child(group, name, file)
@@ -46,7 +46,7 @@ def arrays_in(group: h5py.Group, file: Path, prefix: str = "") -> dict[str, h5py
 
 
 def read_rows(array: h5py.Dataset, start: int, stop: int, file: Path) -> np.ndarray:
-    if (stop - start) * math.prod(array.shape[1:]) * array.dtype.itemsize > MOST_BYTES:
+    if (stop - start) * math.prod(array.shape[1:]) * array.dtype.itemsize > MAX_BYTES:
         raise Unreadable(file, f"has over 2 GB of {array.name} in one episode, the limit")
     with reading(file, "HDF5"):
         return array[start:stop]

@@ -1,4 +1,4 @@
-"""LeRobot v2.0, v2.1 and v3.0. The files are believed, and the metadata is checked against them."""
+"""Reading LeRobot v2.0, v2.1 and v3.0. Where data and metadata disagree, the data is trusted."""
 
 import math
 import re
@@ -14,19 +14,27 @@ import pyarrow as pa
 
 from rlplatform.core.spaces import image_axes
 from rlplatform.data.dataset import Clip, Columns, Dataset, Problem, RecordedEpisode, Unreadable
-from rlplatform.data.formats import alignment, tables
+from rlplatform.data.formats import tables
 from rlplatform.data.formats.files import (
     DEPTH,
-    MOST_EPISODES,
+    MAX_EPISODES,
     decode_picture,
     inside,
     read_bytes,
     reading,
 )
 from rlplatform.data.formats.lerobot_metadata import Metadata
-from rlplatform.data.formats.video import Decoder, Video, index_video
+from rlplatform.data.formats.video import (
+    Decoder,
+    Span,
+    Video,
+    check_span,
+    index_video,
+    pair_rows,
+    place_spans,
+)
+from rlplatform.data.stats import BOOKKEEPING
 
-INDEX_COLUMNS = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 _CODECS = {"mp4v": "mpeg4", "avc1": "h264", "libx264": "h264", "libsvtav1": "av1", "h265": "hevc"}
 
 
@@ -38,7 +46,7 @@ class _Place:
     schema: pa.Schema
     start: int
     stop: int
-    order: np.ndarray | None  # within that range, unless it is all of it, in order
+    order: np.ndarray | None  # its rows within that range, or None for all of them in order
     renamed: bool  # Its file is named after another episode than its rows are.
 
     def __len__(self) -> int:
@@ -73,7 +81,7 @@ def open_lerobot(root: Path, stack: ExitStack) -> Dataset:
         read, clip = partial(reader.columns, place), partial(reader.clip, index, place)
         dataset.episodes.append(RecordedEpisode(index, len(place), (place.file,), read, clip))
     if places:
-        dataset.problems += _false_claims(meta, places, list(stored))
+        dataset.problems += _check_metadata(meta, places, list(stored))
     dataset.problems += meta.problems
     return dataset
 
@@ -153,7 +161,7 @@ def _renumbered(meta: Metadata, places: dict[int, _Place]) -> dict[int, _Place]:
     return {index: place for index, place in places.items() if index >= first or place.renamed}
 
 
-def _false_claims(meta: Metadata, places: dict[int, _Place], stored: list[str]) -> list[Problem]:
+def _check_metadata(meta: Metadata, places: dict[int, _Place], stored: list[str]) -> list[Problem]:
     found, causes = [], []
     listing = meta.root / ("meta/episodes" if meta.shared_files else "meta/episodes.jsonl")
     for index, place in places.items():
@@ -167,12 +175,12 @@ def _false_claims(meta: Metadata, places: dict[int, _Place], stored: list[str]) 
         if meta.info.get(key, count) != count:
             causes.append(f"gives {key} as {str(meta.info[key])[:20]}, and {count} are present")
     ends = [int(end) for end in re.findall(r"\d+:(\d{1,18})", str(meta.info.get("splits")))]
-    if MOST_EPISODES > max(ends, default=0) > max([*places, *meta.episodes]) + 1:
+    if MAX_EPISODES > max(ends, default=0) > max([*places, *meta.episodes]) + 1:
         causes.append(f"has splits that run to episode {max(ends)}, past the last. They go unused")
     if undeclared := [name for name in stored if name not in meta.features]:
         causes.append(f"leaves the columns {', '.join(undeclared)} out of its features")
     found += [Problem(meta.file, cause) for cause in causes]
-    if lacking := [name for name in INDEX_COLUMNS if name not in stored]:
+    if lacking := [name for name in BOOKKEEPING if name not in stored]:
         cause = f"lacks the standard columns {', '.join(lacking)}, which training does without"
         found.append(Problem(next(iter(places.values())).file, cause))
     return found
@@ -186,7 +194,7 @@ class _Reader:
     ) -> None:
         self._meta, self._cameras = meta, cameras
         self._renumbered = _renumbered(meta, places)
-        self._left_behind = lru_cache(None)(self._videos_kept_old_numbers)
+        self._has_stale_videos = lru_cache(None)(self._videos_kept_old_numbers)
         self._rows = lru_cache(len(cameras) + 2)(tables.Rows)
         self._video = lru_cache(len(cameras) + 1)(index_video)
         self._spans = lru_cache(len(cameras) + 1)(self._place_spans)
@@ -221,7 +229,7 @@ class _Reader:
         kind = place.schema.field(camera).type
         codec = "array" if tables.holds_numbers(kind) else "image"
         decode = partial(self._pictures, place, camera)
-        return Clip((place.file, *self._loose_files(place, camera)), len(place), decode, codec)
+        return Clip((place.file, *self._picture_files(place, camera)), len(place), decode, codec)
 
     def _batches(
         self, place: _Place, names: tuple[str, ...], size: int
@@ -256,44 +264,41 @@ class _Reader:
             raise Unreadable(file, "has a row with no picture")
         return decode_picture(value, file)
 
-    def _loose_files(self, place: _Place, camera: str) -> list[Path]:
+    def _picture_files(self, place: _Place, camera: str) -> list[Path]:
         """The pictures that are files of their own, and so a part of the fingerprint."""
         kind = place.schema.field(camera).type
-        if tables.holds_numbers(kind) or not self._has_folders:
+        names = {path.name for path in self._meta.root.iterdir() if not path.name.startswith(".")}
+        if tables.holds_numbers(kind) or names <= {"data", "meta", "README.md"}:
             return []
         with reading(place.file, "pictures"):
             values = (x for b in self._batches(place, (camera,), 8) for x in b[camera].to_pylist())
             values = (x.get("bytes") or x.get("path") if isinstance(x, dict) else x for x in values)
             return [inside(self._meta.root, x, place.file) for x in values if isinstance(x, str)]
 
-    @property
-    def _has_folders(self) -> bool:
-        names = {path.name for path in self._meta.root.iterdir() if not path.name.startswith(".")}
-        return bool(names - {"data", "meta", "README.md"})
-
     def _video_clip(self, episode: int, place: _Place, camera: str) -> Clip:
         meta = self._meta
-        if episode in self._renumbered and self._left_behind(camera):
+        if episode in self._renumbered and self._has_stale_videos(camera):
             cause = "seems to show another episode: the rows were renumbered, and the videos not"
             raise Unreadable(meta.video_file(episode, camera), cause)
         video, span = self._find(episode, camera)
-        positions, doubt = alignment.pair_rows(
-            video, span, len(place), self._times(place), meta.fps
-        )
-        doubts = [doubt] if doubt else []
+        positions, warning = pair_rows(video, span, len(place), self._times(place), meta.fps)
+        warnings = [warning] if warning else []
         claimed = str(meta.features[camera].codec or video.codec)
         if _CODECS.get(claimed, claimed) != video.codec:
-            doubts.append(f"is {video.codec}, and the metadata says {claimed[:20]}")
-        decode = partial(self._decode_video, camera, video, positions)
-        where = f"{positions[0]}-{positions[-1]}"
-        return Clip((video.path,), len(place), decode, video.codec, where, tuple(doubts))
+            warnings.append(f"is {video.codec}, and the metadata says {claimed[:20]}")
 
-    def _find(self, episode: int, camera: str) -> tuple[Video, alignment.Span]:
+        def decode() -> Iterator[np.ndarray]:
+            return (self._decoders[camera].picture(video, int(each)) for each in positions)
+
+        where = f"{positions[0]}-{positions[-1]}"
+        return Clip((video.path,), len(place), decode, video.codec, where, tuple(warnings))
+
+    def _find(self, episode: int, camera: str) -> tuple[Video, Span]:
         video = self._video(self._meta.video_file(episode, camera))
         if not self._meta.shared_files:
             return video, (0, len(video))
-        self._meta.span(episode, camera)  # It says so if there is none.
-        return video, alignment.check_span(video, self._spans(video.path, camera), episode)
+        self._meta.span(episode, camera)  # This raises if the metadata gives no span.
+        return video, check_span(video, self._spans(video.path, camera), episode)
 
     def _videos_kept_old_numbers(self, camera: str) -> bool:
         for episode, place in self._renumbered.items():
@@ -303,11 +308,6 @@ class _Reader:
                     return True
         return False
 
-    def _decode_video(
-        self, camera: str, video: Video, positions: np.ndarray
-    ) -> Iterator[np.ndarray]:
-        return (self._decoders[camera].picture(video, int(each)) for each in positions)
-
     def _times(self, place: _Place) -> np.ndarray | None:
         columns = self.columns(place, ("timestamp", "frame_index"))
         for name, unit in (("timestamp", 1), ("frame_index", self._meta.fps)):
@@ -315,8 +315,8 @@ class _Reader:
                 return columns[name].ravel().astype(np.float64) / unit
         return None
 
-    def _place_spans(self, file: Path, camera: str) -> dict[int, alignment.Span]:
-        return alignment.place_spans(self._video(file), self._sharing(camera)[file], self._meta.fps)
+    def _place_spans(self, file: Path, camera: str) -> dict[int, Span]:
+        return place_spans(self._video(file), self._sharing(camera)[file], self._meta.fps)
 
     def _episodes_by_video(self, camera: str) -> dict[Path, dict[int, tuple[float, float]]]:
         claims: dict[Path, dict[int, tuple[float, float]]] = defaultdict(dict)

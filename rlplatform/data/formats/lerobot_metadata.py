@@ -1,5 +1,6 @@
-"""What a LeRobot dataset's `meta/` folder claims."""
+"""Reading the `meta/` folder of a LeRobot dataset."""
 
+import glob
 import math
 import re
 import string
@@ -54,10 +55,8 @@ class Metadata:
             raise Unreadable(self.file, "has no `features`, which name the columns and cameras")
         self.features = {name: self._feature(name, f) for name, f in info["features"].items()}
         data, video = (V3_DATA, V3_VIDEO) if self.shared_files else (V2_DATA, V2_VIDEO)
-        self._data, self._video = (
-            self._template("data_path", data),
-            self._template("video_path", video),
-        )
+        self._data = self._template("data_path", data)
+        self._video = self._template("video_path", video)
         self.problems: list[Problem] = []
         self.episodes = self._read_episodes()
 
@@ -69,19 +68,19 @@ class Metadata:
 
     def span(self, episode: int, camera: str) -> tuple[float, float]:
         """The seconds of its video that an episode claims, in v3.0."""
-        start, stop = (
-            self._claim(episode, f"videos/{camera}/{end}_timestamp") for end in ("from", "to")
-        )
-        return start, stop
+        start = self._number(episode, f"videos/{camera}/from_timestamp")
+        return start, self._number(episode, f"videos/{camera}/to_timestamp")
 
     def data_files(self) -> Iterator[tuple[Path, int | None]]:
         """The files on disk that fit the template, with the episode that each is named after."""
         pattern = expression = ""
         for literal, name, _, _ in string.Formatter().parse(self._data):
-            pattern += re.sub(r"([*?[])", r"[\1]", literal) + "*" * bool(name)
-            first = name == "episode_index" and "(?P<episode>" not in expression
-            number = r"(?P<episode>\d{1,18})" if first else r"\d+"
-            expression += re.escape(literal) + number * bool(name)
+            pattern += glob.escape(literal)
+            expression += re.escape(literal)
+            if name:
+                first = name == "episode_index" and "(?P<episode>" not in expression
+                pattern += "*"
+                expression += r"(?P<episode>\d{1,18})" if first else r"\d+"
         for path in sorted(self.root.glob(re.sub(r"\*+", "*", pattern))):
             if match := re.fullmatch(expression, path.relative_to(self.root).as_posix()):
                 yield path, int(match["episode"]) if match.groupdict() else None
@@ -131,11 +130,11 @@ class Metadata:
         return episodes
 
     @contextmanager
-    def _optional(self, comfort: str) -> Iterator[None]:
+    def _optional(self, consequence: str) -> Iterator[None]:
         try:
             yield
         except Unreadable as error:
-            self.problems.append(Problem(error.file, f"{error.cause}. {comfort}"))
+            self.problems.append(Problem(error.file, f"{error.cause}. {consequence}"))
 
     def _positive(self, key: str, default: float | None) -> float:
         value = self.info.get(key) or default
@@ -158,7 +157,7 @@ class Metadata:
         return found
 
     def _template(self, key: str, default: str) -> str:
-        """A path with plain fields. Python's formatting would also follow attributes."""
+        """Return a path template, refusing fields such as `{a.b}` that would read attributes."""
         template = self.info.get(key) or default
         with suppress(TypeError, ValueError):
             fields = [
@@ -177,12 +176,12 @@ class Metadata:
         chunk, file = episode // self.chunk_size, episode
         if self.shared_files:
             chunk, file = (
-                int(self._claim(episode, f"{prefix}/{key}_index")) for key in ("chunk", "file")
+                int(self._number(episode, f"{prefix}/{key}_index")) for key in ("chunk", "file")
             )
         values = dict(zip(_FIELDS, (episode, chunk, chunk, file, video_key), strict=True))
         return inside(self.root, template.format(**values), self.file)
 
-    def _claim(self, episode: int, key: str) -> float:
+    def _number(self, episode: int, key: str) -> float:
         value = self.episodes.get(episode, {}).get(key)
         if not isinstance(value, int | float) or not abs(value) < 1e12:
             raise Unreadable(self.root / "meta/episodes", f"does not give the episode's {key}")

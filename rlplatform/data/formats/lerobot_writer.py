@@ -1,4 +1,4 @@
-"""Writing LeRobot v3.0. After each episode the folder is a whole dataset, so a kill costs one."""
+"""Writing LeRobot v3.0. The folder is valid after each episode, so a kill loses at most one."""
 
 import json
 import os
@@ -22,20 +22,8 @@ _TASK_INDEX = {
     "index_columns": ["task"],
     "column_indexes": [],
     "columns": [
-        {
-            "name": "task",
-            "field_name": "task",
-            "pandas_type": "unicode",
-            "numpy_type": "object",
-            "metadata": None,
-        },
-        {
-            "name": "task_index",
-            "field_name": "task_index",
-            "pandas_type": "int64",
-            "numpy_type": "int64",
-            "metadata": None,
-        },
+        {"name": name, "field_name": name, "pandas_type": a, "numpy_type": b, "metadata": None}
+        for name, a, b in [("task", "unicode", "object"), ("task_index", "int64", "int64")]
     ],
 }
 
@@ -58,7 +46,8 @@ class LeRobotWriter:
         for name, value in frame.items():
             if value.dtype == np.uint8 and value.shape[2:] == (3,):
                 if name not in self._videos:
-                    self._videos[name] = _VideoFile(self._video_path(name), self._fps, value.shape)
+                    file = metadata.V3_VIDEO.format(video_key=name, **_place(self.episodes))
+                    self._videos[name] = _VideoFile(self._root / file, self._fps, value.shape)
                 self._videos[name].add(value)
                 self._moments[name].add(value[::4, ::4].reshape(-1, 3, 1, 1) / 255, frames=1)
                 self._features.setdefault(name, _video_feature(value.shape, self._fps))
@@ -104,9 +93,6 @@ class LeRobotWriter:
         self._rows: dict[str, list[np.ndarray]] = defaultdict(list)
         self._moments: dict[str, _Moments] = defaultdict(_Moments)
 
-    def _video_path(self, camera: str) -> Path:
-        return self._root / metadata.V3_VIDEO.format(video_key=camera, **_place(self.episodes))
-
     def _listing(self, count: int) -> dict[str, Any]:
         row = {"episode_index": self.episodes, "tasks": [self._task], "length": count}
         row |= _place(self._file, "data/")
@@ -116,7 +102,7 @@ class LeRobotWriter:
             row[f"videos/{camera}/from_timestamp"] = 0.0
             row[f"videos/{camera}/to_timestamp"] = count / self._fps
         for name, moments in self._moments.items():
-            row |= {f"stats/{name}/{key}": value for key, value in moments.figures().items()}
+            row |= {f"stats/{name}/{key}": value for key, value in moments.stats().items()}
         return row | _place(self._file, "meta/episodes/")
 
     def _write_all(self) -> None:
@@ -124,15 +110,12 @@ class LeRobotWriter:
         self._put(data, pa.concat_tables(self._tables))
         self._put(data.replace("data", "meta/episodes", 1), pa.Table.from_pylist(self._listed))
         if self.episodes == 1:
-            tasks = pa.table({"task_index": [0], "task": [self._task]})
-            self._put(
-                "meta/tasks.parquet",
-                tasks.replace_schema_metadata({"pandas": json.dumps(_TASK_INDEX)}),
-            )
-            self._put(
-                metadata.RECORDING, {"format_version": metadata.RECORDING_VERSION, **self._origin}
-            )
-        self._put("meta/stats.json", {name: each.figures() for name, each in self._totals.items()})
+            pandas = {"pandas": json.dumps(_TASK_INDEX)}
+            tasks = pa.table({"task_index": [0], "task": [self._task]}, metadata=pandas)
+            self._put("meta/tasks.parquet", tasks)
+            version = {"format_version": metadata.RECORDING_VERSION}
+            self._put(metadata.RECORDING, {**version, **self._origin})
+        self._put("meta/stats.json", {name: each.stats() for name, each in self._totals.items()})
         info = {
             "codebase_version": "v3.0",
             "robot_type": None,
@@ -205,11 +188,11 @@ class _Moments:
         self.low, self.high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
         self.sums, self.frames = self.sums + other.sums, self.frames + other.frames
 
-    def figures(self) -> dict[str, Any]:
+    def stats(self) -> dict[str, Any]:
         mean, square = self.sums[1:] / self.sums[0]
         std = np.sqrt(np.maximum(square - mean**2, 0))
-        figures = {"min": self.low, "max": self.high, "mean": mean, "std": std}
-        return {key: value.tolist() for key, value in figures.items()} | {"count": [self.frames]}
+        stats = {"min": self.low, "max": self.high, "mean": mean, "std": std}
+        return {key: value.tolist() for key, value in stats.items()} | {"count": [self.frames]}
 
 
 def _place(number: int, prefix: str = "") -> dict[str, int]:

@@ -16,9 +16,9 @@ from rlplatform.core.errors import brief
 from rlplatform.core.spaces import image_axes
 from rlplatform.data.dataset import Clip, Columns, Dataset, Problem, RecordedEpisode, Unreadable
 from rlplatform.data.formats import hdf5, tables
-from rlplatform.data.formats.files import MOST_EPISODES, decode_picture, read_json, reading
+from rlplatform.data.formats.files import MAX_EPISODES, decode_picture, read_json, reading
 
-_PADDED = ("actions", "rewards", "terminations", "truncations")  # with a last row, in tables
+_PADDED = ("actions", "rewards", "terminations", "truncations")  # Tables give these an extra row.
 
 
 def open_minari(folder: Path, stack: ExitStack) -> Dataset:
@@ -38,7 +38,7 @@ def open_minari(folder: Path, stack: ExitStack) -> Dataset:
     else:
         _find_in_tables(dataset, folder, kind)
     dataset.episodes.sort(key=lambda episode: episode.index)
-    dataset.problems += _false_claims(dataset, meta)
+    dataset.problems += _check_metadata(dataset, meta)
     return dataset
 
 
@@ -184,15 +184,14 @@ def _picture(value: bytes | np.ndarray, shape: Sequence[int], file: Path) -> np.
     return picture.reshape(shape) if fits else picture
 
 
-def _false_claims(dataset: Dataset, meta: dict[str, Any]) -> list[Problem]:
+def _check_metadata(dataset: Dataset, meta: dict[str, Any]) -> list[Problem]:
     file, episodes, found = dataset.metadata, dataset.episodes, []
     present = {"total_episodes": len(episodes), "total_steps": sum(e.frames for e in episodes)}
     for key, count in present.items():
         if meta.get(key, count) != count:
-            found.append(
-                Problem(file, f"gives {key} as {brief(meta[key])}, and {count} are present")
-            )
-    if isinstance(total := meta.get("total_episodes"), int) and total <= MOST_EPISODES:
+            cause = f"gives {key} as {brief(meta[key])}, and {count} are present"
+            found.append(Problem(file, cause))
+    if isinstance(total := meta.get("total_episodes"), int) and total <= MAX_EPISODES:
         known = {e.index for e in episodes}.union(*(p.episodes for p in dataset.problems))
         if absent := tuple(index for index in range(total) if index not in known):
             cause = "counts episodes that are absent, as in a subset or a partial download"
