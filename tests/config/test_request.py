@@ -105,14 +105,18 @@ def test_a_missing_setting_is_named():
 @pytest.mark.parametrize("name", presets.names())
 def test_every_preset_is_valid_and_described(name):
     kind = presets.layers(name)[0]["experiment"]
-    needed = ["dataset.path=x"] * (kind not in ("sac", "ppo"))
-    needed += ["env.id=Pendulum-v1"] * (kind == "tdmpc")
+    needed = [] if kind in ("sac", "ppo") else ["dataset.path=x"]
+    if kind == "tdmpc":
+        needed.append("env.id=Pendulum-v1")
     assert demo(*needed, source=name).experiment == kind
     assert presets.summary(name).endswith(".")
 
 
-def test_every_setting_is_described_and_the_reference_is_current():
+def test_every_setting_is_described():
     models = map(registry.config_class, registry.BUILT_IN)
     assert all(field.description for model in models for _, field in leaves(model))
+
+
+def test_the_reference_page_is_current():
     page = subprocess.check_output([sys.executable, ROOT / "docs/generate_reference.py", "-"])
     assert page == (ROOT / "docs/reference/configuration.md").read_bytes(), "run `make docs`"

@@ -13,6 +13,7 @@ import pytest
 from tests.data import files
 from tests.helpers import cli
 
+pytestmark = pytest.mark.integration
 COMMIT = "c0ffee" + "0" * 34
 
 
@@ -25,7 +26,8 @@ class Hub(BaseHTTPRequestHandler):
         elif name:
             status, body = 200, content[name]
             headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha1(body).hexdigest()}"'}
-            self.server.fetched += [name] * (self.command == "GET")
+            if self.command == "GET":
+                self.server.fetched.append(name)
         elif "/tree/" in path:
             entries = [
                 {
@@ -49,7 +51,8 @@ class Hub(BaseHTTPRequestHandler):
         for key, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(key, str(value))
         self.end_headers()
-        self.wfile.write(body * (self.command == "GET"))
+        if self.command == "GET":
+            self.wfile.write(body)
 
     do_HEAD = do_GET
 

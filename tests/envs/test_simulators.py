@@ -22,6 +22,7 @@ def factory(id, **settings):
     return EnvFactory.resolve(EnvConfig(id=id, **settings))
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(("extra", "rate"), [("mujoco", 125), ("dmcontrol", 100), ("pusht", 10)])
 def test_each_simulator_draws_its_own_pictures_with_no_display(extra, rate, caplog):
     made = factory(IDS[extra], camera=[32, 48])
@@ -51,6 +52,7 @@ print(made.make().reset(seed=0)[0]["pixels"].std() > 5)
 """
 
 
+@pytest.mark.integration
 def test_dm_control_draws_with_no_display_though_it_was_imported_first(monkeypatch):
     for name in ("MUJOCO_GL", "PYOPENGL_PLATFORM", "DISPLAY", "WAYLAND_DISPLAY"):
         monkeypatch.delenv(name, raising=False)

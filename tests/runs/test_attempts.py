@@ -22,9 +22,8 @@ def leave_running(run, **process):
     return path.with_suffix(".heartbeat")
 
 
-def test_a_run_on_another_host_is_refused_while_its_heart_beats():
-    result = rlplatform.run(SINE)
-    heartbeat = leave_running(result, machine="other", host="gpu-box")
+def test_a_run_on_another_host_is_refused_while_its_heartbeat_goes_on(copy_of_run):
+    heartbeat = leave_running(copy_of_run(), machine="other", host="gpu-box")
     beat = threading.Timer(0.5, lambda: heartbeat.write_text(json.dumps({"time": time.time()})))
     beat.start()
     with pytest.raises(InputError, match=r"being trained by process \d+ on gpu-box"):
@@ -32,14 +31,14 @@ def test_a_run_on_another_host_is_refused_while_its_heart_beats():
     beat.join()
 
 
-def test_a_run_on_another_host_is_taken_over_when_its_heartbeat_is_old(monkeypatch):
+def test_a_run_on_another_host_is_taken_over_when_its_heartbeat_is_old(monkeypatch, copy_of_run):
     monkeypatch.setattr(attempts, "STALE_SECONDS", 0.5)
-    leave_running(rlplatform.run(SINE), machine="other")
+    leave_running(copy_of_run(), machine="other")
     assert rlplatform.run(SINE, steps=50).resumed_from == 40
 
 
-def test_a_process_that_inherited_the_number_is_not_the_owner():
-    run = Store.open(rlplatform.run(SINE))
+def test_a_process_that_reuses_the_pid_is_not_the_owner(copy_of_run):
+    run = Store.open(copy_of_run())
     record = attempts.records(run)[-1] | {"status": "running"}
     assert attempts.is_live(run, record)
     assert not attempts.is_live(run, record | {"started": 1000.0})
@@ -88,8 +87,8 @@ def test_a_superseded_attempt_stops_and_touches_only_its_own_record(monkeypatch)
     assert checkpoints("runs/sine")[0].name.endswith("step10")
 
 
-def test_two_runs_copied_into_one_folder_are_refused_and_both_kept(call):
-    rlplatform.run(SINE), rlplatform.run(SINE, storage="laptop", seed=5)
+def test_two_runs_copied_into_one_folder_are_refused_and_both_kept(call, copy_of_run):
+    copy_of_run(), rlplatform.run(SINE, storage="laptop", seed=5)
     shutil.copytree("laptop", "runs", dirs_exist_ok=True)
     before = snapshot("runs")
     status, _, said = call("resume", "runs/sine", "steps=60")

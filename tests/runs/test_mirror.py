@@ -2,8 +2,7 @@
 
 import shutil
 import signal
-import subprocess
-import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -20,6 +19,23 @@ from tests import helpers
 from tests.helpers import COMMAND, SINE, TINY, checkpoints, free_port, rows, summary, wait_until
 from tests.servers import answers, mlflow_server
 
+pytestmark = pytest.mark.integration
+
+
+@pytest.fixture(scope="module")
+def empty_database(tmp_path_factory):
+    """Creating MLflow's tables takes seconds, so tests copy this file."""
+    path = tmp_path_factory.mktemp("mlflow") / "mlflow.db"
+    MlflowStore(f"sqlite:///{path}")
+    return path
+
+
+def sync(run, uri):
+    """Do in this process what the mirror process does, and return the MLflow run's id."""
+    mirror = RunMirror(Store.open(run), MlflowStore(uri))
+    list(mirror.sync())
+    return mirror.remote.id
+
 
 def history(client, run, key):
     points = client.get_metric_history(summary(run)["mlflow_id"], key)
@@ -30,18 +46,20 @@ def logged(run, key):
     return [(row["step"], row[key]) for row in rows(run) if key in row]
 
 
-def test_a_resumed_run_stays_one_mlflow_run_and_ui_serves_it(tmp_path):
-    settings = {"tracking": {"uri": None}, "eval_video": True, "storage": "my runs"}
+def test_a_resumed_run_stays_one_mlflow_run_and_ui_serves_it(tmp_path, empty_database):
+    settings = {"eval_video": True, "storage": "my runs"}
     first = rlplatform.run(TINY, steps=120, **settings)
+    uri = f"sqlite:///{shutil.copy(empty_database, tmp_path / 'my runs')}"
+    first_id = sync(first, uri)
     (checkpoints(first)[0] / "manifest.json").unlink()  # so that some steps are logged again
-    result = rlplatform.run(TINY, lr=5e-4, **settings)
+    result = rlplatform.run(TINY, lr=5e-4, tracking={"uri": None}, **settings)
     assert result.resumed_from < first.step
     assert [path.name for path in tmp_path.iterdir()] == ["my runs"]
 
-    client = MlflowClient(f"sqlite:///{tmp_path}/my runs/mlflow.db")
+    client = MlflowClient(uri)
     (run,) = client.search_runs([each.experiment_id for each in client.search_experiments()])
     assert (run.info.run_id, run.info.run_name) == (summary(result)["mlflow_id"], "tiny")
-    assert run.info.status == "FINISHED"
+    assert (run.info.run_id, run.info.status) == (first_id, "FINISHED")
     assert run.data.params["env.kwargs.radius"] == "0.4"
     assert int(run.data.params["parameters.total"]) == summary(result)["parameters"]["total"] > 0
     assert run.data.tags["current.lr"] == "0.0005"
@@ -68,7 +86,10 @@ def test_a_resumed_run_stays_one_mlflow_run_and_ui_serves_it(tmp_path):
         wait_until(lambda: not helpers.alive(family), seconds=20)
 
 
-def test_a_server_that_is_down_stops_nothing_and_catches_up(tmp_path, monkeypatch, capsys):
+def test_a_server_that_is_down_stops_nothing_and_catches_up(
+    tmp_path, monkeypatch, capsys, empty_database
+):
+    shutil.copy(empty_database, "server.db")
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     early = rlplatform.run(SINE, name="early", tracking={"uri": url})
@@ -99,26 +120,23 @@ def test_a_server_that_is_down_stops_nothing_and_catches_up(tmp_path, monkeypatc
 
 def test_runs_that_start_together_share_a_new_database(tmp_path):
     uri = f"sqlite:///{tmp_path}/shared.db"
-    runs = [rlplatform.run(SINE, name=name) for name in "abc"]
-    mirror = [sys.executable, "-m", "rlplatform.runs.mirroring"]
-    processes = [
-        subprocess.Popen([*mirror, run.run, summary(run)["attempt"], uri], stdin=subprocess.DEVNULL)
-        for run in runs
-    ]
-    assert [process.wait() for process in processes] == [0, 0, 0]
+    runs = [rlplatform.run(SINE, name=name, steps=10) for name in "abc"]
+    with ThreadPoolExecutor(3) as pool:
+        assert len(set(pool.map(sync, runs, [uri] * 3))) == 3
     assert sorted(run.info.run_name for run in MlflowClient(uri).search_runs(["1"])) == list("abc")
 
 
-def test_copies_that_go_their_own_ways_have_a_run_each_and_a_moved_one_keeps_its_own(tmp_path):
-    uri = f"sqlite:///{tmp_path}/shared.db"
+def test_copies_that_diverge_have_a_run_each_and_a_moved_one_keeps_its_own(
+    tmp_path, empty_database
+):
+    uri = f"sqlite:///{shutil.copy(empty_database, tmp_path)}"
 
     def mirrored(folder, **settings):
         storage, name = folder.split("/")
         result = rlplatform.run(SINE, storage=storage, name=name, **settings)
-        (mirror := RunMirror(Store.open(result), MlflowStore(uri))).remote.sync(mirror.run)
-        points = MlflowClient(uri).get_metric_history(mirror.remote.id, "train/loss")
+        points = MlflowClient(uri).get_metric_history(mlflow_id := sync(result, uri), "train/loss")
         assert sorted((each.step, each.value) for each in points) == logged(result, "train/loss")
-        return mirror.remote.id
+        return mlflow_id
 
     first = mirrored("here/a", steps=10)
     shutil.copytree("here/a", "here/beside")

@@ -1,4 +1,4 @@
-"""A writer that was taken for dead, and comes back."""
+"""A process that was presumed dead, and goes on writing after another has taken its run over."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -17,20 +17,21 @@ SETTINGS = {"steps": 240, "keep_checkpoints": 2, "utd": 0.1, "replay.capacity": 
 SETTINGS |= {"planner.enabled": False, "eval_every": 1000, "eval_episodes": 0}
 
 
-def test_held_up_before_any_write_or_delete_it_damages_nothing(monkeypatch):
+@pytest.mark.integration
+def test_a_process_paused_before_any_write_or_delete_damages_nothing(monkeypatch):
     """At that point another takes the run over and ends it. Then the first goes on as it was."""
     monkeypatch.setattr(driver, "learning_curve", lambda *arguments: b"")
     monkeypatch.setattr(attempts, "is_live", lambda run, record: False)
     monkeypatch.setattr(attempts, "HEARTBEAT_SECONDS", 1e6)
-    whole, plan, kinds = rlplatform.run(TINY, name="whole", **SETTINGS), {}, []
+    whole, pending, kinds = rlplatform.run(TINY, name="whole", **SETTINGS), {}, []
 
     def watched(method):
         def wrapper(store, name, *data):
             kind = method.__name__, name.split("/")[0], name.endswith("manifest.json")
             late = has_checkpoint(store.root, 100) and name != "log.txt"
-            if late and plan.get("name") and kind not in kinds:
+            if late and pending.get("name") and kind not in kinds:
                 kinds.append(kind)
-                rlplatform.run(TINY, name=plan.pop("name"), **SETTINGS)
+                rlplatform.run(TINY, name=pending.pop("name"), **SETTINGS)
             method(store, name, *data)
 
         return wrapper
@@ -38,10 +39,10 @@ def test_held_up_before_any_write_or_delete_it_damages_nothing(monkeypatch):
     for name in ("write", "append", "delete"):
         monkeypatch.setattr(Store, name, watched(getattr(Store, name)))
     while True:
-        plan["name"] = name = f"n{len(kinds)}"
+        pending["name"] = name = f"n{len(kinds)}"
         with suppress(attempts.Superseded):
             rlplatform.run(TINY, name=name, **SETTINGS)
-        if plan:
+        if pending:
             break
         run = Store.open(f"runs/{name}")
         verify(checkpoint_manager.last(run), shards=True)
@@ -52,7 +53,7 @@ def test_held_up_before_any_write_or_delete_it_damages_nothing(monkeypatch):
     assert {("delete", "replay", False), ("write", "checkpoints", True)} < set(kinds)
 
 
-def test_its_late_upload_of_the_metrics_hides_no_row():
+def test_a_late_upload_of_the_metrics_hides_no_row():
     result = rlplatform.run(TINY, **SETTINGS)
     whole, view = read_rows(Store.open(result)), Path(result, "metrics.jsonl")
     view.write_text("".join(view.read_text().splitlines(keepends=True)[:2]))
@@ -61,7 +62,7 @@ def test_its_late_upload_of_the_metrics_hides_no_row():
     assert rows(result, timings=True) == whole
 
 
-def test_its_late_upload_of_a_sweeps_record_undoes_no_decision():
+def test_a_late_upload_of_a_sweeps_record_undoes_no_decision():
     folder, record = Store.open("sweep"), dict.fromkeys(sweep._KEYS, "finished")
     owner = sweep.owner(folder)
     (first := attempts.Attempt(owner, [], {"config": {}})).end("stopped")

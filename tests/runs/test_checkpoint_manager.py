@@ -28,25 +28,25 @@ def truncate(path):
 
 @pytest.mark.parametrize("damage", [flip_a_bit, truncate, Path.unlink])
 @pytest.mark.parametrize("file", ["manifest.json", "optimizer.safetensors"])
-def test_a_damaged_checkpoint_falls_back_to_the_one_before(damage, file, capsys):
-    whole = rlplatform.run(SINE, name="whole")
-    damage(checkpoints(rlplatform.run(SINE, steps=30))[0] / file)
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(damage, file, capsys, copy_of_run):
+    whole = copy_of_run(name="whole")
+    damage(checkpoints(copy_of_run(steps=30))[0] / file)
     result = rlplatform.run(SINE)
     assert result.resumed_from == 20
     assert "warning: Checkpoint" in capsys.readouterr().err
     assert_same_run(result, whole, STATES)
 
 
-def test_a_damaged_replay_shard_falls_back_and_a_finished_run_is_mended():
-    whole, result = rlplatform.run(TINY, name="whole"), rlplatform.run(TINY)
+def test_a_damaged_replay_shard_falls_back_and_a_finished_run_is_repaired(copy_of_run):
+    whole, result = copy_of_run(TINY, name="whole"), copy_of_run(TINY)
     flip_a_bit(max(Path(result, "replay").iterdir()))
-    assert rlplatform.run(TINY).resumed_from < result.step
+    assert rlplatform.run(TINY).resumed_from < summary(whole)["step"]
     assert_same_run(result, whole)
 
 
 @pytest.mark.parametrize("remove", [False, True])
-def test_a_run_with_no_good_checkpoint_is_refused_and_left_as_it_is(remove):
-    result = rlplatform.run(SINE)
+def test_a_run_with_no_good_checkpoint_is_refused_and_left_as_it_is(remove, copy_of_run):
+    result = copy_of_run()
     for folder in checkpoints(result):
         shutil.rmtree(folder) if remove else truncate(folder / "model.safetensors")
     before = snapshot(result)
@@ -55,8 +55,8 @@ def test_a_run_with_no_good_checkpoint_is_refused_and_left_as_it_is(remove):
     assert snapshot(result) == before
 
 
-def test_views_are_rebuilt_and_a_lost_segment_loses_no_row():
-    whole, result = rlplatform.run(SINE, name="whole"), rlplatform.run(SINE, steps=20)
+def test_derived_files_are_rebuilt_and_a_lost_segment_loses_no_row(copy_of_run):
+    whole, result = copy_of_run(name="whole"), copy_of_run(steps=20)
     min(Path(result, "metrics").iterdir()).unlink()
     rlplatform.run(SINE, steps=30)
     for view in ("metrics.jsonl", "run.json", "config.yaml"):
@@ -75,8 +75,8 @@ def test_the_best_and_the_last_few_are_kept():
     assert best(torch.zeros(1, 1)).abs() < 2 < last(torch.zeros(1, 1)).abs()
 
 
-def test_a_newer_format_is_refused():
-    result = rlplatform.run(SINE)
+def test_a_newer_format_is_refused(copy_of_run):
+    result = copy_of_run()
     Path(result, "run.json").write_text(json.dumps(summary(result) | {"format_version": 2}))
     for action in (lambda: rlplatform.load(result), lambda: rlplatform.run(SINE)):
         with pytest.raises(InputError, match=r"version 2.*Upgrade"):
@@ -87,13 +87,14 @@ class Killed(BaseException):
     pass
 
 
+@pytest.mark.integration
 def test_dying_at_any_write_or_delete_loses_nothing(monkeypatch):
     """From the nth change to the folder on, nothing more reaches it, as after SIGKILL."""
     monkeypatch.setattr(driver, "learning_curve", lambda *arguments: b"")
     settings = SINE | {"steps": 30, "log_every": 10, "keep_checkpoints": 2}
     whole, allowed = rlplatform.run(settings, name="whole"), [0]
 
-    def mortal(method):
+    def dying(method):
         def wrapper(*arguments):
             allowed[0] -= 1
             if allowed[0] < 0:
@@ -110,7 +111,7 @@ def test_dying_at_any_write_or_delete_loses_nothing(monkeypatch):
         try:
             with monkeypatch.context() as patches:
                 for name in ("write", "delete"):
-                    patches.setattr(Store, name, mortal(getattr(Store, name)))
+                    patches.setattr(Store, name, dying(getattr(Store, name)))
                 rlplatform.run(settings, name=f"n{count}")
             break
         except Killed:

@@ -79,11 +79,11 @@ def test_a_run_is_recorded_with_noise_and_a_camera_that_it_never_saw(call):
     run = rlplatform.run(TINY, steps=40, planner={"enabled": False})
     for out, words in {"a": [], "b": ["env.camera=16"], "c": ["--noise", 0.5]}.items():
         assert call("data", "record", run.run, out, "--episodes", 1, *words)[0] == 0
-    (plain,), (filmed,), (noisy,) = map(episodes_in, "abc")
+    (plain,), (with_camera,), (noisy,) = map(episodes_in, "abc")
     first = {key: plain[f"observation.{key}"][0] for key in ("goal", "position", "velocity")}
     np.testing.assert_allclose(plain["action"][0], rlplatform.load(run).act(first))
-    assert np.array_equal(plain["action"], filmed["action"])
-    assert filmed["observation.images.pixels"].shape[1:] == (16, 16, 3)
+    assert np.array_equal(plain["action"], with_camera["action"])
+    assert with_camera["observation.images.pixels"].shape[1:] == (16, 16, 3)
     assert (noisy["action"][0] != plain["action"][0]).all()
 
 

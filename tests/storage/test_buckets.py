@@ -1,7 +1,6 @@
 """Runs and datasets in a real S3 server."""
 
 import json
-import signal
 import subprocess
 import sys
 import time
@@ -14,12 +13,13 @@ from mlflow import MlflowClient
 import rlplatform
 from examples.regression import Regression
 from rlplatform.runs import checkpoint_manager
+from rlplatform.runs.mirroring import StorageMirror
+from rlplatform.runs.ui import database_folder
 from rlplatform.storage.downloads import local_copy
 from rlplatform.storage.store import Store
 from tests import servers
 from tests.algorithms.classifier import samples as classifier
 from tests.helpers import (
-    COMMAND,
     SINE,
     TINY,
     assert_identical,
@@ -31,6 +31,7 @@ from tests.helpers import (
     wait_until,
 )
 
+pytestmark = pytest.mark.integration
 STATES = ("model", "optimizer")
 
 
@@ -81,16 +82,13 @@ def test_a_run_in_a_bucket_resumes_exactly_and_every_command_reads_it(s3, call):
     assert rlplatform.run(TINY, name="next", init_from=first.run, steps=0).status == "finished"
     assert f"Did you mean {first.run}?" in call("resume", f"{storage}/tinu")[2]
 
-    port = free_port()
-    with started([*COMMAND, "ui", storage, "--port", port]) as ui:
-        wait_until(lambda: servers.answers(f"http://127.0.0.1:{port}/health"))
-        client = MlflowClient(f"http://127.0.0.1:{port}")
-        (run,) = client.search_runs(["1"])
-        assert run.data.metrics["eval/return"] == rows(twin)[-1]["eval/return"]
-        curve = f"get-artifact?path=media/learning_curve.png&run_id={run.info.run_id}"
-        assert servers.answers(f"http://127.0.0.1:{port}/{curve}")
-        ui.send_signal(signal.SIGTERM)
-        assert ui.wait() == 143
+    home = database_folder(bucket := Store.open(storage))  # which `rlplatform ui` serves
+    StorageMirror(bucket, home).refresh()
+    client = MlflowClient(f"sqlite:///{home.path('mlflow.db')}")
+    (run,) = client.search_runs(["1"])
+    assert run.data.metrics["eval/return"] == rows(twin)[-1]["eval/return"]
+    curve = client.download_artifacts(run.info.run_id, "media/learning_curve.png", ".")
+    assert Path(curve).read_bytes() == (fetched / "media/learning_curve.png").read_bytes()
 
 
 def test_the_server_can_be_named_in_the_address(s3, monkeypatch):

@@ -56,7 +56,7 @@ def test_other_files_or_other_preprocessing_get_another_entry():
 def test_a_build_that_is_killed_or_interrupted_leaves_no_entry():
     program = f"""
 import os, numpy
-from rlplatform.data.cache import Entry
+from rlplatform.storage.cache import Entry
 Entry({{}}, {LAYOUT}, lambda append: (append("x", numpy.ones(2)), os.kill(os.getpid(), 9))).build()
 """
     assert subprocess.run([sys.executable, "-c", program]).returncode == -signal.SIGKILL
