@@ -20,8 +20,20 @@ HEADER = """\
 
 # Configuration reference
 
-[Settings](../guides/settings.md) explains files, overrides and the last column. A default applies
-where the preset sets nothing: `rlplatform run PRESET --dry-run` prints a preset's values.
+This page lists every preset and every setting. To see the values that a preset gives, run:
+
+```sh
+rlplatform run tdmpc-pendulum --dry-run
+```
+
+A default in the tables below applies only where the preset sets nothing. The column "On resume"
+gives the setting's [kind](../guides/resuming.md#which-settings-may-change), which says whether you
+may change it when a run continues. [Settings](../guides/settings.md) explains how to write files
+and overrides, and the [glossary](glossary.md) defines the terms.
+"""
+SWEEPS = """\
+These keys go in a sweep's file. [Sweeps](../guides/sweeps.md) explains its other keys: `base`,
+`set`, `space` and `tasks`.
 """
 BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
 
@@ -46,19 +58,18 @@ def table(fields: dict[str, FieldInfo]) -> str:
 def page() -> str:
     common = dict(leaves(Config))
     listing = "".join(f"| `{name}` | {presets.summary(name)} |\n" for name in presets.names())
-    parts = [HEADER, "## Presets\n", f"| Name | For |\n|---|---|\n{listing}"]
+    parts = [HEADER, "## Presets\n", f"| Name | What it is for |\n|---|---|\n{listing}"]
     parts += ["## Every experiment\n", table(common)]
     models = {"TD-MPC": TDMPCConfig, "Classifier": ClassifierConfig, "Planner": DiffusionConfig}
     for title, model in models.items():
         parts += [f"## {title}\n", table({k: v for k, v in leaves(model) if k not in common})]
     shared = {k: v for k, v in leaves(BaselineConfig) if k not in common}
-    parts += ["## SAC and PPO\n", "`env.*` is as for TD-MPC.\n"]
+    parts += ["## SAC and PPO\n", "They also have the `env.*` settings of TD-MPC.\n"]
     parts += [table({k: v for k, v in shared.items() if not k.startswith("env.")})]
     for title, model in (("SAC", SACConfig), ("PPO", PPOConfig)):
         own = {k: v for k, v in leaves(model) if k not in common | shared}
         parts += [f"### {title}\n", table(own)]
-    parts += ["## Sweeps\n"]
-    parts += ["[Sweeps](../guides/sweeps.md) explains `base`, `set`, `space` and `tasks`.\n"]
+    parts += ["## Sweeps\n", SWEEPS]
     return "\n".join([*parts, table(dict(leaves(SweepConfig)))])
 
 
