@@ -183,6 +183,7 @@ def solve_with_ours(seed: int) -> None:
 
     TDMPC.evaluate = evaluate
     import_module("rlplatform.launch.driver")
+    import_module("rlplatform.runtime.executor")
     with tempfile.TemporaryDirectory() as storage:
         settings = {"runtime": "local", "tracking.uri": "off", "storage": storage, "seed": seed}
         watch = Stopwatch()

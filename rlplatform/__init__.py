@@ -35,7 +35,7 @@ if TYPE_CHECKING:
         Setup,
         StartInfo,
     )
-    from rlplatform.launch.spec import run
+    from rlplatform.launch.driver import run
     from rlplatform.runs.loading import load
     from rlplatform.sweeps.driver import tune
 
@@ -51,7 +51,7 @@ _HOMES = {
     "Setup": "experiment.interface",
     "StartInfo": "experiment.interface",
     "load": "runs.loading",
-    "run": "launch.spec",
+    "run": "launch.driver",
     "setting": "config.base",
     "tune": "sweeps.driver",
 }

@@ -72,7 +72,7 @@ def pytest_runtest_protocol(item):
     """Quick tests, and the fixtures that they set up, can neither start a Ray nor join one."""
     with pytest.MonkeyPatch.context() as patch:
         if is_quick(item):
-            patch.setattr("rlplatform.runtime.embedded.start_head", refuse_ray)
+            patch.setattr("rlplatform.runtime.session.EmbeddedRay", refuse_ray)
             patch.setattr("rlplatform.runtime.session._init", refuse_ray)
         return (yield)
 

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from rlplatform.experiment.interface import Resources
-from rlplatform.runtime import embedded, session
+from rlplatform.runtime.session import EmbeddedRay
+from rlplatform.runtime.temporary import set_for_now
 
 
 class SharedRay:
@@ -23,8 +24,8 @@ class SharedRay:
             self._start()
         if not self._connection:
             self._connection = ExitStack()
-            session.connect_to_head(self._connection, self._head)
-            session.set_for_now(self._connection, os.environ, "RAY_ADDRESS", self._head.address)
+            self._head.connect(self._connection)
+            set_for_now(self._connection, os.environ, "RAY_ADDRESS", self._head.address)
 
     def disconnect(self):
         if self._connection:
@@ -46,6 +47,5 @@ class SharedRay:
         self._cache = Path(folder, "cache")
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("RLPLATFORM_CACHE", str(self._cache))
-            head = embedded.start_head(Resources(cpus=7), 1, torch.device("cpu"))
-            self._head = self._lifetime.enter_context(head)
+            self._head = EmbeddedRay(self._lifetime, Resources(cpus=7), 1, torch.device("cpu"))
         self.use_cache(folder)

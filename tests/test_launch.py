@@ -13,7 +13,7 @@ import rlplatform
 from examples.regression import Regression
 from rlplatform import InputError
 from rlplatform.config import presets
-from rlplatform.launch.spec import plan_resume
+from rlplatform.launch.spec import spec_for_resume
 from tests.helpers import ROOT, SINE, TINY, assert_same_run, cli, rows, snapshot, summary
 
 STATES = ("model", "optimizer")
@@ -197,7 +197,7 @@ class BadDefault(Regression):
 def test_a_users_defaults_hold_through_overrides_and_resume():
     settings = {key: value for key, value in SINE.items() if key != "steps"}
     result = rlplatform.run(settings, experiment=Own, net={"depth": 3})
-    plan = plan_resume(result, {"steps": 20})
+    plan = spec_for_resume(result, {"steps": 20})
     assert (result.step, plan.config.steps) == (10, 20)
     assert (plan.config.net.width, plan.config.data) == (256, str(Path("data.csv").absolute()))
 

@@ -13,12 +13,11 @@ from rlplatform.core.console import number
 from rlplatform.core.errors import InputError
 from rlplatform.core.stopping import Stop
 from rlplatform.data.config import DatasetConfig
-from rlplatform.runs.logs import logging_to_console
 
-_SHOWN = ("path", "episodes", "exclude", "reward", "crop", "max_episode_steps")
+_INSPECT_KEYS = ("path", "episodes", "exclude", "reward", "crop", "max_episode_steps")
 
 
-class _Inspected(Section):
+class _InspectConfig(Section):
     dataset: DatasetConfig = DatasetConfig()
 
 
@@ -31,23 +30,22 @@ def inspect(arguments: argparse.Namespace, overrides: Mapping[str, Any]) -> Answ
             f"{arguments.path} holds procedures, and not episodes. Check them with `rlplatform run "
             f"diffusion dataset.path={arguments.path} --dry-run`."
         )
-    layer = read_layer(_Inspected, {**overrides, "dataset.path": arguments.path}, Path.cwd())
-    if unused := [key for key in layer if key.removeprefix("dataset.") not in _SHOWN]:
-        known = ", ".join(f"dataset.{key}" for key in _SHOWN[1:])
+    layer = read_layer(_InspectConfig, {**overrides, "dataset.path": arguments.path}, Path.cwd())
+    if unused := [key for key in layer if key.removeprefix("dataset.") not in _INSPECT_KEYS]:
+        known = ", ".join(f"dataset.{key}" for key in _INSPECT_KEYS[1:])
         raise InputError(f"{unused[0]} applies to training alone. Here, you can set {known}.")
-    config = validate(_Inspected, layer).dataset
+    config = validate(_InspectConfig, layer).dataset
     sheet = Path(arguments.sheet).expanduser() if arguments.sheet else None
-    with logging_to_console():
-        report = inspection.inspect(config, not arguments.quick, sheet)
+    report = inspection.inspect(config, not arguments.quick, sheet)
     return asdict(report), inspection.as_text(report), 0
 
 
 def record(arguments: argparse.Namespace, overrides: Mapping[str, Any]) -> Answer:
-    scripted = ":" in arguments.policy and not Path(arguments.policy).exists()
-    scripted &= "://" not in arguments.policy
+    policy = arguments.policy
+    is_function = ":" in policy and "://" not in policy and not Path(policy).exists()
     if "://" in arguments.out:
         raise InputError("OUT is an address. Record into a folder, and then upload that.")
-    untrained = scripted or arguments.policy == "random"
+    untrained = is_function or policy == "random"
     if arguments.config and not untrained:
         raise InputError(
             "--config goes with `random` or a function. A run brings its own settings."
@@ -57,14 +55,11 @@ def record(arguments: argparse.Namespace, overrides: Mapping[str, Any]) -> Answe
     from rlplatform.record import recording
 
     out, stop = Path(arguments.out).expanduser().absolute(), Stop()
-    with logging_to_console():
-        if untrained:
-            actor = recording.untrained_actor(arguments.policy, arguments.config, overrides)
-        else:
-            actor = recording.trained_actor(arguments.policy, arguments.checkpoint, overrides)
-        made = recording.record(
-            actor, out, arguments.episodes, arguments.noise, arguments.task, stop
-        )
+    if untrained:
+        actor = recording.untrained_actor(policy, arguments.config, overrides)
+    else:
+        actor = recording.trained_actor(policy, arguments.checkpoint, overrides)
+    made = recording.record(actor, out, arguments.episodes, arguments.noise, arguments.task, stop)
     text = (
         f"Recorded {made['episodes']} episode(s) and {made['frames']} frames in {out}. "
         f"Their mean return is {number(made['return'])}."
@@ -77,14 +72,13 @@ def embed(arguments: argparse.Namespace, overrides: Mapping[str, Any]) -> Answer
     from rlplatform.experiment.request import resolve
     from rlplatform.storage.cache import cache_root
 
-    usual = "diffusion" if holds_procedures(arguments.path) else "classifier"
+    default = "diffusion" if holds_procedures(arguments.path) else "classifier"
     given = {**overrides, "dataset.path": arguments.path}
-    config: Any = resolve(arguments.config or usual, given).config
+    config: Any = resolve(arguments.config or default, given).config
     if config.experiment == "diffusion" and config.oracle != "ends":
         from rlplatform.algorithms.diffusion.setup import embed as embed_videos
 
-        with logging_to_console():
-            found = embed_videos(config) | {"cache": str(cache_root())}
+        found = embed_videos(config) | {"cache": str(cache_root())}
         text = "The features of {videos} video(s), {width} for each of {seconds} s, are in {cache}."
         return found, text.format(**found), 0
     if config.experiment != "classifier" or not config.model.frozen:
@@ -94,8 +88,7 @@ def embed(arguments: argparse.Namespace, overrides: Mapping[str, Any]) -> Answer
         )
     from rlplatform.algorithms.classifier.setup import embed as embed_examples
 
-    with logging_to_console():
-        examples = embed_examples(config)
+    examples = embed_examples(config)
     frames, cameras = len(examples.label), [each.name for each in examples.cameras]
     text = f"The features of {frames} frames, from {len(cameras)} camera(s), are in {cache_root()}."
     return {"frames": frames, "cameras": cameras, "cache": str(cache_root())}, text, 0

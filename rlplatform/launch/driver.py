@@ -1,58 +1,78 @@
-"""The process that owns a run: it claims the folder, has the work done, and records the outcome."""
+"""The process that owns a run: it claims the folder, runs the learner and records the outcome."""
 
 import errno
 import logging
 import secrets
 import shlex
 from contextlib import ExitStack, closing, suppress
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from rlplatform.config.base import Config, budget
 from rlplatform.config.text import dump
-from rlplatform.core.console import FILE_ONLY, number
+from rlplatform.core.console import FILE_ONLY, Progress, number
 from rlplatform.core.errors import Failure, InputError, Outage, first_line, printable
 from rlplatform.core.faults import cause_of, is_worker_death
 from rlplatform.core.importing import defined_here
 from rlplatform.core.stopping import Stop
 from rlplatform.experiment import changes
 from rlplatform.experiment.interface import Setup
-from rlplatform.launch.loop import is_complete
-from rlplatform.launch.reporter import Reporter
-from rlplatform.launch.spec import RunSpec, prepare
-from rlplatform.launch.work import Ending, Work
+from rlplatform.experiment.request import ConfigSource, resolve
+from rlplatform.launch.events import Advanced, Event, Logged, Saved, Started
+from rlplatform.launch.loop import Outcome, Work, is_complete, train
+from rlplatform.launch.spec import RunSpec, prepare, spec_for_run
 from rlplatform.runs import attempts, checkpoint_manager, folder, provenance
 from rlplatform.runs.attempts import Attempt, Superseded
 from rlplatform.runs.checkpoint import StoredCheckpoint
 from rlplatform.runs.curves import learning_curve
 from rlplatform.runs.folder import Result
-from rlplatform.runs.logs import LogFile
+from rlplatform.runs.logs import LogFile, logging_to_console
 from rlplatform.runs.metrics import read_rows, refresh_view
 from rlplatform.runs.tracker import Tracker
-from rlplatform.runtime.executor import Executor, open_executor
-from rlplatform.runtime.placement import has_a_robot
-from rlplatform.runtime.session import quieten_for_now
+from rlplatform.runtime.temporary import quieten_for_now
 from rlplatform.storage.store import Store
+
+if TYPE_CHECKING:
+    from rlplatform.runtime.executor import Executor
 
 log = logging.getLogger(__name__)
 CURVE = "media/learning_curve.png"
 
 
+def run(config: ConfigSource, /, **overrides: Any) -> Result:
+    """Train, or continue the run of the same `name`.
+
+    Args:
+        config: A preset's name, a YAML file, or a dict shaped like one.
+        overrides: Settings, nested (`env={"id": ...}`) or dotted (`**{"env.id": ...}`).
+
+    Returns:
+        An object with `run` (the folder), `status`, `step`, `resumed_from` and `metrics`.
+
+    Raises:
+        InputError: For a mistake in the settings.
+        KeyboardInterrupt: After Ctrl-C, once the run is saved. SIGTERM gives `SystemExit`.
+    """
+    spec, stop = spec_for_run(resolve(config, overrides)), Stop()
+    with logging_to_console() as log_file:
+        result = execute(spec, stop, log_file)
+    stop.pass_on()
+    return result
+
+
 def execute(
-    plan: RunSpec,
-    stop: Stop,
-    log_file: LogFile,
-    *,
-    pause: int | None = None,
-    in_a_trial: bool = False,
+    spec: RunSpec, stop: Stop, log_file: LogFile, pause: int | None = None, in_a_trial: bool = False
 ) -> Result:
-    """A sweep has its trials `pause` at a step, and tracks them itself."""
-    config = plan.config
-    run = plan.run.patient(config._recovery().storage_seconds)
+    """Carry out one run. A sweep makes its trials `pause` at a step, and tracks them itself."""
+    from rlplatform.runtime.executor import Executor  # It imports torch, which a bad config skips.
+
+    config = spec.config
+    run = spec.run.patient(config._recovery().storage_seconds)
     records = folder.read_attempts(run)
     if records:
         attempts.refuse_if_live(run, records[-1])
-    known, start = _completed(run), _starting_point(run, records)
+    known, start = _newest_checkpoint(run), _starting_point(run, records)
     if start and records[-1]["status"] == "finished" and is_complete(start, budget(config)):
         log.info("This run is already finished. Raise `steps` to train it further.")
         if unused := changes.differences(folder.stored_config(run), config, "tunable"):
@@ -61,71 +81,78 @@ def execute(
             refresh_view(run)
             folder.refresh_summary(run)
         if not in_a_trial:
-            _catch_mlflow_up(run, config, records[-1])
-        return _report(run, start.step)
+            _update_mlflow(run, config, records[-1])
+        return _summarise(run, start.step)
 
     with ExitStack() as stack:
-        venue = stack.enter_context(open_executor(config, in_a_trial))
-        apart = venue.placed.apart
+        executor = Executor(config, in_a_trial, stack)
+        remote = executor.placement.remote
         with ExitStack() as checking:
-            if apart:  # The learner opens it all again, and says what it finds.
+            if remote:  # The learner opens the inputs again, and logs the same messages.
                 quieten_for_now(checking, logging.ERROR, "rlplatform")
-            prepared = stack.enter_context(prepare(plan, "check" if apart else "train", start))
-        venue.secure(run)
+            setup = stack.enter_context(prepare(spec, "check" if remote else "train", start))
+        executor.check_cluster(run)
         stack.enter_context(stop.listening())
-        attempt = Attempt(run, plan.seen, _describe(plan, prepared, start))
+        attempt = Attempt(run, spec.known_attempts, _attempt_record(spec, setup, start))
         log_file.attach(run, attempt.require_ownership)
         tracker = None
         try:
-            if _completed(run) != known:  # An attempt that was taken for dead has saved meanwhile.
+            if _newest_checkpoint(run) != known:  # An attempt that seemed dead has just saved.
                 start = checkpoint_manager.last(run)
             run.write("config.yaml", dump(attempt.record["config"]).encode())
             folder.refresh_summary(run)
             tracker = Tracker(run, attempt.id, "off" if in_a_trial else config.tracking.uri)
             verb = f"Continuing from step {start.step}" if start else "Starting"
             log.info("%s: %s", verb, run.root)
-            defined = defined_here([attempt.record["config"]]) if apart else {}
-            work = Work(config, run, attempt.id, start, pause, None if apart else prepared, defined)
-            status, outcome = run_with_restarts(work, venue, attempt, tracker, stop)
+            defined = defined_here([attempt.record["config"]]) if remote else {}
+            work = Work(config, run, attempt.id, start, pause, None if remote else setup, defined)
+            status, outcome = run_with_restarts(work, executor, attempt, tracker, stop)
         except BaseException as raised:
             interrupted = stop.requested or isinstance(raised, KeyboardInterrupt)
             if isinstance(raised, Superseded):
                 log_file.detach()
-            error = _explained(raised, run, attempt)
+            error = _explain_full_disk(raised, run, attempt)
             log.error("The run ended early.", exc_info=True, extra=FILE_ONLY)
-            outcome = {"error": _summed_up(error)}
+            notes = (note for note in getattr(error, "__notes__", []) if "\n" not in note)
+            outcome = {"error": " ".join([f"{type(error).__name__}: {error}", *notes])[-2000:]}
             if isinstance(error, Superseded | Outage) or not interrupted:
                 with suppress(OSError):  # The first error is the one to show.
-                    _conclude(run, attempt, tracker, "failed", outcome)
+                    _end_attempt(run, attempt, tracker, "failed", outcome)
                 if error is raised:
                     raise
                 raise error from raised
             status = "stopped"
             log.warning("Stopped without saving (%r). The last checkpoint stands.", error)
-        _conclude(run, attempt, tracker, status, outcome)
-    return _report(run, start.step if start else None)
+        _end_attempt(run, attempt, tracker, status, outcome)
+    return _summarise(run, start.step if start else None)
 
 
 def run_with_restarts(
-    work: Work, venue: Executor, attempt: Attempt, tracker: Tracker, stop: Stop
-) -> Ending:
-    """After a process or a node is lost, go on from the last checkpoint as a new attempt."""
-    run, losses = work.run, 0
-    limit = 0 if has_a_robot(work.config) else work.config._recovery().restarts
+    work: Work, executor: "Executor", attempt: Attempt, tracker: Tracker, stop: Stop
+) -> Outcome:
+    """Run the learner. After a process or a node dies, go on from the last checkpoint."""
+    from rlplatform.runtime.executor import context_here
+
+    deaths, limit = 0, executor.restarts  # Deaths are counted since the last new checkpoint.
     while True:
         try:
-            with closing(Reporter(run, attempt, tracker)) as tell:
-                return venue.do(work, stop, tell)
+            executor.start(stop)
+            with closing(Reporter(work.run, attempt, tracker)) as report:
+                if executor.placement.learner:
+                    return executor.run_remotely(partial(train, work), stop, report)
+                with context_here(executor.placement, stop) as context:
+                    return train(work, context, report)
         except Exception as error:
             if stop.requested or not is_worker_death(error):
                 raise
             log.info("A process was lost.", exc_info=True, extra=FILE_ONLY)
             cause = cause_of(error)
             attempt.renew(cause)
-            start = checkpoint_manager.last(run)
+            start = checkpoint_manager.last(work.run)
             step, before = (each.step if each else 0 for each in (start, work.start))
-            if (losses := 1 if step > before else losses + 1) > limit:
-                again = f", and did again after {limit} restart(s)" * bool(limit)
+            deaths = 1 if step > before else deaths + 1
+            if deaths > limit:
+                again = f", and did again after {limit} restart(s)" if limit else ""
                 raise Failure(
                     f"{cause}{again}. The run's log.txt has the details. If memory ran out, lower "
                     "batch_size, `workers` or the size of replay. Repeat the command to go on."
@@ -134,7 +161,37 @@ def run_with_restarts(
         work = replace(work, attempt=attempt.id, start=start)
 
 
-def _explained(error: BaseException, run: Store, attempt: Attempt) -> BaseException:
+@dataclass
+class Reporter:
+    """Turns the loop's events into progress on the screen and updates of the run's records."""
+
+    run: Store
+    attempt: Attempt
+    tracker: Tracker
+    progress: Progress | None = None
+
+    def __call__(self, event: Event) -> None:
+        record = self.attempt.record
+        match event:
+            case Started(step, parameters, device):
+                self.attempt.update(parameters=parameters, device=device)
+                self.progress = Progress(step, record["budget"], record["metric"]["name"])
+            case Advanced(step) if self.progress:
+                self.progress.reach(step)
+            case Logged(row) if self.progress:
+                self.progress.show(row)
+            case Saved(checkpoint):
+                log.info("Saved checkpoint %s.", checkpoint, extra=FILE_ONLY)
+                if self.tracker.mlflow_id not in (None, record["mlflow_id"]):
+                    self.attempt.update(mlflow_id=self.tracker.mlflow_id)
+                folder.refresh_summary(self.run)
+
+    def close(self) -> None:
+        if self.progress:
+            self.progress.close()
+
+
+def _explain_full_disk(error: BaseException, run: Store, attempt: Attempt) -> BaseException:
     full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
     if not full or run.remote:
         return error
@@ -146,17 +203,12 @@ def _explained(error: BaseException, run: Store, attempt: Attempt) -> BaseExcept
     )
 
 
-def _summed_up(error: BaseException) -> str:
-    notes = (note for note in getattr(error, "__notes__", []) if "\n" not in note)
-    return " ".join([f"{type(error).__name__}: {error}", *notes])[-2000:]
-
-
-def _completed(run: Store) -> str | None:
+def _newest_checkpoint(run: Store) -> str | None:
     return next((checkpoint.name for checkpoint in checkpoint_manager.readable(run)), None)
 
 
-def _catch_mlflow_up(run: Store, config: Config, record: attempts.Record) -> None:
-    """For a finished run whose tracker was down, or that is now given another."""
+def _update_mlflow(run: Store, config: Config, record: attempts.Record) -> None:
+    """Mirror a finished run, if its MLflow server was down or it now names another one."""
     if record.get("mirrored") and config.tracking.uri == record["config"]["tracking"]["uri"]:
         return
     tracker = Tracker(run, attempts.first_id(record), config.tracking.uri)
@@ -175,34 +227,31 @@ def _starting_point(run: Store, records: list[attempts.Record]) -> StoredCheckpo
     return start
 
 
-def _describe(plan: RunSpec, prepared: Setup, start: StoredCheckpoint | None) -> attempts.Record:
-    """What an attempt records of itself. Differences from the one before are logged."""
-    config, previous = plan.config, plan.previous
+def _attempt_record(spec: RunSpec, setup: Setup, start: StoredCheckpoint | None) -> attempts.Record:
+    """The record of a new attempt. Differences from the previous attempt are logged."""
+    config, previous = spec.config, spec.previous
     software = provenance.describe()
     tuned: changes.Changes = {}
     if previous and start:
-        stored = folder.stored_config(plan.run, previous)
+        stored = folder.stored_config(spec.run, previous)
         provenance.warn_of_changes(previous, software)
         if tuned := changes.differences(stored, config, "tunable"):
             log.info("From step %d on: %s.", start.step, changes.describe(tuned))
         operational = changes.differences(stored, config, "operational")
-        if inexact := {
-            k: v for k, v in operational.items() if k in ("threads", "workers", "device")
-        }:
-            log.warning(
-                "%s, so the result will differ from an uninterrupted run's.",
-                changes.describe(inexact),
-            )
+        inexact = {k: v for k, v in operational.items() if k in ("threads", "workers", "device")}
+        if inexact:
+            change = changes.describe(inexact)
+            log.warning("%s, so the result will differ from an uninterrupted run's.", change)
     return software | {
         "run_id": previous["run_id"] if previous else secrets.token_hex(16),
         "mlflow_id": previous.get("mlflow_id") if previous else None,
         "config": config.model_dump(mode="json"),
-        "origin": plan.origin,
-        "metric": {"name": prepared.metric.name, "mode": prepared.metric.mode},
-        "ranked": prepared.metric.ranked,
+        "origin": spec.origin,
+        "metric": {"name": setup.metric.name, "mode": setup.metric.mode},
+        "ranked": setup.metric.ranked,
         "budget": budget(config),
-        "data_fingerprint": prepared.data_fingerprint,
-        "caveats": dict(prepared.caveats),
+        "data_fingerprint": setup.data_fingerprint,
+        "caveats": dict(setup.caveats),
         "changes": [
             {"step": start.step if start else 0, "key": key, "from": old, "to": new}
             for key, (old, new) in tuned.items()
@@ -210,20 +259,16 @@ def _describe(plan: RunSpec, prepared: Setup, start: StoredCheckpoint | None) ->
     }
 
 
-def _conclude(
+def _end_attempt(
     run: Store, attempt: Attempt, tracker: Tracker | None, status: str, outcome: dict[str, Any]
 ) -> None:
     try:
-        newest = (
-            next(checkpoint_manager.readable(run), None)
-            if attempts.is_owner(run, attempt.id)
-            else None
-        )
-        # What little room a full disk has goes to the status.
+        is_owner = attempts.is_owner(run, attempt.id)
+        newest = next(checkpoint_manager.readable(run), None) if is_owner else None
+        # On a full disk the curve is skipped, to leave room for the status.
         if newest and not outcome.get("error", "").startswith(Outage.__name__):
             metric = attempt.record["metric"]["name"]
-            title = run.name
-            title += "".join(f" ({word})" for word in attempt.record["caveats"])
+            title = run.name + "".join(f" ({word})" for word in attempt.record["caveats"])
             with suppress(OSError):
                 run.write(CURVE, learning_curve(read_rows(run), metric, title))
         outcome = outcome | {"step": newest.step if newest else 0}
@@ -239,7 +284,7 @@ def _conclude(
         folder.refresh_summary(run)
 
 
-def _report(run: Store, resumed_from: int | None) -> Result:
+def _summarise(run: Store, resumed_from: int | None) -> Result:
     summary = folder.summarise(run)
     metric, metrics = summary["metric"]["name"], summary["metrics"]
     lines = [f"{summary['status'].capitalize()} at step {summary['step']}."]

@@ -32,25 +32,23 @@ def evaluate(run: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Resul
     from rlplatform.core.seeding import derive_seed, seeded
     from rlplatform.experiment.interface import Experiment, StartInfo
     from rlplatform.launch import loop
-    from rlplatform.runtime.session import open_context
+    from rlplatform.runtime.executor import open_context
 
     kind, best = registry.experiment_class(config.experiment), checkpoint_manager.best(store)
     if kind.resources(config).ranks:  # One rank gives the same figures, and starts sooner.
         config = config.model_copy(update={"runtime": "local", "workers": 1})
     with (
-        kind.open_inputs(config, StartInfo("evaluate", best)) as prepared,
+        kind.open_inputs(config, StartInfo("evaluate", best)) as setup,
         open_context(config, Stop()) as context,
         seeded(derive_seed(config.seed, "experiment")),
-        closing(prepared.build(context)) as experiment,
+        closing(setup.build(context)) as experiment,
     ):
         if kind.load_weights is Experiment.load_weights:
             experiment.load(best)
         else:
             experiment.load_weights(best)
         scores = loop.evaluate(
-            experiment, prepared.metric, derive_seed(config.seed, "fresh evaluation")
+            experiment, setup.metric, derive_seed(config.seed, "fresh evaluation")
         )
     status = folder.summarise(store)["status"]
-    return Result(
-        store.root, status, best.step, None, finite_or_none(scores), dict(prepared.caveats)
-    )
+    return Result(store.root, status, best.step, None, finite_or_none(scores), dict(setup.caveats))

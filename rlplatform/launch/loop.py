@@ -1,13 +1,17 @@
-"""The one schedule: advance, log, evaluate, checkpoint."""
+"""What a learner does, in whichever process it runs: advance, log, evaluate and checkpoint."""
 
 import math
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from rlplatform.config.base import Config, budget
+from rlplatform.config.settings import validate
 from rlplatform.core.errors import InputError
+from rlplatform.core.importing import define
 from rlplatform.core.means import Means
 from rlplatform.core.seeding import (
     derive_seed,
@@ -15,20 +19,83 @@ from rlplatform.core.seeding import (
     restore_global_generators,
     seeded,
 )
-from rlplatform.experiment.interface import Experiment, Metric
-from rlplatform.runs import checkpoint_manager
+from rlplatform.experiment.changes import settings_of
+from rlplatform.experiment.interface import Experiment, Metric, Setup
+from rlplatform.launch.events import Advanced, Event, Logged, Saved, Started
+from rlplatform.launch.spec import open_inputs
+from rlplatform.runs import checkpoint_manager, folder
 from rlplatform.runs.attempts import require_ownership
 from rlplatform.runs.checkpoint import StoredCheckpoint
 from rlplatform.runs.metrics import MetricsLog, finite_or_none
-from rlplatform.runtime.local import LocalContext
-from rlplatform.storage.store import Store
+from rlplatform.storage.store import ReadOnlyStore, Store
+from rlplatform.storage.uploads import uploading
 
-BACKLOG_BYTES = 2**30  # of uploads held in memory, beyond which the next checkpoint waits
+if TYPE_CHECKING:
+    from rlplatform.runtime.local_context import LocalContext
+
+BACKLOG_BYTES = 2**30  # A checkpoint waits while more than this is in memory, yet to be uploaded.
+Outcome = tuple[str, dict[str, Any]]  # the run's status, and fields for the attempt's record
+
+
+@dataclass(frozen=True)
+class Work:
+    """All that a learner needs. It is pickled if the learner is in another process."""
+
+    config: Config
+    run: Store
+    attempt: str
+    start: StoredCheckpoint | None
+    pause: int | None  # Training stops after the first evaluation at or beyond this step.
+    setup: Setup | None  # None for a learner on another node, which opens the inputs itself
+    defined: dict[str, Any]  # what a script or a notebook defines, which no import would find
+
+
+def train(work: Work, context: "LocalContext", report: Callable[[Event], None]) -> Outcome:
+    """Build the experiment, train it, and score its best checkpoint."""
+    with ExitStack() as stack:
+        config, setup = work.config, work.setup
+        if not setup:
+            config = _config_on_this_node(work)
+            setup = stack.enter_context(open_inputs(config, "train", work.start))
+            context.gather(None)  # Every rank waits until all have their data.
+        run: Store = ReadOnlyStore(work.run)
+        if context.rank == 0:
+            check_ownership = partial(require_ownership, work.run, work.attempt)
+            run = context.run = stack.enter_context(uploading(work.run, check_ownership))
+        rank_label = [context.rank] if context.rank else []
+        stack.enter_context(seeded(derive_seed(config.seed, "experiment", *rank_label)))
+        experiment = stack.enter_context(closing(setup.build(context)))
+        if config.init_from and not work.start:
+            experiment.load_weights(checkpoint_manager.best(folder.open_run(config.init_from)))
+
+        work = replace(work, config=config, run=run)
+        loop = Loop(experiment, setup.metric, context, work, report)
+        report(Started(loop.state.step, dict(experiment.parameter_counts()), str(context.device)))
+        if not loop.run_to_end():
+            return "stopped", {}
+
+        context.step = loop.state.step
+        run.wait()
+        context.gather(None)  # The other ranks wait until rank 0's last checkpoint is stored.
+        with seeded(derive_seed(config.seed, "test")):
+            test = as_numbers(experiment.finish(checkpoint_manager.best(run)), "finish")
+        return "finished", {"test": finite_or_none(test)}
+
+
+def _config_on_this_node(work: Work) -> Config:
+    from rlplatform.runtime.shared_storage import unshared
+    from rlplatform.runtime.worker_environment import relocate
+
+    define(work.defined)
+    # This node may have joined the cluster after the driver checked the storage.
+    if not work.run.exists(f"attempts/{work.attempt}.json"):
+        raise unshared("storage", work.config.storage)
+    return validate(type(work.config), relocate(settings_of(work.config)))
 
 
 @dataclass
 class LoopState:
-    """Where the schedule stands. The last three are the steps at which each was last done."""
+    """Stored in each checkpoint. The last three fields are the steps when each was last done."""
 
     step: int = 0
     seconds: float = 0.0
@@ -48,106 +115,101 @@ class Loop:
         self,
         experiment: Experiment,
         metric: Metric,
-        config: Config,
-        context: LocalContext,
-        run: Store,
-        attempt: str,
-        start: StoredCheckpoint | None,
-        tell: Callable[..., None],
+        context: "LocalContext",
+        work: Work,
+        report: Callable[[Event], None],
     ) -> None:
-        """`tell` calls a method of the run's `Reporter`, which may be in another process."""
-        self.experiment, self.config, self.context = experiment, config, context
-        self.metric, self.tell = metric, tell
-        self.run, self.attempt = run, attempt
+        self.experiment, self.metric, self.context = experiment, metric, context
+        self.config, self.run, self.work, self.report = work.config, work.run, work, report
         self.check_ownership()
+        start = work.start
         manifest = start.manifest if start else {"position": {}, "best": None, "metrics": {}}
-        self.at = LoopState(**manifest["position"])
+        self.state = LoopState(**manifest["position"])
         self.best: dict[str, Any] | None = manifest["best"]
-        self.means = Means(self.at.unlogged)
-        self.metrics = MetricsLog(run, manifest["metrics"], self.at.step)
+        self.means = Means(self.state.unlogged)
+        self.metrics = MetricsLog(self.run, manifest["metrics"], self.state.step)
         self.checkpoints = checkpoint_manager.CheckpointWriter(
-            run, attempt, start, config.keep_checkpoints
+            self.run, work.attempt, start, self.config.keep_checkpoints
         )
         if start:
             experiment.load(start)
-            if (file := start.file(_generators(context.rank))) in start.manifest["files"]:
+            if (file := start.file(_generators_file(context.rank))) in start.manifest["files"]:
                 restore_global_generators(start.read_file(file))
         self.unsaved = False
         self.saved_at = time.monotonic()
-        self.began = self.saved_at - self.at.seconds
+        self.began = self.saved_at - self.state.seconds
 
-    def train(self, pause: int | None = None) -> bool:
-        """Run to the end of the budget and return True, or save and return False if stopped.
-
-        An evaluation at the step `pause`, or after it, stops it too.
-        """
+    def run_to_end(self) -> bool:
+        """Train to the end of the budget and return True, or save and return False if stopped."""
         while not self.context.stopping:
             self.do_what_is_due()
-            if self.at.evaluated == self.at.step >= budget(self.config):
+            if self.state.evaluated == self.state.step >= budget(self.config):
                 return True
-            if pause is not None and self.at.evaluated >= pause:
+            if self.work.pause is not None and self.state.evaluated >= self.work.pause:
                 break
             if not self.context.stopping:
-                self.advance()
-                self.tell("reach", self.at.step)
+                target = self.next_target()
+                self.record_progress(target, self.experiment.advance(target))
         if self.unsaved:
             self.save()
         return False
 
-    def advance(self) -> None:
-        config, step = self.config, self.at.step
+    def next_target(self) -> int:
+        """The next step at which something is due."""
+        config, step = self.config, self.state.step
         periods = (config.log_every, config.eval_every, config.checkpoint_every)
         ends = (end for end in config.phase_end_steps() if end > step)
-        target = min(*ends, *((step // period + 1) * period for period in periods))
-        answer = self.experiment.advance(target)
+        return min(*ends, *((step // period + 1) * period for period in periods))
+
+    def record_progress(self, target: int, answer: object) -> None:
         if not (isinstance(answer, tuple) and len(answer) == 2):
             raise TypeError(f"advance must return (step, metrics), and returned {answer!r}.")
-        reached, metrics = answer
+        step, (reached, metrics) = self.state.step, answer
         if reached < step or (reached == step and not self.context.stopping):
             raise RuntimeError(f"advance({target}) went from step {step} to step {reached}.")
-        self.at.step, self.unsaved = int(reached), True
+        self.state.step, self.unsaved = int(reached), True
         self.means.add(as_numbers(metrics, "advance"))
+        self.report(Advanced(self.state.step))
 
     def do_what_is_due(self) -> None:
-        config, at = self.config, self.at
-        ending = at.step >= budget(config) or at.step in config.phase_end_steps()
+        config, state = self.config, self.state
+        ending = state.step >= budget(config) or state.step in config.phase_end_steps()
 
         def due(period: int, last: int) -> bool:
-            return at.step // period > last // period or (ending and last != at.step)
+            return state.step // period > last // period or (ending and last != state.step)
 
-        scores = self.evaluate() if due(config.eval_every, at.evaluated) else {}
+        scores = self.evaluate() if due(config.eval_every, state.evaluated) else {}
         if scores is None:
             return
-        if scores or due(config.log_every, at.logged):
+        if scores or due(config.log_every, state.logged):
             self.check_ownership()
             seconds = round(time.monotonic() - self.began, 3)
-            row = {"step": at.step, "phase": self.experiment.phase, "seconds": seconds}
-            row |= {
-                k: v for k, v in finite_or_none(self.means.pop() | scores).items() if k not in row
-            }
+            row = {"step": state.step, "phase": self.experiment.phase, "seconds": seconds}
+            figures = finite_or_none(self.means.pop() | scores)
+            row |= {name: value for name, value in figures.items() if name not in row}
             self.metrics.write(row)
-            self.tell("show", row)
-            at.logged = at.step
+            self.report(Logged(row))
+            state.logged = state.step
         improved = bool(scores) and self.beats_best(scores)
-        overdue = self.context.agree(time.monotonic() - self.saved_at > config.checkpoint_seconds)
-        wanted = improved or overdue or ending or due(config.checkpoint_every, at.saved)
+        unsaved_seconds = time.monotonic() - self.saved_at
+        overdue = self.context.any_rank(unsaved_seconds > config.checkpoint_seconds)
+        wanted = improved or overdue or ending or due(config.checkpoint_every, state.saved)
         if wanted and self.unsaved:
             self.save(scores if improved else None)
 
     def evaluate(self) -> dict[str, float] | None:
-        """None if a stop cut it short, which leaves it owed."""
-        self.context.step = self.at.step
-        # The same seed every time, so that checkpoints are compared on the same episodes.
+        """None if a stop interrupted it. The resumed run then evaluates this step again."""
+        self.context.step = self.state.step
+        # The seed is the same every time, so that checkpoints are compared on the same episodes.
+        seed = derive_seed(self.config.seed, "evaluation")
         try:
-            scores = evaluate(
-                self.experiment, self.metric, derive_seed(self.config.seed, "evaluation")
-            )
+            scores = evaluate(self.experiment, self.metric, seed)
         except Exception:
             if self.context.stopping:  # The same signal may have ended a simulator's process.
                 return None
             raise
-        self.at.evaluated, self.unsaved = self.at.step, True
-        # Ranks that disagreed on the best would not all save.
+        self.state.evaluated, self.unsaved = self.state.step, True
+        # All ranks use rank 0's scores, so that they agree on when to save a best checkpoint.
         return self.context.gather(scores)[0]
 
     def beats_best(self, scores: Mapping[str, float]) -> bool:
@@ -163,34 +225,34 @@ class Loop:
         return score >= best if metric.mode == "max" else score <= best
 
     def check_ownership(self) -> None:
-        if not self.run.remote:  # Uploads make this check themselves, where it holds nothing up.
-            self.run.then(lambda run: require_ownership(run, self.attempt))
+        if not self.run.remote:  # For a bucket, the upload thread checks without delaying training.
+            self.run.then(lambda run: require_ownership(run, self.work.attempt))
 
     def save(self, best_scores: Mapping[str, float] | None = None) -> None:
         self.check_ownership()
         self.run.wait(BACKLOG_BYTES)
-        checkpoint = self.checkpoints.begin(self.at.step)
+        checkpoint = self.checkpoints.begin(self.state.step)
         for rank, generators in enumerate(self.context.gather(global_generators())):
-            checkpoint.write_file(checkpoint.file(_generators(rank)), generators)
+            checkpoint.write_file(checkpoint.file(_generators_file(rank)), generators)
         self.experiment.save(checkpoint)
         if best_scores or not self.metric.ranked:
             scores = finite_or_none(best_scores or {})
-            self.best = {"checkpoint": checkpoint.name, "step": self.at.step, "metrics": scores}
-        self.at.saved, self.at.unlogged = self.at.step, self.means.sums
-        self.at.seconds = time.monotonic() - self.began
+            self.best = {"checkpoint": checkpoint.name, "step": self.state.step, "metrics": scores}
+        self.state.saved, self.state.unlogged = self.state.step, self.means.sums
+        self.state.seconds = time.monotonic() - self.began
         segments = self.metrics.commit(checkpoint.name)
-        fields = {"position": asdict(self.at), "best": self.best, "metrics": segments}
+        fields = {"position": asdict(self.state), "best": self.best, "metrics": segments}
         self.checkpoints.commit(checkpoint, fields)
         self.unsaved, self.saved_at = False, time.monotonic()
-        self.run.then(lambda _: self.tell("saved", checkpoint.name))
+        self.run.then(lambda _: self.report(Saved(checkpoint.name)))
 
 
-def _generators(rank: int) -> str:
+def _generators_file(rank: int) -> str:
     return f"_generators-{rank}" if rank else "_generators"
 
 
 def evaluate(experiment: Experiment, metric: Metric, seed: int) -> dict[str, float]:
-    """Evaluate on generators of its own, so that how often it is done cannot change training."""
+    """Evaluate with separate random generators, so that evaluating cannot change training."""
     with seeded(seed):
         scores = as_numbers(experiment.evaluate(seed), "evaluate")
     if metric.name not in scores and metric.ranked:

@@ -1,4 +1,4 @@
-"""Starting and continuing runs: everything between a request and the loop."""
+"""From a request to a checked `RunSpec`: naming a new run, or continuing an existing one."""
 
 import os
 import secrets
@@ -14,14 +14,11 @@ from rlplatform.config.base import Config
 from rlplatform.config.settings import Settings, merge, read_layer, validate
 from rlplatform.config.text import read_file
 from rlplatform.core.errors import InputError
-from rlplatform.core.stopping import Stop
 from rlplatform.experiment import changes, registry
 from rlplatform.experiment.interface import Experiment, Setup, StartInfo
-from rlplatform.experiment.request import ConfigSource, Request, resolve
+from rlplatform.experiment.request import Request
 from rlplatform.runs import attempts, checkpoint_manager, folder
 from rlplatform.runs.checkpoint import StoredCheckpoint
-from rlplatform.runs.folder import Result
-from rlplatform.runs.logs import logging_to_console
 from rlplatform.storage.store import Store
 
 
@@ -31,35 +28,12 @@ class RunSpec:
 
     config: Config
     run: Store
-    seen: list[str]  # the attempts that the folder had when the plan was made
+    known_attempts: list[str]  # the attempts that the folder had when this was made
     previous: attempts.Record | None  # the attempt that this one continues
     origin: dict[str, Any]  # the preset, and the keys that the user set
 
 
-def run(config: ConfigSource, /, **overrides: Any) -> Result:
-    """Train, or continue the run of the same `name`.
-
-    Args:
-        config: A preset's name, a YAML file, or a dict shaped like one.
-        overrides: Settings, nested (`env={"id": ...}`) or dotted (`**{"env.id": ...}`).
-
-    Returns:
-        An object with `run` (the folder), `status`, `step`, `resumed_from` and `metrics`.
-
-    Raises:
-        InputError: For a mistake in the settings.
-        KeyboardInterrupt: After Ctrl-C, once the run is saved. SIGTERM gives `SystemExit`.
-    """
-    plan, stop = plan_run(resolve(config, overrides)), Stop()
-    from rlplatform.launch.driver import execute
-
-    with logging_to_console() as log_file:
-        result = execute(plan, stop, log_file)
-    stop.pass_on()
-    return result
-
-
-def plan_run(request: Request) -> RunSpec:
+def spec_for_run(request: Request) -> RunSpec:
     config = request.config
     storage = Store.open(config.storage)
     if config.name is None:
@@ -68,11 +42,11 @@ def plan_run(request: Request) -> RunSpec:
         config = config.model_copy(update={"name": name})
     run = storage / str(config.name)
     origin = {"preset": request.preset, "given": request.given}
-    seen, records = attempts.ids(run), folder.read_attempts(run)
+    known, records = attempts.ids(run), folder.read_attempts(run)
     if not records:
         if set(run.names()) - {"attempts"} or run.is_file():
             raise InputError(f"{run.root} exists and is not a run. Use another name or storage.")
-        return RunSpec(_located(config, run), run, seen, None, origin)
+        return RunSpec(_with_location(config, run), run, known, None, origin)
     previous = records[-1]
     if (before := previous["config"]["experiment"]) != config.experiment:
         if _has_trained(run, records):
@@ -80,15 +54,15 @@ def plan_run(request: Request) -> RunSpec:
                 f"Run {config.name} would become another experiment: experiment was {before!r} "
                 f"and is now {config.experiment!r}. Use another name."
             )
-        return RunSpec(_located(config, run), run, seen, None, origin)
+        return RunSpec(_with_location(config, run), run, known, None, origin)
     stored = folder.stored_config(run, previous)
     config = changes.continued(request, stored, **previous["origin"])
-    return _continuing(_located(config, run), stored, run, seen, records, origin)
+    return _continuing(_with_location(config, run), stored, run, known, records, origin)
 
 
-def plan_resume(location: str | os.PathLike[str], overrides: Mapping[str, Any]) -> RunSpec:
+def spec_for_resume(location: str | os.PathLike[str], overrides: Mapping[str, Any]) -> RunSpec:
     run = folder.open_run(location)
-    seen, records = attempts.ids(run), folder.read_attempts(run)
+    known, records = attempts.ids(run), folder.read_attempts(run)
     stored = folder.stored_config(run, records[-1])
     config = stored
     if run.exists("config.yaml"):  # Users edit it, and expect that to count.
@@ -98,8 +72,8 @@ def plan_resume(location: str | os.PathLike[str], overrides: Mapping[str, Any]) 
             config = validate(type(stored), changes.settings_of(stored) | edited)
         except InputError as error:
             raise InputError(f"{error}\nMend {path}, or delete it to go on as before.") from None
-    config = overridden(_located(config, run), overrides)
-    return _continuing(config, stored, run, seen, records, records[-1]["origin"])
+    config = overridden(_with_location(config, run), overrides)
+    return _continuing(config, stored, run, known, records, records[-1]["origin"])
 
 
 def overridden(config: Config, overrides: Mapping[str, Any]) -> Config:
@@ -114,15 +88,20 @@ def overridden(config: Config, overrides: Mapping[str, Any]) -> Config:
 
 
 def prepare(
-    plan: RunSpec, purpose: Literal["check", "train"], start: StoredCheckpoint | None
+    spec: RunSpec, purpose: Literal["check", "train"], start: StoredCheckpoint | None
 ) -> AbstractContextManager[Setup]:
-    """Refuse what can be seen to fail, before Ray starts and before the run's folder is touched."""
+    """Check the storage and the device, and open the inputs. Nothing is started or written."""
     from rlplatform.core.devices import choose_device
-    from rlplatform.runtime.session import refuse_job_scratch, refuse_ranks, starts_its_own
+    from rlplatform.runtime.session import refuse_ranks, starts_its_own
 
-    config = plan.config
-    refuse_job_scratch(config.storage)
-    _refuse_unwritable(plan.run)
+    config = spec.config
+    if {"runtime_resources", "working_dir_files"} <= set(Path(config.storage).parts):
+        raise InputError(
+            f"storage is {config.storage}, inside Ray's temporary copy of the working directory, "
+            "where the run would be lost. Give a bucket, as in storage=s3://BUCKET/runs, or an "
+            "absolute path, as in storage=/data/runs."
+        )
+    _refuse_unwritable(spec.run)
     if purpose == "check" and config.device == "cuda" and not starts_its_own():
         config = config.model_copy(update={"device": "auto"})  # The GPU may be another node's.
     choose_device(config.device)
@@ -149,7 +128,7 @@ def open_inputs(
 
 
 def _refuse_unwritable(run: Store) -> None:
-    if run.remote:  # A bucket tells only by being written to.
+    if run.remote:  # The only way to test a bucket is to write to it.
         run.parent.write(probe := f".probe-{secrets.token_hex(8)}", b"")
         run.parent.delete(probe)
         return
@@ -170,7 +149,7 @@ def _continuing(
     config: Config,
     stored: Config,
     run: Store,
-    seen: list[str],
+    known: list[str],
     records: list[attempts.Record],
     origin: dict[str, Any],
 ) -> RunSpec:
@@ -178,8 +157,8 @@ def _continuing(
     if _has_trained(run, records):
         changes.refuse_fixed(stored, config, "Put the old value back, or use another name.")
     elif changes.differences(stored, config, "fixed"):
-        return RunSpec(config, run, seen, None, origin)  # It never got going, so nothing is lost.
-    return RunSpec(config, run, seen, records[-1], origin)
+        return RunSpec(config, run, known, None, origin)  # It never trained, so nothing is lost.
+    return RunSpec(config, run, known, records[-1], origin)
 
 
 def _has_trained(run: Store, records: list[attempts.Record]) -> bool:
@@ -187,5 +166,5 @@ def _has_trained(run: Store, records: list[attempts.Record]) -> bool:
     return any(map(run.exists, manifests)) or any(record.get("step") for record in records)
 
 
-def _located(config: Config, run: Store) -> Config:
+def _with_location(config: Config, run: Store) -> Config:
     return config.model_copy(update=folder.location_of(run))

@@ -22,21 +22,22 @@ from rlplatform.core.faults import NodesUnavailable
 log = logging.getLogger(__name__)
 Bundle = dict[str, float]  # what one process reserves, or what one node has
 REMINDER_SECONDS = 60
-_MOST_NODES = 1024  # of one type, that are counted
+_MOST_NODES = 1024  # At most this many nodes of one type are counted.
 
 
 @dataclass(frozen=True)
 class Cluster:
     nodes: list[Bundle]
     own: Bundle  # the node that this process is on
-    grows: bool
+    grows: bool  # whether it has an autoscaler
     possible: list[Bundle]  # the workers that its autoscaler may start, where that is known
 
     @staticmethod
     def look() -> "Cluster":
-        nodes, possible = alive(), _autoscaled(ray.get_runtime_context().gcs_address, _session())
-        own = nodes.get(ray.get_runtime_context().get_node_id(), {})
-        # KubeRay runs its autoscaler in a container of its own, and so not Ray's usual monitor.
+        context, nodes = ray.get_runtime_context(), alive_nodes()
+        possible = _autoscaled(context.gcs_address, (context.get_node_id(), context.get_job_id()))
+        own = nodes.get(context.get_node_id(), {})
+        # KubeRay runs its autoscaler in a container of its own, and turns Ray's usual one off.
         kuberay = "--no-monitor" in os.environ.get("KUBERAY_GEN_RAY_START_CMD", "")
         bare = not any(node.get("CPU") for node in nodes.values())
         return Cluster(list(nodes.values()), own, bool(possible) or kuberay or bare, possible)
@@ -74,7 +75,7 @@ class Cluster:
 
 
 class ResourceRequest:
-    """What a run reserves. While the nodes lack it, the autoscaler is asked and the user told."""
+    """Resources that a run needs. While the nodes lack them, it asks the autoscaler for more."""
 
     def __init__(self, bundles: Sequence[Bundle], seconds: float) -> None:
         self.bundles, self._seconds = [each for each in bundles if each], seconds
@@ -91,11 +92,11 @@ class ResourceRequest:
             self.withdraw()
 
     def check(self) -> bool:
-        """Whether the nodes could hold it, busy or not. It looks once a second at most."""
+        """Whether the nodes are large enough, even if busy. Ray is asked at most once a second."""
         if (now := time.monotonic()) < self._looked + 1:
             return not self._request
         self._looked = now
-        if fits(self.bundles, list(alive().values())):
+        if fits(self.bundles, list(alive_nodes().values())):
             if self._request:
                 log.info("The nodes have come, after %.0f s.", now - self._since)
             self.withdraw()
@@ -120,12 +121,12 @@ class ResourceRequest:
             self._request, self._looked = None, 0.0
 
 
-def alive() -> dict[str, Bundle]:
+def alive_nodes() -> dict[str, Bundle]:
     return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
 
 
 def on_node(node: str | None = None) -> NodeAffinitySchedulingStrategy:
-    """By default, the one that this process is on."""
+    """Schedule on the given node, or by default on the node of this process."""
     return NodeAffinitySchedulingStrategy(node or ray.get_runtime_context().get_node_id(), False)
 
 
@@ -136,11 +137,11 @@ def as_options(bundle: Bundle) -> dict[str, object]:
 
 
 def fits(bundles: Sequence[Bundle], nodes: Sequence[Bundle]) -> bool:
-    """Each bundle has to lie whole on one node. The most particular are placed first."""
+    """Whether each bundle fits whole on a node. The most demanding bundles are placed first."""
     free = [Counter(node) for node in nodes]
     for bundle in sorted(bundles, key=lambda b: (len(b), b.get("GPU", 0), b.get("CPU", 0)))[::-1]:
-        room = (node for node in free if all(node[k] >= x - 1e-6 for k, x in bundle.items()))
-        if (node := next(room, None)) is None:
+        able = (node for node in free if all(node[k] >= x - 1e-6 for k, x in bundle.items()))
+        if (node := next(able, None)) is None:
             return False
         node.subtract(bundle)
     return True
@@ -150,20 +151,17 @@ def say_if_busy(bundles: Sequence[Bundle]) -> None:
     free = ray.available_resources()
     for kind, amount in _sum(bundles).items():
         if amount > free.get(kind, 0) + 1e-6:
-            log.info(
-                "Waiting for %s: other jobs hold some of the cluster's.", _amount(kind, amount)
-            )
+            log.info("Waiting for %s, while other jobs use the cluster.", _amount(kind, amount))
 
 
 def describe(bundles: Sequence[Bundle]) -> str:
     each = (" and ".join(_amount(*pair) for pair in bundle.items()) for bundle in bundles if bundle)
-    return ", and ".join(
-        f"{count} × " * (count > 1) + text for text, count in Counter(each).items()
-    )
+    return ", and ".join(f"{n} × {text}" if n > 1 else text for text, n in Counter(each).items())
 
 
 def _amount(kind: str, amount: float) -> str:
-    return f"{amount:g} {kind}" + "s" * (kind in ("CPU", "GPU") and amount != 1)
+    plural = kind in ("CPU", "GPU") and amount != 1
+    return f"{amount:g} {kind}s" if plural else f"{amount:g} {kind}"
 
 
 def _sum(bundles: Sequence[Bundle]) -> Counter[str]:
@@ -173,13 +171,8 @@ def _sum(bundles: Sequence[Bundle]) -> Counter[str]:
     return total
 
 
-def _session() -> tuple[str, str]:
-    context = ray.get_runtime_context()
-    return context.get_node_id(), context.get_job_id()
-
-
 @lru_cache(1)
-def _autoscaled(address: str, session: object) -> list[Bundle]:
+def _autoscaled(address: str, cache_key: object) -> list[Bundle]:
     """Ray does not publish its autoscaler's node types. On the head, its file can be read."""
     port = address.rpartition(":")[2]
     for process in psutil.process_iter(["cmdline"]):
@@ -193,7 +186,7 @@ def _autoscaled(address: str, session: object) -> list[Bundle]:
 
 
 def _workers_in(config: dict) -> list[Bundle]:
-    """None at all if a type does not declare its resources, as then nothing can be ruled out."""
+    """Empty, meaning unknown, if any type of node does not declare its resources."""
     most, workers = min(config.get("max_workers", _MOST_NODES), _MOST_NODES), []
     for name, kind in config["available_node_types"].items():
         if name != config["head_node_type"]:

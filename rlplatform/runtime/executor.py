@@ -1,80 +1,102 @@
-"""Where a run's work is done: in this process, in an actor, or in ranks."""
+"""Where a run's learner works: in this process, in an actor on another node, or in ranks.
+
+Ray is imported only where it is needed, so that `runtime=local` never loads it.
+"""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from rlplatform.config.base import Config
+from rlplatform.core.devices import choose_device, torch_threads
 from rlplatform.core.stopping import Stop
-from rlplatform.runtime.placement import place
-from rlplatform.runtime.session import connected, context_here, joined, starts_its_own
+from rlplatform.runtime.local_context import LocalContext
+from rlplatform.runtime.placement import Placement, has_a_robot, place
+from rlplatform.runtime.session import connected, joined, starts_its_own
 from rlplatform.storage.store import Store
 
 if TYPE_CHECKING:
-    from rlplatform.runtime.cluster import Cluster, ResourceRequest
-
-
-@contextmanager
-def open_executor(config: Config, in_a_trial: bool) -> Iterator["Executor"]:
-    """A cluster is joined at once, as its nodes decide where the data is opened.
-
-    A Ray of our own is started only when there is work for it, after every check.
-    """
-    with ExitStack() as stack:
-        cluster = None
-        if config.runtime == "ray" and not starts_its_own():
-            stack.enter_context(joined())
-            from rlplatform.runtime.cluster import Cluster
-
-            cluster = Cluster.look()
-        yield Executor(config, cluster, in_a_trial, stack)
+    from rlplatform.runtime.cluster import Cluster
 
 
 class Executor:
-    def __init__(
-        self, config: Config, cluster: "Cluster | None", in_a_trial: bool, stack: ExitStack
-    ) -> None:
-        self._config, self._cluster, self._in_a_trial = config, cluster, in_a_trial
-        self._stack = stack
-        self.placed = place(config, cluster, in_a_trial)
+    def __init__(self, config: Config, in_a_trial: bool, stack: ExitStack) -> None:
+        """Joins a cluster at once, since its nodes decide where the data is opened."""
+        self._config, self._in_a_trial, self._stack = config, in_a_trial, stack
+        self._cluster = None
+        if config.runtime == "ray" and not starts_its_own():
+            stack.enter_context(joined())
+            self._cluster = _current_cluster()
+        self.placement = place(config, self._cluster, in_a_trial)
+        # A robot must not start moving again without a person there.
+        self.restarts = 0 if has_a_robot(config) else config._recovery().restarts
 
-    def secure(self, run: Store) -> None:
+    def check_cluster(self, run: Store) -> None:
         """Wait for a cluster's nodes, and refuse what they lack. A sweep has done so already."""
         if not self._cluster or self._in_a_trial:
             return
-        from rlplatform.runtime.cluster import Cluster, say_if_busy
-        from rlplatform.runtime.sharing import refuse_unshared
+        from rlplatform.runtime.cluster import say_if_busy
+        from rlplatform.runtime.shared_storage import refuse_unshared
 
-        self._cluster.refuse(self.placed.bundles)
-        self._room().wait(lambda: False)
-        if self._cluster.grows and not self._cluster.possible and self.placed.apart:
-            self.placed = place(self._config, Cluster.look())  # Now it is known what they are like.
-        refuse_unshared(run.parent, [self._config] * self.placed.apart)
-        say_if_busy(self.placed.bundles)
+        self._cluster.refuse(self.placement.bundles)
+        self.start(Stop())
+        if self._cluster.grows and not self._cluster.possible and self.placement.remote:
+            self.placement = place(self._config, _current_cluster())  # It has nodes by now.
+        refuse_unshared(run.parent, [self._config] if self.placement.remote else [])
+        say_if_busy(self.placement.bundles)
 
-    def do(self, work: Callable[..., Any], stop: Stop, tell: Callable[..., None]) -> Any:
-        """Call `work(context, tell)`, and return what it does."""
-        config, placed = self._config, self.placed
-        if config.runtime == "ray" and starts_its_own():
-            self._stack.enter_context(connected(placed.needed, config.threads, placed.device))
-            from rlplatform.runtime.cluster import Cluster
-
-            Cluster.look().refuse(placed.bundles)  # Ray may not see a GPU that torch does.
+    def start(self, stop: Stop) -> None:
+        """Wait for the cluster's nodes, or start an embedded Ray if none is running yet."""
+        config, placement = self._config, self.placement
         if self._cluster:
-            self._room().wait(lambda: stop.requested)
-        if not placed.learner:
-            with context_here(config, placed, stop) as context:
-                return work(context, tell)
-        room = self._room()
-        if placed.needed.ranks:
-            from rlplatform.runtime.train import train_on_ranks
+            from rlplatform.runtime.cluster import ResourceRequest
 
-            return train_on_ranks(work, config, placed, room, stop, tell)
-        from rlplatform.runtime.learner import train_in_an_actor
+            request = ResourceRequest(placement.bundles, config._placement().wait_seconds)
+            request.wait(lambda: stop.requested)
+        elif config.runtime == "ray" and starts_its_own():
+            embedded = connected(placement.resources, config.threads, placement.device)
+            self._stack.enter_context(embedded)
+            _current_cluster().refuse(placement.bundles)  # Ray may not see a GPU that torch does.
 
-        return train_in_an_actor(work, config, placed, room, stop, tell)
+    def run_remotely(
+        self, function: Callable[..., Any], stop: Stop, report: Callable[[Any], None]
+    ) -> Any:
+        """Call `function(context, report)` in an actor or in each rank, and return its result."""
+        from rlplatform.runtime.relay import run_remotely
 
-    def _room(self) -> "ResourceRequest":
-        from rlplatform.runtime.cluster import ResourceRequest
+        if self.placement.resources.ranks:
+            from rlplatform.runtime.ray_train import start_ranks
 
-        return ResourceRequest(self.placed.bundles, self._config._placement().wait_seconds)
+            return run_remotely(start_ranks, function, self.placement, stop, report)
+        from rlplatform.runtime.learner_actor import start_learner
+
+        return run_remotely(start_learner, function, self.placement, stop, report)
+
+
+@contextmanager
+def context_here(placement: Placement, stop: Stop) -> Iterator[LocalContext]:
+    """The context for a learner in this process."""
+    context = LocalContext(choose_device(placement.config.device), stop)
+    if placement.config.runtime == "ray":
+        from rlplatform.runtime.ray_context import RayContext
+
+        context = RayContext(context.device, stop, placement)
+    with torch_threads(placement.config.threads), closing(context):
+        yield context
+
+
+@contextmanager
+def open_context(config: Config, stop: Stop) -> Iterator[LocalContext]:
+    """The context for an experiment that is built in this process and writes nothing."""
+    placement = place(config, None)
+    with ExitStack() as stack:
+        if config.runtime == "ray":
+            stack.enter_context(connected(placement.resources, config.threads, placement.device))
+            _current_cluster().refuse(placement.workers)
+        yield stack.enter_context(context_here(placement, stop))
+
+
+def _current_cluster() -> "Cluster":
+    from rlplatform.runtime.cluster import Cluster
+
+    return Cluster.look()

@@ -16,57 +16,52 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Placement:
-    device: str  # the setting, with `auto` settled
-    needed: Resources
-    learner: "Bundle | None"  # for it, or for each rank. None keeps it in this process.
-    workers: "list[Bundle]"  # those that it spawns
-    apart: bool  # The learner may be on another node, so it opens its data itself.
-    exact: bool  # `workers` are just what will be spawned, and not only their sum.
+    config: Config
+    device: str  # the setting, with `auto` resolved
+    resources: Resources  # what the experiment declares
+    learner: "Bundle | None"  # what it, or each rank, reserves. None keeps it in this process.
+    workers: "list[Bundle]"  # what the workers that it spawns reserve
+    remote: bool  # If True, the learner may be on another node, so it opens its data itself.
 
     @property
     def bundles(self) -> "list[Bundle]":
-        learners = [self.learner] * max(1, self.needed.ranks) if self.learner else []
+        learners = [self.learner] * max(1, self.resources.ranks) if self.learner else []
         return learners + self.workers
 
 
 def place(config: Config, cluster: "Cluster | None", in_a_trial: bool = False) -> Placement:
-    """`cluster` is None for a Ray of our own. A trial's process has been placed already."""
-    spread, asked = bool(cluster and cluster.is_spread), config._placement()
-    wired, on_a_bare_head = is_wired(config), cluster and not cluster.own.get("CPU")
-    device, on_a_gpu = device_for(config, None if wired else cluster)
+    """`cluster` is None for an embedded Ray. Tune has already placed a trial's own process."""
+    spread, settings = bool(cluster and cluster.is_spread), config._placement()
+    # A robot, or a device such as `cuda:1`, ties the learner to this machine.
+    pinned = has_a_robot(config) or config.device not in ("auto", "cpu", "cuda")
+    device, on_a_gpu = device_for(config, None if pinned else cluster)
     experiment = registry.experiment_class(config.experiment)
     needed = experiment.resources(config.model_copy(update={"device": device}))
-    extra = asked.learner if spread else {}
     if count := needed.workers:
-        each = _nonzero({"CPU": needed.cpus / count, "GPU": gpu_share(needed.gpus, count)})
-        workers = [each | (asked.collectors if spread else {})] * count if each else []
-    else:  # Pieces of one CPU or GPU are the finest, so this never asks for more than is due.
+        each = nonzero({"CPU": needed.cpus / count, "GPU": gpu_share(needed.gpus, count)})
+        workers = [each | (settings.collectors if spread else {})] * count if each else []
+    else:  # Only totals are known. Pieces of at most one CPU or GPU fit wherever the workers do.
         totals = {"CPU": needed.cpus, "GPU": needed.gpus}
         workers = [{k: x / math.ceil(x)} for k, x in totals.items() for _ in range(math.ceil(x))]
 
-    learner: Bundle | None = None
+    extra = settings.learner if spread else {}
+    no_cpus_here = cluster and not cluster.own.get("CPU")
+    learner = None
     if needed.ranks and config.runtime == "ray":
-        learner = {"CPU": config.threads, "GPU": int(device.startswith("cuda"))} | extra
-        if needed.ranks > 1 and learner["GPU"] % 1:
+        learner = nonzero({"CPU": config.threads, "GPU": int(device.startswith("cuda"))} | extra)
+        if needed.ranks > 1 and learner.get("GPU", 0) % 1:
             raise InputError(
                 "placement.learner gives each rank part of a GPU, and NCCL refuses two ranks on "
                 "one. Give each a whole GPU, or set workers=1."
             )
-    elif spread and not (wired or in_a_trial) and (on_a_gpu or extra or on_a_bare_head):
-        left = round(1 - needed.gpus % 1, 4)  # Its workers have the rest of that GPU.
-        learner = {"CPU": config.threads, "GPU": left * on_a_gpu} | extra
-    apart = spread and learner is not None
-    exact = needed.workers is not None
-    return Placement(device, needed, learner and _nonzero(learner), workers, apart, exact)
+    elif spread and not (pinned or in_a_trial) and (on_a_gpu or extra or no_cpus_here):
+        gpus = round(1 - needed.gpus % 1, 4) if on_a_gpu else 0  # Its workers have the rest.
+        learner = nonzero({"CPU": config.threads, "GPU": gpus} | extra)
+    return Placement(config, device, needed, learner, workers, spread and learner is not None)
 
 
-def _nonzero(bundle: "Bundle") -> "Bundle":
+def nonzero(bundle: "Bundle") -> "Bundle":
     return {kind: amount for kind, amount in bundle.items() if amount}
-
-
-def is_wired(config: Config) -> bool:
-    """Whether the learner needs this very machine: for its robot, or a device that it names."""
-    return has_a_robot(config) or config.device not in ("auto", "cpu", "cuda")
 
 
 def has_a_robot(config: Config) -> bool:
@@ -74,7 +69,7 @@ def has_a_robot(config: Config) -> bool:
 
 
 def device_for(config: Config, cluster: "Cluster | None") -> tuple[str, bool]:
-    """The device, and whether that is a GPU which Ray is to find."""
+    """The device, and whether it is a GPU that Ray must find on one of the nodes."""
     if cluster and cluster.is_spread and config.device in ("auto", "cuda"):
         if cluster.total("GPU") or (config.device == "cuda" and cluster.grows):
             return "cuda", True

@@ -1,95 +1,122 @@
-"""The link between a run's driver and a learner, or ranks, in other processes."""
+"""Passing events, logs and stops between a run's driver and a learner in other processes."""
 
 import logging
 import os
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import ray
+import torch
 from ray import cloudpickle
 from ray.exceptions import RayError
 
+from rlplatform.core.devices import choose_device
 from rlplatform.core.errors import InputError
 from rlplatform.core.faults import WorkerDied, cause_of, is_worker_death
 from rlplatform.core.stopping import Stop
+from rlplatform.runtime.actors import Mailbox
 from rlplatform.runtime.cluster import ResourceRequest, on_node
-from rlplatform.runtime.mailbox import Mailbox, Message
+from rlplatform.runtime.placement import Placement
 from rlplatform.runtime.worker_environment import WorkerEnvironment
 
+log = logging.getLogger(__name__)
 POST_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
 class Job:
-    """What another process is given. It can open `work` once it has entered the surroundings."""
+    """What the learner's process is given."""
 
     mailbox: Any
-    surroundings: WorkerEnvironment
-    work: Any
+    environment: WorkerEnvironment
+    pickled: Any  # a reference to the function and the placement, in Ray's object store
 
-    def open(self) -> Any:
-        self.surroundings.enter()
-        return cloudpickle.loads(ray.get(self.work))
+    def open(self) -> tuple[Callable[..., Any], Placement, torch.device]:
+        """Set this process up, and return the function to call, its placement and its device."""
+        self.environment.enter()  # Unpickling may import users' modules.
+        function, placement = cloudpickle.loads(ray.get(self.pickled))
+        torch.set_num_threads(placement.config.threads)
+        on_a_gpu = placement.device.startswith("cuda")
+        device = choose_device(placement.config.device if on_a_gpu else placement.device)
+        if placement.device == "cuda" and device.type != "cuda":
+            log.warning(
+                "This node declares a GPU that torch %s cannot use, so the CPU does the work. "
+                "Check the driver and torch's build there.",
+                torch.__version__,
+            )
+        return function, placement, device
+
+    def has_outcome(self) -> bool:
+        return bool(ray.get(self.mailbox.has_outcome.remote()))
 
 
-@contextmanager
-def posted(work: object) -> Iterator[Job]:
-    actor: Any = ray.remote(num_cpus=0)(Mailbox)
-    mailbox = actor.options(scheduling_strategy=on_node()).remote()
-    try:
-        yield Job(mailbox, WorkerEnvironment.here(), ray.put(cloudpickle.dumps(work)))
-    finally:
-        ray.kill(mailbox)
-
-
-def follow(
-    job: Job,
-    is_going: Callable[[], bool],
-    room: ResourceRequest,
+def run_remotely(
+    start: Callable[[Job, Placement], AbstractContextManager[Callable[[], bool]]],
+    function: Callable[..., Any],
+    placement: Placement,
     stop: Stop,
-    tell: Callable[..., None],
+    report: Callable[[Any], None],
 ) -> Any:
-    """In the driver: pass news and stops on, until there is an outcome or nobody to give one."""
-    started = False
-    while True:
-        going = is_going()
-        messages, outcome = ray.get(job.mailbox.collect.remote(stop.requested))
-        for method, arguments in messages:
-            started |= method == "started"
-            tell(method, *arguments)
-        if outcome and outcome[0] == "error":
-            raise outcome[1]
-        if outcome:
-            return outcome[1]
-        if not going:
-            raise WorkerDied("A worker died")
-        if not started:
-            room.check()
-            if stop.requested:
-                raise InterruptedError("The workers had not started.")
-        time.sleep(POST_SECONDS)
+    """Call `function(context, report)` in other processes, and return or raise what it does.
+
+    `start` starts those processes, and gives a function that says whether they are still running.
+    """
+    with ExitStack() as stack:
+        actor: Any = ray.remote(num_cpus=0)(Mailbox)
+        stack.callback(ray.kill, mailbox := actor.options(scheduling_strategy=on_node()).remote())
+        request = ResourceRequest(placement.bundles, placement.config._placement().wait_seconds)
+        stack.callback(request.withdraw)
+        pickled = ray.put(cloudpickle.dumps((function, placement)))
+        job = Job(mailbox, WorkerEnvironment.here(), pickled)
+        is_running, has_reported = stack.enter_context(start(job, placement)), False
+        while True:
+            running = is_running()  # Checked first, so that a learner's last messages are read.
+            messages, outcome = ray.get(mailbox.collect.remote(stop.requested))
+            for message in map(cloudpickle.loads, messages):
+                if isinstance(message, _LogMessage):
+                    log.log(message.level, "%s", message.text)
+                else:
+                    has_reported = True
+                    report(message)
+            if outcome:
+                if isinstance(result := cloudpickle.loads(outcome), BaseException):
+                    raise result
+                return result
+            if not running:
+                raise WorkerDied("A worker died")
+            if not has_reported:
+                request.check()
+                if stop.requested:
+                    raise InterruptedError("The workers had not started.")
+            time.sleep(POST_SECONDS)
 
 
-class Link(logging.Handler, Stop):
-    """Stands for the driver's reporter and its signals. Calls and logs are sent on in batches."""
+@dataclass(frozen=True)
+class _LogMessage:
+    level: int
+    text: str
 
-    def __init__(self, mailbox: Any, speaks: bool) -> None:
+
+class DriverLink(logging.Handler, Stop):
+    """The learner's end. A thread sends events and logs in batches, and learns of a stop."""
+
+    def __init__(self, mailbox: Any, reports: bool) -> None:
         logging.Handler.__init__(self)
         Stop.__init__(self)
-        self._mailbox, self._speaks, self._stop = mailbox, speaks, False
-        self._queue: list[Message] = []
+        self._mailbox, self._reports, self._stop = mailbox, reports, False
+        self._queue: list[bytes] = []
         self._sending, self._ended = threading.Lock(), threading.Event()
 
-    def __enter__(self) -> "Link":
-        log = logging.getLogger("rlplatform")
-        log.addHandler(self)
-        log.setLevel(logging.INFO)
-        log.propagate = False
+    def __enter__(self) -> "DriverLink":
+        logger = logging.getLogger("rlplatform")
+        logger.addHandler(self)
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
         threading.Thread(target=self._keep_posting, name="link", daemon=True).start()
         return self
 
@@ -101,25 +128,31 @@ class Link(logging.Handler, Stop):
     def requested(self) -> bool:
         return self._stop
 
-    def send(self, method: str, *args: Any) -> None:
-        if self._speaks:
-            self._queue.append((method, args))
+    def report(self, event: object) -> None:
+        if self._reports:
+            self._queue.append(cloudpickle.dumps(event))
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.send("log", record.levelno, record.getMessage())
+        self.report(_LogMessage(record.levelno, record.getMessage()))
 
-    def succeed(self, result: Any) -> None:
-        self._post()
-        ray.get(self._mailbox.conclude.remote("result", result))
+    def succeed(self, result: object) -> None:
+        self._post(cloudpickle.dumps(result))
 
     def fail(self, error: BaseException, where: str) -> None:
-        self._post()
-        ray.get(self._mailbox.conclude.remote("error", _portable(error, where)))
+        """Have the driver raise a copy of the error, with this process's traceback as a note."""
+        try:
+            sent = WorkerDied(cause_of(error)) if is_worker_death(error) else error
+            copy = cloudpickle.loads(cloudpickle.dumps(sent))
+        except Exception:
+            copy = RuntimeError(repr(error))
+        if not isinstance(copy, InputError):
+            copy.add_note(f"In {where}:\n{''.join(traceback.format_exception(error))}")
+        self._post(cloudpickle.dumps(copy))
 
-    def _post(self) -> None:
+    def _post(self, outcome: bytes | None = None) -> None:
         with self._sending:
             messages = [self._queue.pop(0) for _ in range(len(self._queue))]
-            self._stop = ray.get(self._mailbox.post.remote(messages))
+            self._stop = ray.get(self._mailbox.post.remote(messages, outcome))
 
     def _keep_posting(self) -> None:
         try:
@@ -127,18 +160,4 @@ class Link(logging.Handler, Stop):
                 self._post()
         except RayError:
             if not self._ended.is_set():
-                os._exit(1)  # The driver is gone or has moved on, and the run may be another's.
-
-
-def _portable(error: BaseException, where: str) -> BaseException:
-    """The error as the driver will raise it, with this process's traceback as a note."""
-    trace = "".join(traceback.format_exception(error))
-    try:
-        copy = cloudpickle.loads(
-            cloudpickle.dumps(WorkerDied(cause_of(error)) if is_worker_death(error) else error)
-        )
-    except Exception:
-        copy = RuntimeError(repr(error))
-    if not isinstance(copy, InputError):
-        copy.add_note(f"In {where}:\n{trace}")
-    return copy
+                os._exit(1)  # The driver has died or given up, and another may now own the run.

@@ -11,14 +11,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from ray import cloudpickle
+from ray import cloudpickle, tune
+from ray.tune.trainable import trainable
 from torch import nn
 
-from rlplatform.runtime.session import quieten_for_now, set_for_now
+from rlplatform.runtime import ray_compat
+from rlplatform.runtime.temporary import quieten_for_now, set_for_now
 from rlplatform.runtime.worker_environment import WorkerEnvironment
 
 MODULE = "default_policy"
-FRAGMENT = 8  # SAC's decisions in a worker, between its turns at learning
+FRAGMENT = 8  # decisions that each of SAC's workers makes between rounds of updates
 _SHOWN = {"total_loss": "loss", "policy_loss": "policy_loss", "entropy": "entropy"}
 _SHOWN |= {"qf_loss": "value_loss", "vf_loss": "value_loss", "alpha_value": "temperature"}
 
@@ -29,18 +31,13 @@ class Learning:
     ) -> None:
         """`config` is SAC's or PPO's, and `step` is where the run stands."""
         self._sac, self._stack = hasattr(config, "tau"), ExitStack()
-        quieten_for_now(
-            self._stack, logging.ERROR, "ray.rllib", "ray.tune", "ray._common.deprecation"
-        )
+        quieten_for_now(self._stack, logging.ERROR, *ray_compat.RLLIB_LOGGERS)
         with warnings.catch_warnings(action="ignore"), ExitStack() as building:
-            from ray import tune
-            from ray.tune.trainable import trainable
-
             name = f"rlplatform-{seed}-{id(self)}"
-            recipe = cloudpickle.dumps(make_env), WorkerEnvironment.here()
-            tune.register_env(name, partial(_make_env, *recipe))
+            pickled = cloudpickle.dumps(make_env)
+            tune.register_env(name, partial(_make_env, pickled, WorkerEnvironment.here()))
             settings = _sac(config, step) if self._sac else _ppo(config)
-            runners = config.workers * (config.workers > 1)
+            runners = config.workers if config.workers > 1 else 0
             settings.environment(name, normalize_actions=False, disable_env_checking=True)
             settings.env_runners(num_env_runners=runners, sample_timeout_s=None)
             settings.fault_tolerance(restart_failed_env_runners=False)
@@ -48,21 +45,21 @@ class Learning:
             settings.reporting(min_time_s_per_iteration=0, metrics_num_episodes_for_smoothing=10)
             if device.type == "cuda":
                 settings.learners(num_gpus_per_learner=1, local_gpu_idx=device.index or 0)
-            # It would leave an empty folder in ~/ray_results.
+            # RLlib would leave an empty folder in ~/ray_results.
             logs = self._stack.enter_context(TemporaryDirectory())
             set_for_now(building, vars(trainable), "DEFAULT_STORAGE_PATH", logs)
             self._algorithm = settings.build_algo()
         self._stack.callback(self._algorithm.stop)
         torch.set_num_threads(config.threads)
-        self._learner = self._algorithm.learner_group._learner
+        self._learner, self._optimizers = ray_compat.rllib_learner(self._algorithm.learner_group)
         self._module = self._learner.module[MODULE]
         self._new: list[tuple[np.ndarray, np.ndarray, np.ndarray, bool]] = []
         if self._sac:
             buffer = self._algorithm.local_replay_buffer
-            self._add, buffer.add = buffer.add, self._note_and_add
+            self._add, buffer.add = buffer.add, self._record_and_add
 
     def iterate(self) -> tuple[int, dict[str, float]]:
-        """The decisions that it gathered, and its metrics."""
+        """Collect and train once. Returns the number of decisions collected, and metrics."""
         with warnings.catch_warnings(action="ignore"):
             result = self._algorithm.train()
         sampling, learning = result["env_runners"], result.get("learners", {}).get(MODULE, {})
@@ -78,7 +75,7 @@ class Learning:
         return [each for part in parts for each in part.modules() if isinstance(each, nn.Linear)]
 
     def state_dict(self) -> dict[str, Any]:
-        optimizers = self._learner._named_optimizers
+        optimizers = self._optimizers
         return {
             "networks": self._module.state_dict(),
             "log_alpha": self._learner.curr_log_alpha[MODULE] if self._sac else None,
@@ -86,19 +83,19 @@ class Learning:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The optimisers keep their rates, which may be new ones."""
+        """The optimisers keep their learning rates, which the user may have changed."""
         self._module.load_state_dict(state["networks"])
         if self._sac:
             self._learner.curr_log_alpha[MODULE].data.copy_(state["log_alpha"])
         for name, moments in state.get("optimizers", {}).items():
-            optimizer = self._learner._named_optimizers[name]
+            optimizer = self._optimizers[name]
             optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
         self._algorithm.env_runner_group.sync_weights(
             from_worker_or_learner_group=self._algorithm.learner_group, inference_only=True
         )
 
     def take_new_transitions(self) -> dict[str, np.ndarray]:
-        """Those that replay has gained since the last call, as pieces of episodes end to end."""
+        """What was added to replay since the last call, as concatenated pieces of episodes."""
         if not self._new:
             return {}
         (*columns, terminated), self._new = zip(*self._new, strict=True), []
@@ -124,7 +121,7 @@ class Learning:
     def close(self) -> None:
         self._stack.close()
 
-    def _note_and_add(self, episodes: list[Any]) -> None:
+    def _record_and_add(self, episodes: list[Any]) -> None:
         for each in filter(len, episodes):
             columns = each.get_observations(), each.get_actions(), each.get_rewards()
             observations, actions, rewards = map(np.array, columns)
@@ -132,10 +129,10 @@ class Learning:
         self._add(episodes)
 
 
-def _make_env(recipe: bytes, surroundings: WorkerEnvironment, context: Any) -> Any:
-    if context.worker_index:  # The first is the learner's own process.
-        surroundings.enter()
-    return cloudpickle.loads(recipe)()
+def _make_env(pickled: bytes, environment: WorkerEnvironment, context: Any) -> Any:
+    if context.worker_index:  # Index 0 is the learner's own process.
+        environment.enter()
+    return cloudpickle.loads(pickled)()
 
 
 def _sac(config: Any, step: int) -> Any:
@@ -144,7 +141,8 @@ def _sac(config: Any, step: int) -> Any:
 
     warmup = math.ceil(max(0, config.warmup_steps - step) / config.env.action_repeat)
     updates = round(config.utd * FRAGMENT * config.workers)
-    counted = FRAGMENT * (config.workers + (config.workers > 1))  # RLlib counts one worker more.
+    # With remote workers, RLlib also counts the learner's own process as a worker.
+    counted = FRAGMENT * (config.workers + 1 if config.workers > 1 else 1)
     settings: Any = SACConfig()
     settings.env_runners(rollout_fragment_length=FRAGMENT)
     settings.reporting(min_sample_timesteps_per_iteration=5 * FRAGMENT)

@@ -1,86 +1,58 @@
-"""Opening the runtime that a config asks for."""
+"""Connecting to Ray: joining a cluster, or starting an embedded Ray that uses only loopback."""
 
 import logging
 import os
+import secrets
 import socket
 import sys
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from rlplatform.config.base import Config
-from rlplatform.core.devices import choose_device, named_device, torch_threads
+from rlplatform.core import helper_process, machine
+from rlplatform.core.devices import choose_device, named_device
 from rlplatform.core.errors import InputError
-from rlplatform.core.stopping import Stop
-from rlplatform.experiment.interface import Future, Resources, Worker
-from rlplatform.runtime import embedded
-from rlplatform.runtime.local import LocalContext
-from rlplatform.runtime.placement import Placement, place
+from rlplatform.experiment.interface import Resources
+from rlplatform.runtime.temporary import set_for_now
 
 log = logging.getLogger(__name__)
 
 
-class RayContext(LocalContext):
-    def __init__(self, device: torch.device, stop: Stop, config: Config, placed: Placement) -> None:
-        super().__init__(device, stop)
-        self._asked, self._bundles = config._placement(), placed.bundles
-        self._cluster: Any = None
-
-    def spawn(
-        self, factory: Callable[..., Any], *args: Any, cpus: float = 0, gpus: float = 0
-    ) -> Worker:
-        from rlplatform.runtime.actors import Actor
-        from rlplatform.runtime.cluster import Cluster, ResourceRequest, fits
-
-        bundle = {kind: amount for kind, amount in (("CPU", cpus), ("GPU", gpus)) if amount}
-        self._cluster = self._cluster or Cluster.look()
-        if bundle and self._cluster.is_spread:
-            bundle |= self._asked.collectors
-        else:
-            self._cluster.refuse([bundle])
-        # What `resources` declared may have been too fine to tell that this one has no place.
-        whole = fits([bundle], self._bundles) or not bundle
-        room = ResourceRequest(self._bundles if whole else [bundle], self._asked.wait_seconds)
-        self._workers.append(Actor(factory, args, bundle, room, lambda: self._stop.requested))
-        return self._workers[-1]
-
-    def wait(self, futures: Sequence[Future]) -> list[Future]:
-        from rlplatform.runtime.actors import wait_for_any
-
-        return wait_for_any(futures)
-
-    def close(self) -> None:
-        from rlplatform.runtime.actors import close_all
-
-        close_all(self._workers)
-
-
 @contextmanager
-def open_context(config: Config, stop: Stop) -> Iterator[LocalContext]:
-    """For an experiment that is built in this process, and writes nothing."""
-    placed = place(config, None)
+def connected(needed: Resources, threads: int, device: str) -> Iterator[None]:
+    """Join a Ray if there is one. Otherwise, start an embedded Ray of the given size."""
     with ExitStack() as stack:
-        if config.runtime == "ray":
-            stack.enter_context(connected(placed.needed, config.threads, placed.device))
-            from rlplatform.runtime.cluster import Cluster
-
-            Cluster.look().refuse(placed.workers)
-        yield stack.enter_context(context_here(config, placed, stop))
+        if starts_its_own():
+            log.info("Starting Ray on this machine.")
+            EmbeddedRay(stack, needed, threads, named_device(device)).connect(stack)
+        else:
+            stack.enter_context(joined())
+        yield
 
 
 @contextmanager
-def context_here(config: Config, placed: Placement, stop: Stop) -> Iterator[LocalContext]:
-    device, on_ray = choose_device(config.device), config.runtime == "ray"
-    context = RayContext(device, stop, config, placed) if on_ray else LocalContext(device, stop)
-    with torch_threads(config.threads), closing(context):
-        yield context
+def joined() -> Iterator[None]:
+    """Use the Ray that this program is connected to, or else the one at RAY_ADDRESS."""
+    with ExitStack() as stack:
+        if _is_connected():
+            log.info("Using the Ray that this program is connected to.")
+        else:
+            _join(stack, os.environ["RAY_ADDRESS"])
+        yield
+
+
+def starts_its_own() -> bool:
+    """Whether there is no Ray to join."""
+    return not _is_connected() and os.environ.get("RAY_ADDRESS", "") in ("", "local")
 
 
 def refuse_ranks(config: Config, ranks: int) -> None:
-    """What this machine can be seen to lack, before it starts a Ray of its own."""
+    """Refuse more ranks than the runtime, or an embedded Ray on this machine, could run."""
     if ranks > 1 and config.runtime == "local":
         raise InputError(
             f"runtime=local is one process, and {ranks} ranks were asked for. Set workers=1, or "
@@ -89,64 +61,94 @@ def refuse_ranks(config: Config, ranks: int) -> None:
     if ranks < 2 or not starts_its_own():
         return
     device = choose_device(config.device)
-    if device.type != "cpu":
-        have, kind = torch.cuda.device_count() if device == torch.device("cuda") else 1, "GPU"
-        need = ranks
-    else:  # Somewhat more than the cores works, if slowly.
+    if device.type == "cpu":
         have, need, kind = os.cpu_count() or 1, ranks * config.threads, "CPU"
-    if need > (have if kind == "GPU" else 2 * have):
+        limit = 2 * have  # Somewhat more threads than cores still works, if slowly.
+    else:
+        have = limit = torch.cuda.device_count() if device == torch.device("cuda") else 1
+        need, kind = ranks, "GPU"
+    if need > limit:
         raise InputError(
             f"{ranks} workers need {need} {kind}s, and with device={device} this machine has "
             f"{have}. Lower `workers` or `threads`, or use a cluster."
         )
 
 
-def refuse_job_scratch(storage: str) -> None:
-    """With `--working-dir`, a job starts in a cache that Ray deletes."""
-    if "working_dir_files" in Path(storage).parts and "runtime_resources" in Path(storage).parts:
-        raise InputError(
-            f"storage is {storage}, inside Ray's temporary copy of the working directory, where "
-            "the run would be lost. Give a bucket, as in storage=s3://BUCKET/runs, or an absolute "
-            "path, as in storage=/data/runs."
-        )
+class EmbeddedRay:
+    """A Ray on this machine, which lasts until `stack` closes or this process dies.
 
+    It runs outside this process's group, so that its actors survive Ctrl-C while the run saves.
+    """
 
-@contextmanager
-def connected(needed: Resources, threads: int, device: str) -> Iterator[None]:
-    """The arguments size a Ray of our own, if there is none to join."""
-    with ExitStack() as stack:
-        if starts_its_own():
-            _start(stack, needed, threads, named_device(device))
-        else:
-            stack.enter_context(joined())
-        yield
+    def __init__(
+        self, stack: ExitStack, needed: Resources, threads: int, device: torch.device
+    ) -> None:
+        self._variables = {  # Both the head and the driver need these.
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # It also binds Linux to loopback.
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+            "RAY_AUTH_MODE": "token",  # Other users of the machine can reach loopback too.
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        }
+        environment = os.environ | self._variables
+        environment |= {
+            "RAY_enable_worker_prestart": "0",  # Otherwise, each core gets an idle process.
+            "RAY_prestart_worker_first_driver": "0",
+            "RAY_worker_niceness": "0",
+        }
+        if device.type == "cuda" and needed.ranks < 2:  # Workers may use only the learner's GPU.
+            visible, index = os.environ.get("CUDA_VISIBLE_DEVICES"), device.index or 0
+            gpu = visible.split(",")[index] if visible else str(index)
+            environment["CUDA_VISIBLE_DEVICES"] = gpu
+        parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+        if len(os.fsencode(parent)) > 24 or not Path(parent).is_dir():
+            parent = "/tmp"  # Ray's sockets go below it, and a socket's path has about 100 bytes.
+        # More collectors than cores are allowed, since an environment may spend its time waiting.
+        cpus = max(machine.cores(), int(needed.cpus + needed.ranks * threads + 1))
+        arguments = [tempfile.mkdtemp(prefix="rlp", dir=parent), str(cpus)]
+        head = helper_process.start("rlplatform.runtime.head_process", arguments, environment)
+        self._head = stack.enter_context(head)
+        stack.callback(helper_process.dismiss, head)
 
+    @cached_property
+    def address(self) -> str:
+        """Waits until Ray is up."""
+        assert self._head.stdout
+        if address := self._head.stdout.readline().strip():
+            return address
+        raise RuntimeError("Ray did not start: its error is above. runtime=local runs without Ray.")
 
-@contextmanager
-def joined() -> Iterator[None]:
-    with ExitStack() as stack:
-        if _is_connected():
-            log.info("Using the Ray that this program is connected to.")
-        else:
-            _join(stack, str(_given_address()))
-        yield
+    def connect(self, stack: ExitStack) -> None:
+        """Connect this process until `stack` closes. Ray is imported while the head starts."""
+        from rlplatform.runtime import ray_compat
 
-
-def starts_its_own() -> bool:
-    """Whether there is no Ray to join."""
-    return not (_is_connected() or _given_address())
+        stack.callback(ray_compat.reload_auth_settings)
+        for name, value in self._variables.items():
+            set_for_now(stack, os.environ, name, value)
+        ray_compat.reload_auth_settings()
+        ray_compat.bind_to_loopback(stack)
+        _init(stack, self.address)
 
 
 def _is_connected() -> bool:
     return bool((ray := sys.modules.get("ray")) and ray.is_initialized())
 
 
-def _given_address() -> str | None:
-    return None if (address := os.environ.get("RAY_ADDRESS")) == "local" else address
-
-
 def _join(stack: ExitStack, address: str) -> None:
-    _refuse_unreachable(address)
+    if "://" in address:
+        raise InputError(
+            f"RAY_ADDRESS is {address}. Set it to the head's HOST:PORT (6379 by default) on a "
+            "node of the cluster, or send the command there with `ray job submit`."
+        )
+    if address != "auto":  # Try it first, since Ray would retry a dead address for many minutes.
+        host, _, port = address.rpartition(":")
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        except (OSError, ValueError, OverflowError) as error:
+            raise InputError(
+                f"No Ray cluster answers at RAY_ADDRESS={address} ({error}). Start one there, "
+                "or unset RAY_ADDRESS to run on this machine."
+            ) from None
     log.info("Joining the Ray cluster at %s.", address)
     try:
         _init(stack, address)
@@ -157,70 +159,11 @@ def _join(stack: ExitStack, address: str) -> None:
         ) from None
 
 
-def _refuse_unreachable(address: str) -> None:
-    """Ray itself retries a dead address for many minutes."""
-    if address == "auto":
-        return
-    if "://" in address:
-        raise InputError(
-            f"RAY_ADDRESS is {address}. Set it to the head's HOST:PORT (6379 by default) on a "
-            "node of the cluster, or send the command there with `ray job submit`."
-        )
-    host, _, port = address.rpartition(":")
-    try:
-        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
-    except (OSError, ValueError, OverflowError) as error:
-        raise InputError(
-            f"No Ray cluster answers at RAY_ADDRESS={address} ({error}). Start one there, "
-            "or unset RAY_ADDRESS to run on this machine."
-        ) from None
-
-
-def _start(stack: ExitStack, needed: Resources, threads: int, device: torch.device) -> None:
-    log.info("Starting Ray on this machine.")
-    connect_to_head(stack, stack.enter_context(embedded.start_head(needed, threads, device)))
-
-
-def connect_to_head(stack: ExitStack, head: embedded.Head) -> None:
-    """Connect this process to an embedded Ray, until `stack` closes."""
-    stack.callback(_reread_ray_settings)
-    for name, value in head.environment.items():
-        set_for_now(stack, os.environ, name, value)
-    from ray._private import ray_constants
-
-    # A program that imported Ray earlier has had both settings read already.
-    set_for_now(stack, vars(ray_constants), "ENABLE_RAY_CLUSTER", False)
-    _reread_ray_settings()
-    _init(stack, head.address)
-
-
-def _reread_ray_settings() -> None:
-    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
-
-    Config.initialize("")
-    AuthenticationTokenLoader.instance().reset_cache()
-
-
-def _init(stack: ExitStack, address: str, **options: Any) -> None:
+def _init(stack: ExitStack, address: str) -> None:
     import ray
-    from ray._private import ray_constants, utils
+
+    from rlplatform.runtime import ray_compat
 
     stack.callback(ray.shutdown)
-    # Ray has two handlers for SIGTERM. One exits at once, and the other aborts after 3 seconds.
-    set_for_now(stack, vars(utils), "set_sigterm_handler", lambda handler: None)
-    set_for_now(stack, vars(ray_constants), "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True)
-    ray.init(address=address, logging_level=logging.ERROR, **options)
-
-
-def set_for_now(stack: ExitStack, names: MutableMapping[str, Any], name: str, value: Any) -> None:
-    if name in names:
-        stack.callback(names.__setitem__, name, names[name])
-    else:
-        stack.callback(names.pop, name, None)
-    names[name] = value
-
-
-def quieten_for_now(stack: ExitStack, level: int, *loggers: str) -> None:
-    for logger in map(logging.getLogger, loggers):
-        stack.callback(logger.setLevel, logger.level)
-        logger.setLevel(level)
+    ray_compat.keep_sigterm_handler(stack)
+    ray.init(address=address, logging_level=logging.ERROR)

@@ -15,14 +15,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 from rlplatform.config.base import Config
 from rlplatform.core.stopping import Stop
 from rlplatform.experiment.interface import Resources
-from rlplatform.runtime.session import (
-    connected,
-    joined,
-    quieten_for_now,
-    set_for_now,
-    starts_its_own,
-)
+from rlplatform.runtime.session import connected, joined, starts_its_own
 from rlplatform.runtime.slots import Slots, slots_for
+from rlplatform.runtime.temporary import quieten_for_now, set_for_now
 from rlplatform.storage.store import Store
 
 if TYPE_CHECKING:
@@ -54,7 +49,7 @@ def slots_in_reach(
         return
     with joined():
         from rlplatform.runtime.cluster import Cluster, ResourceRequest
-        from rlplatform.runtime.sharing import refuse_unshared
+        from rlplatform.runtime.shared_storage import refuse_unshared
 
         for _ in range(2):  # The first nodes may be the only way to learn what the nodes are like.
             slots = slots_for(configs, budget, cluster := Cluster.look())

@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import ray
 from ray import cloudpickle, tune
 from ray.tune.search import Searcher
-from ray.util.placement_group import PlacementGroup
 
 from rlplatform.core.errors import Failure, InputError
+from rlplatform.runtime import ray_compat
 from rlplatform.runtime.cluster import ResourceRequest
 from rlplatform.runtime.worker_environment import WorkerEnvironment
 
@@ -71,31 +70,14 @@ class _Watching(tune.Callback):
         if not self._room.check() and self._driver.stop.requested:
             raise Failure("The sweep was stopped while it waited for nodes. Repeat it to go on.")
         if self._deaths and iteration % 10 == 0:
-            _free_orphaned_groups()
+            # Ray Train's controller dies with its trial, and leaves its ranks' resources reserved.
+            ray_compat.free_orphaned_placement_groups()
 
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
         self._deaths += 1
 
     def __getstate__(self) -> dict[str, Any]:
         return {}
-
-
-def _free_orphaned_groups() -> None:
-    """Ray Train's controller dies with its trial, and its workers' places would stay reserved."""
-    from ray._private.state import state
-    from ray.core.generated import gcs_pb2
-
-    Group = vars(gcs_pb2)["PlacementGroupTableData"]
-    job = ray.get_runtime_context().get_job_id()
-    for group in map(
-        Group.FromString, state._connect_and_get_accessor().get_placement_group_table()
-    ):
-        by_an_actor = not ray.ActorID(group.creator_actor_id).is_nil()
-        orphaned = by_an_actor and group.creator_actor_dead and group.state != Group.REMOVED
-        if orphaned and group.creator_job_id.hex() == job and not group.is_detached:
-            ray.util.remove_placement_group(
-                PlacementGroup(ray.PlacementGroupID(group.placement_group_id))
-            )
 
 
 def fit(

@@ -20,7 +20,7 @@ from rlplatform.runs.provenance import user_modules
 from rlplatform.runtime.cluster import Cluster
 from rlplatform.storage.cache import cache_root
 
-MOST_BYTES = 64 * 2**20  # of users' packages. Beyond it, only their Python files are sent.
+MOST_BYTES = 64 * 2**20  # If users' packages are larger, only their Python files are sent.
 _entered: "WorkerEnvironment | None" = None
 
 
@@ -30,11 +30,11 @@ class WorkerEnvironment:
     directory: str
     node: str
     sources: dict[str, str] = field(default_factory=dict)  # users' imported files, with hashes
-    archive: Any = None  # a reference to them in Ray's object store, with their neighbours
+    archive: Any = None  # a zip of those files and their packages, in Ray's object store
 
     @staticmethod
     def here() -> "WorkerEnvironment":
-        """A worker passes on those that it was given."""
+        """This process's environment. In a worker, that is the one which it entered."""
         if _entered:
             return _entered
         where = list(sys.path), str(Path.cwd()), ray.get_runtime_context().get_node_id()
@@ -62,7 +62,7 @@ def is_uploaded(path: str) -> bool:
 
 
 def relocate(value: Any) -> Any:
-    """With each path in another node's copy of the job's working directory pointed at ours."""
+    """Point each path in another node's copy of the job's working directory at this node's."""
     if isinstance(value, dict):
         return {key: relocate(each) for key, each in value.items()}
     if isinstance(value, list):
@@ -87,8 +87,8 @@ def _root(name: str, file: Path) -> Path:
 
 
 @lru_cache(1)
-def _archive(roots: frozenset[Path], job: object) -> Any:
-    """Packages go whole, for their models and meshes, and with the modules that lie beside them."""
+def _archive(roots: frozenset[Path], cache_key: object) -> Any:
+    """Zip whole packages, which may hold models and meshes, and the modules beside them."""
     files = {f"{r.name}/{f.relative_to(r)}": f for r in roots if r.is_dir() for f in _files(r)}
     files |= {file.name: file for root in roots for file in root.parent.glob("*.py")}
     files = {name: file for name, file in files.items() if file.is_file()}

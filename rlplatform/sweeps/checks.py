@@ -251,7 +251,7 @@ def _evaluated_names(plan: RunSpec) -> list[str]:
     from rlplatform.core.seeding import seeded
     from rlplatform.core.stopping import Stop
     from rlplatform.launch.loop import as_numbers
-    from rlplatform.runtime.session import open_context
+    from rlplatform.runtime.executor import open_context
 
     if getattr(getattr(plan.config, "env", None), "exclusive", False):
         return []

@@ -18,7 +18,7 @@ from rlplatform.core.stopping import Stop
 from rlplatform.experiment import registry
 from rlplatform.experiment.request import Request
 from rlplatform.launch.driver import execute
-from rlplatform.launch.spec import plan_run
+from rlplatform.launch.spec import spec_for_run
 from rlplatform.runs import sweep
 from rlplatform.runs.attempts import Busy
 from rlplatform.runs.logs import logging_to_console
@@ -91,7 +91,7 @@ def run_segment(leg: TrialSegment) -> SegmentResult:
 
 
 def _run(leg: TrialSegment) -> SegmentResult:
-    from rlplatform.runtime.sharing import unshared
+    from rlplatform.runtime.shared_storage import unshared
     from rlplatform.runtime.worker_environment import relocate
 
     folder = Store.open(leg.settings["storage"])
@@ -101,7 +101,7 @@ def _run(leg: TrialSegment) -> SegmentResult:
     config = validate(registry.config_class(leg.settings["experiment"]), relocate(leg.settings))
     if registry.experiment_class(config.experiment).resources(config).ranks == 1:
         config = config.model_copy(update={"runtime": "local"})  # This process is that rank.
-    plan = plan_run(Request(config, leg.preset, sorted({*leg.settings, "runtime"})))
+    plan = spec_for_run(Request(config, leg.preset, sorted({*leg.settings, "runtime"})))
     pause = leg.pause and max(leg.pause, leg.since + 1)  # A copy may be past the next milestone.
     stop = _Told(folder, leg)
     with logging_to_console(screen=False) as log_file:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from rlplatform.core.stopping import Stop
-from rlplatform.runtime.local import LocalContext
+from rlplatform.runtime.local_context import LocalContext
 from rlplatform.supervised import trainer as module
 from rlplatform.supervised.config import SupervisedConfig
 from rlplatform.supervised.trainer import Trainer, choose_precision, map_sharded

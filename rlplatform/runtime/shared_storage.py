@@ -12,7 +12,7 @@ from ray.exceptions import RayError
 from rlplatform.config.base import Config, is_path, leaves
 from rlplatform.core.errors import InputError
 from rlplatform.experiment.changes import settings_of
-from rlplatform.runtime.cluster import alive, on_node
+from rlplatform.runtime.cluster import alive_nodes, on_node
 from rlplatform.runtime.worker_environment import is_uploaded
 from rlplatform.storage.store import Store
 
@@ -21,12 +21,12 @@ PROBE_SECONDS = 120
 
 def refuse_unshared(storage: Store, readers: Sequence[Config]) -> None:
     """`readers` are the configs whose data will be opened on other nodes too."""
-    others = alive().keys() - {ray.get_runtime_context().get_node_id()}
+    others = alive_nodes().keys() - {ray.get_runtime_context().get_node_id()}
     files = {key: path for config in readers for key, path in _inputs(config).items()}
     if not others or (storage.remote and not files):
         return
     marker = None
-    if not storage.remote:  # A folder of the same name is not yet the same folder.
+    if not storage.remote:  # Another node may have a different folder of the same name.
         nearest = next(p for p in [Path(storage.root), *Path(storage.root).parents] if p.exists())
         (marker := nearest / f".probe-{secrets.token_hex(8)}").touch()
         files = {"storage": str(marker)} | files
@@ -35,7 +35,7 @@ def refuse_unshared(storage: Store, readers: Sequence[Config]) -> None:
             lambda: [key for key, file in files.items() if not Path(file).exists()]
         )
         for answer in [probe.options(scheduling_strategy=on_node(n)).remote() for n in others]:
-            with suppress(RayError):  # A node that has just gone needs to see nothing.
+            with suppress(RayError):  # A node that has just died can be ignored.
                 for key in ray.get(answer, timeout=PROBE_SECONDS):
                     raise unshared(key, storage.root if key == "storage" else files[key])
     finally:

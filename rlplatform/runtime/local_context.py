@@ -21,16 +21,16 @@ class LocalContext:
     def __init__(self, device: torch.device, stop: Stop) -> None:
         self.device, self._stop = device, stop
         self.step = 0
-        self.run: Store | None = None  # where media go, if anywhere
+        self.run: Store | None = None  # Media are saved here, unless it is None.
         self._workers: list[Any] = []
 
     @property
     def stopping(self) -> bool:
         return self._stop.requested
 
-    def agree(self, wish: bool) -> bool:
-        """Whether any rank wishes it. Ranks also learn of a stop here, all at the same point."""
-        return wish
+    def any_rank(self, condition: bool) -> bool:
+        """Whether it holds in any rank. Here, all ranks also learn of a stop at the same step."""
+        return condition
 
     def gather(self, value: T) -> list[T]:
         return [value]

@@ -1,7 +1,7 @@
-"""The process that owns an embedded Ray: `python -m ...head FOLDER CPUS`.
+"""The process that owns an embedded Ray: `python -m ...head_process FOLDER CPUS`.
 
-It prints the address, and takes Ray down when it is dismissed or the run is killed. `embedded.py`
-starts it, with the environment that keeps Ray local.
+It prints the address, and takes Ray down when it is dismissed or the run is killed. `EmbeddedRay`
+starts it, with the environment variables that keep Ray on loopback.
 """
 
 import logging
@@ -36,12 +36,10 @@ def main(folder: str, cpus: int) -> None:
 
 def _start(folder: str, cpus: int, tries: int = TRIES) -> str:
     import ray
-    from ray._private.node import Node
 
-    # Even with no dashboard, Ray would start one for usage reports, which asks the clouds' metadata
-    # services where it is. It would also start an idle autoscaler.
-    for unused in (Node.start_api_server, Node.start_monitor):
-        setattr(Node, unused.__name__, lambda *arguments, **options: None)
+    from rlplatform.runtime import ray_compat
+
+    ray_compat.disable_dashboard_and_autoscaler()
     try:
         ray.init(
             address="local",
@@ -62,11 +60,11 @@ def _start(folder: str, cpus: int, tries: int = TRIES) -> str:
 
 
 def _kill_descendants() -> None:
-    """Nothing in this Ray is worth a graceful exit, and `ray.shutdown` leaves agents behind."""
+    """Nothing in this Ray needs a graceful exit, and `ray.shutdown` leaves its agents running."""
     me = psutil.Process()
     family = set(me.children(recursive=True))
     for _ in range(200):
-        # One that starts during the killing is orphaned, but is still in this process's session.
+        # A process that starts meanwhile may lose its parent, but it stays in this session.
         for process in psutil.process_iter():
             with suppress(OSError):
                 if process != me and os.getsid(process.pid) == me.pid:

@@ -1,0 +1,143 @@
+"""The commands' arguments and their help."""
+
+import argparse
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from rlplatform import __version__
+from rlplatform.core.errors import InputError
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="rlplatform",
+        description="Robot-learning experiments on Ray. Try: rlplatform run tdmpc-pendulum",
+    )
+    parser.add_argument("--version", action="version", version=f"rlplatform {__version__}")
+    commands = parser.add_subparsers(
+        title="commands", dest="name", metavar="COMMAND", required=True
+    )
+    add = partial(_add, commands)
+
+    run = add("run", "Train, or continue the run of that name.", "CONFIG: preset or YAML")
+    resume = add("resume", "Continue a run.", "RUN: a run's folder")
+    for command in (run, resume):
+        command.add_argument(
+            "--dry-run", action="store_true", help="check and print the config, and train nothing"
+        )
+    tune = add("tune", "Run a sweep, or continue it.", "SWEEP: a YAML file")
+    tune.add_argument("--dry-run", action="store_true", help="check it, and list its trials")
+    evaluate = add("eval", "Score the best checkpoint afresh.", "RUN: a run's folder")
+    evaluate.add_argument("--episodes", type=int, metavar="N", help="how many episodes to average")
+    predict = add("predict", "Score pictures with a classifier, or plan with a planner.")
+    predict.add_argument("run", metavar="RUN", help="a run's folder")
+    predict.add_argument(
+        "inputs",
+        metavar="INPUT",
+        nargs="+",
+        help="for a classifier, a path, or CAMERA=PATH for each camera; for a planner, START GOAL "
+        "[task=NAME] [samples=N] [top=N] [seed=N]",
+    )
+    _add_compare(commands)
+    _add_export(commands)
+    _add_data(commands)
+    ls = add("ls", "List runs and sweeps, or the trials of a sweep.")
+    add("presets", "List the named configs.")
+    ui = add("ui", "Serve MLflow's pages for the runs, on this machine only.")
+    for command in (ls, ui):
+        command.add_argument(
+            "storage", metavar="STORAGE", nargs="?", default="runs", help="default: runs"
+        )
+    ui.set_defaults(json=False)
+    ui.add_argument("--port", type=int, default=5000, help="default: 5000")
+
+    # Argparse loses the positional arguments that follow a flag.
+    arguments, rest = parser.parse_known_args(argv)
+    if "runs" in arguments:
+        arguments.runs += [word for word in rest if not word.startswith("-")]
+        rest = [word for word in rest if word.startswith("-")]
+    if unknown := [word for word in rest if word.startswith("-") or "overrides" not in arguments]:
+        raise InputError(
+            f"Unknown argument {unknown[0]}. Settings are written KEY=VALUE, as in steps=1000; "
+            "--help lists the flags."
+        )
+    if "overrides" in arguments:
+        from rlplatform.config.text import parse_override
+
+        # A key given twice takes its last value, so that a script's arguments can be overridden.
+        arguments.overrides = dict(map(parse_override, arguments.overrides + rest))
+    return arguments
+
+
+def _add(
+    commands: Any, name: str, summary: str, *targets: str, example: str = "seed=1"
+) -> argparse.ArgumentParser:
+    command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    for target in targets:
+        metavar, _, meaning = target.partition(": ")
+        command.add_argument(metavar.lower(), metavar=metavar, help=meaning)
+    if targets:
+        command.add_argument(
+            "overrides", metavar="KEY=VALUE", nargs="*", default=[], help=f"such as {example}"
+        )
+    if name != "ui":
+        command.add_argument("--json", action="store_true", help="print one JSON object")
+    return command
+
+
+def _add_compare(commands: Any) -> None:
+    add = _add(commands, "compare", "Compare runs and sweeps, over seeds.").add_argument
+    add("runs", metavar="RUN_OR_SWEEP", nargs="+", help="a folder, or one that holds several")
+    add("--out", metavar="DIR", default="comparison", help="for the report; default: comparison")
+    add("--metric", metavar="NAME", help="default: the runs' own")
+    add("--mode", choices=["max", "min"], help="which way it is better")
+    add("--last", type=int, metavar="N", help="score a run by its last N evaluations")
+    add(
+        "--task",
+        action="append",
+        default=[],
+        metavar="KEY",
+        help="a setting that tells tasks apart; default: env.id, or dataset.path",
+    )
+
+
+def _add_export(commands: Any) -> None:
+    summary = "Write a run's model as files that need torch alone, or ONNX Runtime."
+    add = _add(commands, "export", summary).add_argument
+    add("run", metavar="RUN", help="a run's folder")
+    add("--out", metavar="DIR", help="a local folder; default: exports/NAME, after the run")
+    add("--onnx", action="store_true", help="write model.onnx too")
+    add("--checkpoint", choices=["best", "last"], default="best", help="default: best")
+
+
+def _add_data(commands: Any) -> None:
+    summary = "Inspect, record or embed a dataset."
+    data = commands.add_parser("data", help=summary, description=summary)
+    add = partial(_add, data.add_subparsers(dest="verb", metavar="COMMAND", required=True))
+    inspect = add(
+        "inspect",
+        "Show what a dataset holds, and check it.",
+        "PATH: a folder or an HDF5 file, here or at s3:// or gs://, or hf://OWNER/NAME",
+        example="dataset.episodes=0-9",
+    ).add_argument
+    inspect("--sheet", metavar="FILE", help="save a contact sheet of frames, as PNG or JPEG")
+    inspect("--quick", action="store_true", help="check videos without decoding them")
+    record = add(
+        "record",
+        "Save a policy's episodes as a LeRobot v3.0 dataset.",
+        "POLICY: a run's folder, module:function, or random",
+        "OUT: a new folder",
+        example="env.id=Pendulum-v1 env.camera=96",
+    ).add_argument
+    record("--episodes", type=int, default=10, metavar="N", help="default: 10")
+    record("--noise", type=float, default=0, metavar="STD", help="added to actions in [-1, 1]")
+    record("--checkpoint", choices=["best", "last"], default="best", help="default: best")
+    record("--config", help="unless POLICY is a run: a preset or YAML to take `env` from")
+    record("--task", metavar="TEXT", help="what the episodes show; default: env.id")
+    add(
+        "embed",
+        "Compute features now, for the classifiers or planners that follow.",
+        "PATH: a dataset, a folder of pictures for each class, or a CSV of procedures",
+        example="model.backbone=facebook/dinov2-small",
+    ).add_argument("--config", help="a preset or YAML; default: classifier, or diffusion for a CSV")
