@@ -99,8 +99,8 @@ def call(capfd):
 
 
 def pytest_collection_modifyitems(items):
-    """The slow files go first, so that no core is left alone with one at the end."""
-    items.sort(key=lambda item: not item.nodeid.startswith(SLOW))
+    """The slowest folders go first, so that no core is left alone with one at the end."""
+    items.sort(key=lambda item: [not item.nodeid.startswith(folder) for folder in SLOW])
     gc.collect()
     gc.freeze()  # Or each full collection walks through all of torch.
 

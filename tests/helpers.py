@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -17,6 +18,7 @@ from rlplatform.experiment.request import resolve
 from rlplatform.record import recording
 from rlplatform.runs import checkpoint_manager
 from rlplatform.storage.store import Store
+from tests.forking import Forked
 
 ROOT = Path(__file__).parent.parent
 PATIENCE = 900  # seconds. It only ends a hang: a slow, busy machine takes minutes to start ranks.
@@ -87,15 +89,25 @@ def assert_identical(one, other):
 
 
 def cli(*arguments, **options):
-    command = [*COMMAND, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **options)
+    """The command, in a process of its own. The `call` fixture runs it in this process."""
+    with started([*COMMAND, *arguments], stderr=subprocess.PIPE, **options) as process:
+        output = process.communicate(timeout=PATIENCE)
+    return subprocess.CompletedProcess(arguments, process.returncode, *output)
 
 
 @contextmanager
 def started(command, **options):
-    """A process in a group of its own, which is killed on the way out."""
-    options = {"stdout": subprocess.PIPE, "text": True} | options
-    with subprocess.Popen(list(map(str, command)), start_new_session=True, **options) as process:
+    """A process in a group of its own, which is killed on the way out.
+
+    `COMMAND` is forked from a process that has imported torch already. Where a fresh interpreter
+    matters, use `subprocess` directly.
+    """
+    command, options = list(map(str, command)), {"stdout": subprocess.PIPE, "text": True} | options
+    if command[: len(COMMAND)] == COMMAND:
+        process = Forked(command[1:], **options)
+    else:
+        process = subprocess.Popen(command, start_new_session=True, **options)
+    with process:
         try:
             yield process
         finally:
@@ -104,10 +116,11 @@ def started(command, **options):
 
 
 def wait_until(condition, seconds=PATIENCE):
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not condition():
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.01)
+        waited = time.monotonic() - began
+        assert waited < seconds, "waited in vain"
+        time.sleep(min(0.01 + waited / 20, 0.1))
 
 
 def has_checkpoint(run, step):
@@ -126,7 +139,5 @@ def alive(processes):
 
 
 def free_port():
-    import socket
-
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]

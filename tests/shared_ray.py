@@ -1,7 +1,7 @@
 """The Ray behind the `ray` fixture."""
 
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -11,6 +11,7 @@ import torch
 from rlplatform.experiment.interface import Resources
 from rlplatform.runtime.session import EmbeddedRay
 from rlplatform.runtime.temporary import set_for_now
+from tests.forking import forked_workers
 
 
 class SharedRay:
@@ -46,6 +47,16 @@ class SharedRay:
         folder = self._lifetime.enter_context(TemporaryDirectory())
         self._cache = Path(folder, "cache")
         with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("RLPLATFORM_CACHE", str(self._cache))
-            self._head = EmbeddedRay(self._lifetime, Resources(cpus=7), 1, torch.device("cpu"))
+            for name, value in (forked_workers() | {"RLPLATFORM_CACHE": str(self._cache)}).items():
+                patch.setenv(name, value)
+            self._head = self._start_head()
         self.use_cache(folder)
+
+    def _start_head(self):
+        """Many tests depend on it, so on a busy machine it gets more tries than a run's own."""
+        for _ in range(3):
+            head = EmbeddedRay(self._lifetime, Resources(cpus=7), 1, torch.device("cpu"))
+            with suppress(RuntimeError):
+                if head.address:
+                    return head
+        pytest.fail("The shared Ray did not start.")

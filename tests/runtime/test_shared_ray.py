@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import psutil
 import pytest
 
 from rlplatform.runtime.session import starts_its_own
@@ -14,10 +15,10 @@ pytestmark = pytest.mark.integration
 def assert_a_worker_sees_this_test(ray):
     def look(environment):
         environment.enter()
-        return Path.cwd(), cache_root().resolve()
+        return Path.cwd(), cache_root().resolve(), psutil.Process().cmdline()[0][:5]
 
     seen = ray.get(ray.remote(look).remote(WorkerEnvironment.here()))
-    assert seen == (Path.cwd(), cache_root().resolve())
+    assert seen == (Path.cwd(), cache_root().resolve(), "ray::")
 
 
 def test_workers_see_the_folder_and_the_cache_of_the_test(ray):
