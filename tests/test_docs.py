@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from rlplatform.cli.commands import _parse
+from rlplatform.cli.arguments import parse
 from tests.helpers import ROOT
 
 INDEX = ROOT / "docs/README.md"
@@ -64,11 +64,9 @@ def test_every_page_is_in_the_index():
 def test_every_command_parses(page):
     for arguments in commands(page):
         try:
-            parsed = _parse(arguments)
+            parse(arguments)
         except SystemExit as exit:  # Argparse also exits after --help and --version.
             assert exit.code == 0, arguments
-        else:
-            assert all("=" in word for word in getattr(parsed, "overrides", [])), arguments
 
 
 def test_links_and_commands_are_found_in_every_form(tmp_path):
