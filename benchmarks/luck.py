@@ -1,7 +1,7 @@
 """Whether seeds and confirmation beat luck: `python -m benchmarks.luck [--repeats N]`.
 
-The objective is synthetic: a run scores 1 − (x − 0.3)² plus Gaussian noise from its seed. Sweeps
-are decided by the real ledger, and each run is replaced by that formula, so that there can be many.
+The objective is synthetic: a run scores 1 − (x − 0.3)² plus Gaussian noise from its seed. The real
+`SweepState` makes the decisions, and that formula replaces each run, so that there can be many.
 """
 
 import argparse
@@ -33,13 +33,13 @@ PLANS = {
 def one_sweep(plan: dict, repeat: int) -> tuple[float, float, int]:
     """The winner's true score, the one that is reported, and the runs that were spent."""
     sweep = {"base": BASE, "space": {"x": {"uniform": [-1, 1]}}, "metric.mode": "max"} | plan
-    ledger = SweepState(define(sweep, {"search_seed": repeat}), [])
-    while trial := ledger.next():
-        x = ledger.configurations[trial.configuration].params["x"]
-        ledger.record(trial, SegmentResult("finished", 1, height(x) + NOISE * luck(x, trial.seed)))
-    best = best_of(ledger, Store.open("."))
+    state = SweepState(define(sweep, {"search_seed": repeat}), [])
+    while trial := state.next():
+        x = state.params_of(trial)["x"]
+        state.record(trial, SegmentResult("finished", 1, height(x) + NOISE * luck(x, trial.seed)))
+    best = best_of(state, Store.open("."))
     reported = best["score"] if best["unbiased_score"] is None else best["unbiased_score"]
-    return height(best["params"]["x"]), reported, len(ledger.trials)
+    return height(best["params"]["x"]), reported, len(state.trials)
 
 
 def measure(plan: dict, repeats: int) -> dict[str, tuple[float, float]]:

@@ -1,1 +1,1 @@
-"""Pictures and statistics of finished work."""
+"""Comparing finished runs: statistics, figures and a report."""

@@ -1,4 +1,4 @@
-"""A comparison as one HTML file, which loads nothing."""
+"""A comparison as a single HTML file that needs no other file and no network."""
 
 import base64
 import hashlib
@@ -8,7 +8,7 @@ from typing import Any
 
 from rlplatform.analysis import plots
 from rlplatform.analysis.comparison import Comparison
-from rlplatform.analysis.standings import FEWEST_IN_ALL, Figure, Standings, notes_of
+from rlplatform.analysis.ranking import MIN_RUNS, Estimate, Ranking
 from rlplatform.core.console import number
 from rlplatform.core.errors import printable
 
@@ -44,32 +44,32 @@ for (const heading of document.querySelectorAll("th")) heading.onclick = () => {
 Cell = str | tuple[str, float]  # text, and perhaps the number that it sorts by
 
 
-def render(comparison: Comparison, standings: Standings, figures: dict[str, Any]) -> bytes:
-    """`figures` has those against `step`, `seconds` and `parameters`, each of which may be None."""
-    title = _escaped(f"{comparison.metric}: {len(comparison.entries)} runs")
-    notes = "".join(f"<li>{_escaped(note)}</li>" for note in notes_of(comparison, standings))
-    parts = [f"<h1>{title}</h1><p>{_escaped(standings.how)}</p><ul>{notes}</ul>"]
-    parts += ["<h2>Methods and tasks</h2>", _scores(comparison, standings)]
-    if duels := [
-        [d.method, d.over, (str(d), d.probability), d.verdict] for d in standings.improvements
-    ]:
+def render(comparison: Comparison, ranking: Ranking, figures: dict[str, Any]) -> bytes:
+    """`figures` has the keys `step`, `seconds` and `parameters`. Each may be None."""
+    title = _escaped(f"{comparison.metric}: {len(comparison.runs)} runs")
+    notes = "".join(f"<li>{_escaped(note)}</li>" for note in ranking.notes)
+    parts = [f"<h1>{title}</h1><p>{_escaped(ranking.scoring)}</p><ul>{notes}</ul>"]
+    parts += ["<h2>Methods and tasks</h2>", _scores(comparison, ranking)]
+    if ranking.improvements:
+        pairs: list[list[Cell]] = [
+            [i.method, i.over, (str(i), i.probability), i.verdict] for i in ranking.improvements
+        ]
         parts.append("<h2>Probability of improvement</h2>")
-        parts.append(_table(["Method", "Over", "Probability", "Verdict"], duels))  # type: ignore[arg-type]
+        parts.append(_table(["Method", "Over", "Probability", "Verdict"], pairs))
     if figures["step"]:
         parts.append(
             "<h2>Learning curves</h2><p>A line is the IQM over seeds. Its band is the 95% "
-            f"bootstrap interval, or with under {FEWEST_IN_ALL} seeds, their lowest and highest. "
+            f"bootstrap interval, or with under {MIN_RUNS} seeds, their lowest and highest. "
             f"At most the best {len(plots.COLOURS)} methods are drawn.</p>"
         )
-        parts += [
-            _image(figures[key], f"Learning curves against {key}") for key in ("step", "seconds")
-        ]
+        for key in ("step", "seconds"):
+            parts.append(_image(figures[key], f"Learning curves against {key}"))
     if figures["parameters"]:
         parts.append("<h2>Score against each setting</h2>")
         parts.append(_image(figures["parameters"], "Each run's score against each setting"))
     runs: list[list[Cell]] = [
-        [e.name, e.method, e.task, (str(e.seed), e.seed), (number(e.score), e.score)]
-        for e in comparison.entries
+        [r.name, r.method, r.task, (str(r.seed), r.seed), (number(r.score), r.score)]
+        for r in comparison.runs
     ]
     parts += ["<h2>Runs</h2>", _table(["Run", "Method", "Task", "Seed", "Score"], runs)]
     script = base64.b64encode(hashlib.sha256(_SCRIPT.encode()).digest()).decode()
@@ -81,21 +81,22 @@ def render(comparison: Comparison, standings: Standings, figures: dict[str, Any]
         f"<title>{title}</title><style>{_STYLE}</style>"
     )
     body = "\n".join([*parts, f"<script>{_SCRIPT}</script>"])
-    return (
-        f'<!doctype html>\n<html lang="en"><head>{head}</head><body>\n{body}</body></html>'.encode()
-    )
+    page = f'<!doctype html>\n<html lang="en"><head>{head}</head><body>\n{body}</body></html>'
+    return page.encode()
 
 
-def _scores(comparison: Comparison, standings: Standings) -> str:
-    def cell(figure: Figure | None) -> Cell:
-        return (str(figure), figure.iqm) if figure else ""
+def _scores(comparison: Comparison, ranking: Ranking) -> str:
+    def cell(estimate: Estimate | None) -> Cell:
+        return (str(estimate), estimate.iqm) if estimate else ""
 
-    several, rows = len(comparison.tasks) > 1, []
-    for each in standings.methods:
-        figures = [*[each.overall] * several, *map(each.tasks.get, comparison.tasks)]
-        rows.append([each.method, (each.counted, each.runs), *map(cell, figures)])
-    tasks = [task or "Score" for task in comparison.tasks]
-    return _table(["Method", "Runs", *["All tasks"] * several, *tasks], rows)
+    headings, rows = [task or "Score" for task in comparison.tasks], []
+    if several := len(comparison.tasks) > 1:
+        headings.insert(0, "All tasks")
+    for each in ranking.methods:
+        by_task = [each.tasks.get(task) for task in comparison.tasks]
+        estimates = [each.overall, *by_task] if several else by_task
+        rows.append([each.method, (each.run_count_text, each.runs), *map(cell, estimates)])
+    return _table(["Method", "Runs", *headings], rows)
 
 
 def _table(headings: Sequence[str], rows: Sequence[Sequence[Cell]]) -> str:
@@ -110,7 +111,7 @@ def _table(headings: Sequence[str], rows: Sequence[Sequence[Cell]]) -> str:
 
 
 def _image(figure: Any, description: str) -> str:
-    data = base64.b64encode(plots.saved(figure, "svg")).decode()
+    data = base64.b64encode(plots.as_file(figure, "svg")).decode()
     return f'<img alt="{_escaped(description)}" src="data:image/svg+xml;base64,{data}">'
 
 

@@ -12,37 +12,38 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from rlplatform.analysis import statistics
-from rlplatform.analysis.comparison import Comparison, shown
-from rlplatform.analysis.entries import ComparedRun
-from rlplatform.analysis.standings import FEWEST_IN_ALL
+from rlplatform.analysis.comparison import Comparison, as_label
+from rlplatform.analysis.ranking import MIN_RUNS
+from rlplatform.analysis.reading import ComparedRun
 from rlplatform.core.errors import printable
 from rlplatform.runs.curves import literal
 
-# Okabe and Ito's, which colour-blind readers can tell apart.
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
-MOST_PANELS = 60
+MAX_PANELS = 60
 POINTS = 100
 
 
 def curves(comparison: Comparison, methods: Sequence[str], against: str) -> Figure | None:
-    """A panel for each task, with the first of `methods`. `against` is `step` or `seconds`."""
-    metric, cells, tasks = comparison.metric, comparison.cells, comparison.tasks[:MOST_PANELS]
-    if not any(metric in row for entry in comparison.entries for row in entry.rows):
-        metric = "eval/" + metric.partition("/")[2]  # A test figure has no curve, and its twin has.
+    """A panel for each task, with the first few methods. `against` is `step` or `seconds`."""
+    metric, runs, tasks = comparison.metric, comparison.by_method, comparison.tasks[:MAX_PANELS]
+    if not comparison.has_curves:
+        metric = "eval/" + metric.partition("/")[2]  # For test/loss, draw eval/loss.
     methods = methods[: len(COLOURS)]
     figure, panels = _panels(len(tasks), legend_lines=len(methods))
     lines = {}
     for task, axes in zip(tasks, panels, strict=True):
         for method, colour in zip(methods, COLOURS, strict=False):
-            if found := band(cells[method].get(task, []), metric, against):
+            if found := band(runs[method].get(task, []), metric, against):
                 x, middle, low, high = found
-                (lines[method],) = axes.plot(x, middle, color=colour, marker="o" * (len(x) == 1))
+                marker = "o" if len(x) == 1 else ""
+                (lines[method],) = axes.plot(x, middle, color=colour, marker=marker)
                 axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
         axes.set(title=_text(task, 40), xlabel=against, ylabel=_text(metric, 40))
         axes.ticklabel_format(axis="x", scilimits=(-3, 4))
     if not lines:
         return None
-    caveats = {word for entry in comparison.entries for word in entry.summary["caveats"]}
+    caveats = {word for run in comparison.runs for word in run.summary["caveats"]}
     labels = [_text(method, 70) for method in lines]
     title = ", ".join(sorted(caveats)) or None
     figure.legend(lines.values(), labels, loc="outside lower center", frameon=False, title=title)
@@ -50,7 +51,7 @@ def curves(comparison: Comparison, methods: Sequence[str], against: str) -> Figu
 
 
 def band(runs: Sequence[ComparedRun], metric: str, against: str) -> tuple[np.ndarray, ...] | None:
-    """Positions, the IQM, and its interval; or with few runs, their lowest and highest."""
+    """The x values, the IQM, and its interval. With few runs, the interval is their range."""
     tables: list[np.ndarray] = [
         np.array(points).T
         for run in runs
@@ -62,7 +63,7 @@ def band(runs: Sequence[ComparedRun], metric: str, against: str) -> tuple[np.nda
     x = np.unique(np.concatenate([each[0] for each in tables]).clip(min(first, last), last))
     x = x if len(x) <= POINTS else np.linspace(x[0], x[-1], POINTS)
     y = np.stack([np.interp(x, *each) for each in tables], 1)
-    if len(tables) < FEWEST_IN_ALL:
+    if len(tables) < MIN_RUNS:
         return x, statistics.iqm(y), y.min(1), y.max(1)
     draws = np.random.default_rng(0).integers(len(tables), size=(500, len(tables)))
     return x, statistics.iqm(y), *np.percentile(statistics.iqm(y[:, draws]), [2.5, 97.5], axis=1)
@@ -70,25 +71,24 @@ def band(runs: Sequence[ComparedRun], metric: str, against: str) -> tuple[np.nda
 
 def parameters(comparison: Comparison) -> Figure | None:
     """A panel for each setting that differs, with a dot for each run and a colour for each task."""
-    if not (keys := comparison.varied[:MOST_PANELS]):
+    if not (keys := comparison.varied[:MAX_PANELS]):
         return None
     tasks = comparison.tasks[: len(COLOURS)]
-    figure, panels = _panels(len(keys), legend_lines=len(tasks) * (len(tasks) > 1))
+    figure, panels = _panels(len(keys), legend_lines=len(tasks) if len(tasks) > 1 else 0)
     dots = {}
     for key, axes in zip(keys, panels, strict=True):
-        entries = [e for e in comparison.entries if key in e.settings and e.task in tasks]
-        values = [entry.settings[key] for entry in entries]
+        runs = [r for r in comparison.runs if key in r.settings and r.task in tasks]
+        values = [run.settings[key] for run in runs]
         if not all(type(value) in (int, float) for value in values):
-            names = sorted(set(words := [shown(value, values) for value in values]))
+            names = sorted(set(words := [as_label(value, values) for value in values]))
             axes.set_xticks(range(len(names)), [_text(name, 16) for name in names])
             axes.set_xlim(-0.5, len(names) - 0.5)
             values = list(map(names.index, words))
         elif values and 0 < 20 * min(values) <= max(values):
             axes.set_xscale("log")
         for task, colour in zip(tasks, COLOURS, strict=False):
-            if own := [
-                (x, e.score) for x, e in zip(values, entries, strict=True) if e.task == task
-            ]:
+            own = [(x, run.score) for x, run in zip(values, runs, strict=True) if run.task == task]
+            if own:
                 dots[task] = axes.scatter(*zip(*own, strict=True), s=18, color=colour, alpha=0.7)
         axes.set(xlabel=_text(key, 40), ylabel="score")
     if len(tasks) > 1:
@@ -97,7 +97,7 @@ def parameters(comparison: Comparison) -> Figure | None:
     return figure
 
 
-def saved(figure: Figure, kind: str) -> bytes:
+def as_file(figure: Figure, kind: str) -> bytes:
     """As `svg` or `pdf`. Publishers refuse the Type 3 fonts that a PDF would otherwise have."""
     settings: Any = {"pdf.fonttype": 42, "svg.hashsalt": "rlplatform"}
     with matplotlib.rc_context(settings), warnings.catch_warnings(action="ignore"):
@@ -108,9 +108,8 @@ def saved(figure: Figure, kind: str) -> bytes:
 def _panels(count: int, legend_lines: int) -> tuple[Figure, list[Any]]:
     columns = min(count, 3)
     rows, width = math.ceil(count / columns), 5.2 if count == 1 else 3.6
-    figure = Figure(
-        (width * columns, 0.72 * width * rows + 0.24 * legend_lines), layout="constrained"
-    )
+    height = 0.72 * width * rows + 0.24 * legend_lines
+    figure = Figure((width * columns, height), layout="constrained")
     panels = [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
     for axes in panels:
         axes.grid(alpha=0.25)

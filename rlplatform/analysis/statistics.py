@@ -30,7 +30,7 @@ def improvement(ours: Scores, theirs: Scores) -> Any:
 
 
 def interval(statistic: Callable[..., Any], *methods: Scores) -> tuple[float, float]:
-    """95%, by the percentile bootstrap. Each method's runs are drawn again within each task."""
+    """A 95% percentile bootstrap interval. Each method's runs are resampled within each task."""
     generator, values = np.random.default_rng(0), []
     for _ in range(RESAMPLES // 100):
         drawn = ([generator.choice(runs, (100, len(runs))) for runs in each] for each in methods)

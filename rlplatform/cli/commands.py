@@ -67,7 +67,7 @@ def tune(arguments: Namespace) -> Answer:
     if arguments.dry_run:
         result, text = driver.dry_run(plan)
         return asdict(result), text, 0
-    result = driver.carry_out(plan, stop := Stop(), arguments.log_file)
+    result = driver.run_sweep(plan, stop := Stop(), arguments.log_file)
     status = {"stopped": stop.exit_status, "failed": 1}.get(result.status, 0)
     return asdict(result), report.as_text(result), status
 
@@ -90,7 +90,7 @@ def predict(arguments: Namespace) -> Answer:
 
 
 def compare(arguments: Namespace) -> Answer:
-    from rlplatform.analysis.compare import compare
+    from rlplatform.analysis.command import compare
 
     options = (getattr(arguments, key) for key in ("out", "metric", "mode", "last", "task"))
     return *compare(arguments.runs, *options), 0

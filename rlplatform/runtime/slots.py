@@ -1,10 +1,11 @@
-"""What a sweep's trial reserves, and how many of them run at once."""
+"""What a sweep's trial reserves, how many trials run at once, and the Ray that they run on."""
 
 import logging
 import math
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,29 +15,31 @@ from rlplatform.core import machine
 from rlplatform.core.devices import named_device
 from rlplatform.core.errors import InputError
 from rlplatform.experiment import registry
+from rlplatform.experiment.interface import Resources
 from rlplatform.runtime.placement import device_for, has_a_robot
-from rlplatform.runtime.session import refuse_ranks, starts_its_own
+from rlplatform.runtime.session import connected, joined, refuse_ranks, starts_its_own
+from rlplatform.storage.store import Store
 
 if TYPE_CHECKING:
     from rlplatform.runtime.cluster import Bundle, Cluster
-    from rlplatform.sweeps.config import Budget
+    from rlplatform.runtime.tuner import JobSource
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Slots:
-    """The most that any trial needs, each as CPUs and GPUs."""
+    """The most that any trial of a sweep needs. Each pair is CPUs and GPUs."""
 
-    own: tuple[float, float]  # the trial's process
-    actors: tuple[float, float]  # in the trial's placement group
-    ranks: tuple[float, float]  # in Ray Train's own
+    own: tuple[float, float]  # for the trial's process
+    actors: tuple[float, float]  # for the workers that it spawns, in its placement group
+    ranks: tuple[float, float]  # for all its ranks, in Ray Train's placement group
     concurrency: int | None
     device: torch.device
-    sharing: bool  # whether the trial's own GPU may shrink to fit `concurrency`
-    rank_count: int = 0
-    learner: "Bundle" = field(default_factory=dict)  # what `placement` adds, on a cluster
-    collectors: "Bundle" = field(default_factory=dict)  # for all of a trial's
+    can_share_gpu: bool  # The trial's own share of a GPU may shrink to fit `concurrency`.
+    rank_count: int
+    learner: "Bundle"  # what `placement.learner` adds on a cluster
+    collectors: "Bundle"  # what `placement.collectors` adds, for all of a trial's collectors
 
     @property
     def group(self) -> tuple["Bundle", "Bundle"]:
@@ -57,16 +60,16 @@ class Slots:
     def __str__(self) -> str:
         return "{:g} CPU(s) and {:g} GPU(s)".format(*self.total)
 
-    def within(self, cpus: float, gpus: float, stretch: int = 1) -> "Slots":
-        """With the concurrency that fits. One that was asked for may `stretch` the CPUs."""
+    def within(self, cpus: float, gpus: float, oversubscription: int = 1) -> "Slots":
+        """Settle the concurrency. Only one that the user set may oversubscribe the CPUs."""
         own, (need_cpus, need_gpus) = self.own, self.total
-        if self.sharing and self.concurrency and gpus:
+        if self.can_share_gpu and self.concurrency and gpus:
             own = (own[0], math.floor(100 / math.ceil(self.concurrency / gpus)) / 100 or 0.01)
             need_gpus += own[1] - self.own[1]
         on_gpus = gpus // need_gpus if need_gpus else math.inf
-        if 0 < need_gpus < 1:  # A share lies whole on one GPU.
+        if 0 < need_gpus < 1:  # A share cannot be split between two GPUs.
             on_gpus = gpus * int(1 / need_gpus + 1e-6)
-        most = int(min(stretch * cpus // need_cpus, on_gpus))
+        most = int(min(oversubscription * cpus // need_cpus, on_gpus))
         if not most:
             raise InputError(
                 f"A trial needs {self}, and there are {cpus:g} and {gpus:g}. Lower `workers` or "
@@ -75,7 +78,7 @@ class Slots:
         if self.concurrency and self.concurrency > most:
             log.warning("Only %d trials fit at once, and not %d.", most, self.concurrency)
         count = min(self.concurrency or max(1, int(cpus // need_cpus)), most)
-        return replace(self, own=own, concurrency=count, sharing=False)
+        return replace(self, own=own, concurrency=count, can_share_gpu=False)
 
 
 def _bundle(cpus: float, gpus: float) -> "Bundle":
@@ -83,9 +86,12 @@ def _bundle(cpus: float, gpus: float) -> "Bundle":
 
 
 def slots_for(
-    configs: Sequence[Config], budget: "Budget", cluster: "Cluster | None" = None
+    configs: Sequence[Config],
+    concurrency: int | None = None,
+    gpu_share: float | None = None,
+    cluster: "Cluster | None" = None,
 ) -> Slots:
-    """On a Ray of our own they are final. A cluster's are known only once it is joined."""
+    """For an embedded Ray the result is final. For a cluster, `within` has yet to be applied."""
     configs = [each.model_copy(update={"device": device_for(each, cluster)[0]}) for each in configs]
     devices = {named_device(config.device) for config in configs}
     asked = configs[0]._placement() if cluster and cluster.is_spread else None
@@ -93,7 +99,7 @@ def slots_for(
     own_gpus, own_cpus = learner.pop("GPU", None), learner.pop("CPU", 0)
     device = max(devices, key=lambda each: each.type == "cuda")
     on_gpu = device.type == "cuda"
-    needs: list[tuple[float, ...]] = []
+    needs: list[tuple[float, ...]] = []  # CPUs and GPUs for the process, its actors and its ranks
     for config in configs:
         needed = registry.experiment_class(config.experiment).resources(config)
         refuse_ranks(config, needed.ranks)
@@ -103,22 +109,53 @@ def slots_for(
             rank_count = max(rank_count, needed.ranks)
             needs.append((0, 0, 0, 0, *(needed.ranks * each[i] + spawns[i] for i in (0, 1))))
         else:  # A learner and its collectors take turns, so they count once.
-            share = budget.gpus or own_gpus or on_gpu * max(0.01, 1 - spawns[1])
+            share = gpu_share or own_gpus or (max(0.01, 1 - spawns[1]) if on_gpu else 0)
             needs.append((max(own_cpus, config.threads - spawns[0]), share, *spawns, 0, 0))
     most = [max(column) for column in zip(*needs, strict=True)]
     own, actors, ranks = zip(most[::2], most[1::2], strict=True)
-    concurrency = budget.concurrency
     if any(map(has_a_robot, configs)):
         if (concurrency or 1) > 1:
             raise InputError("env.exclusive allows one trial at a time. Set budget.concurrency=1.")
         concurrency = 1
     workers = max(config.workers for config in configs)
     collectors = {k: workers * x for k, x in asked.collectors.items()} if asked else {}
-    sharing = bool(own[1]) and not (budget.gpus or own_gpus)
-    slots = Slots(own, actors, ranks, concurrency, device, sharing, rank_count, learner, collectors)
+    shares = bool(own[1]) and not (gpu_share or own_gpus)
+    slots = Slots(own, actors, ranks, concurrency, device, shares, rank_count, learner, collectors)
     if not starts_its_own():
         return slots
+    cpus = max(machine.cores(), min(slots.total[0] / 2, os.cpu_count() or 1))
     gpus = torch.cuda.device_count() if device.index is None else 1
-    return slots.within(
-        max(machine.cores(), min(slots.total[0] / 2, os.cpu_count() or 1)), gpus, stretch=2
-    )
+    return slots.within(cpus, gpus, oversubscription=2)
+
+
+@contextmanager
+def available_slots(
+    configs: Sequence[Config], concurrency: int | None, gpu_share: float | None, folder: Store
+) -> Iterator[Slots]:
+    """If there is a cluster, join it and wait until its nodes can hold a trial."""
+    if starts_its_own():
+        yield slots_for(configs, concurrency, gpu_share)
+        return
+    with joined():
+        from rlplatform.runtime.cluster import Cluster, ResourceRequest
+        from rlplatform.runtime.shared_storage import refuse_unshared
+
+        for _ in range(2):  # An autoscaled cluster may show its resources only once a node is up.
+            slots = slots_for(configs, concurrency, gpu_share, cluster := Cluster.look())
+            cluster.refuse(slots.bundles)
+            ResourceRequest(slots.bundles, configs[0]._placement().wait_seconds).wait(lambda: False)
+        refuse_unshared(folder, configs)
+        cpus, gpus = cluster.total("CPU"), cluster.total("GPU")
+        if cluster.grows and not cluster.possible:
+            cpus, gpus = (each * (concurrency or 1) for each in (cpus, gpus))
+        yield slots.within(cpus, gpus)
+
+
+def run_jobs(source: "JobSource", slots: Slots, wait_seconds: float) -> None:
+    """Run jobs on Tune. If no cluster was joined, start a Ray that is large enough for them."""
+    needed = Resources(cpus=slots.total[0] * (slots.concurrency or 1))
+    device = "cpu" if slots.device.index is None else str(slots.device)  # "cpu" hides no GPU.
+    with connected(needed, 1, device) if starts_its_own() else nullcontext():
+        from rlplatform.runtime.tuner import run_on_tune
+
+        run_on_tune(source, slots, wait_seconds)

@@ -1,65 +1,64 @@
-"""All that can be seen to be wrong with a sweep before Ray starts."""
+"""Finding the mistakes in a sweep before Ray starts."""
 
 import logging
 import math
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from rlplatform.config.base import Config, accepted_types, budget, flatten, leaves, on_resume
 from rlplatform.config.settings import Settings
 from rlplatform.core.errors import InputError, brief, suggest
-from rlplatform.experiment import changes
+from rlplatform.core.seeding import seeded
+from rlplatform.core.stopping import Stop
+from rlplatform.experiment import changes, registry
 from rlplatform.experiment.interface import Metric
 from rlplatform.launch.spec import RunSpec, prepare
 from rlplatform.runs.score import default_last
 from rlplatform.storage.store import Store
 from rlplatform.sweeps import search
-from rlplatform.sweeps.config import MOST_TRIALS, Confirm, Goal, SweepConfig
-from rlplatform.sweeps.definition import Definition
+from rlplatform.sweeps.config import MAX_TRIALS, ConfirmConfig, Objective, SweepConfig
+from rlplatform.sweeps.definition import Definition, errors_in
 
 log = logging.getLogger(__name__)
-MOST_GENERATIONS = 1000
-# A run may change these as it goes on, but trials that differ in them have no common score.
+MAX_GENERATIONS = 1000
+# A single run may change these, but the scores of trials that differ in them are not comparable.
 _SCORING = ("steps", "eval_every", "eval_episodes")
 
 
 @dataclass(frozen=True)
-class Checked:
+class CheckedSweep:
     definition: Definition  # with its metric filled in
-    examples: list[Config]  # valid configs that reach every task and the ends of every range
+    examples: list[Config]  # valid configs that cover every task, option and end of a range
     milestones: list[int]
     caveats: dict[str, str]
 
 
-def check(definition: Definition, folder: Store) -> Checked:
-    _check_the_budget(definition)
+def check(definition: Definition, folder: Store) -> CheckedSweep:
+    _check_budget(definition)
     anchor = _first_valid(definition)
     examples = [definition.run_config(anchor, task) for task in range(len(definition.tasks))]
     extremes = _check_values(definition, anchor)
     milestones = _milestones(definition, examples)
     caveats: dict[str, str] = {}
 
-    def look_up(config: Config) -> tuple[Metric, RunSpec]:
-        plan = RunSpec(config.model_copy(update={"storage": folder.root}), folder, [], None, {})
-        with prepare(plan, "check", None) as prepared:
-            caveats.update(prepared.caveats)
-        return prepared.metric, plan
+    def open_inputs(config: Config) -> tuple[Metric, RunSpec]:
+        spec = RunSpec(config.model_copy(update={"storage": folder.root}), folder, [], None, {})
+        with prepare(spec, "check", None) as setup:
+            caveats.update(setup.caveats)
+        return setup.metric, spec
 
     for task, config in zip(definition.tasks, examples, strict=True):
-        try:
-            goal = _goal(definition.config, *look_up(config))
-        except InputError as error:
-            raise InputError(f"tasks: {task.name}: {error}" if task.name else str(error)) from None
-        config_with_goal = definition.config.model_copy(update={"metric": goal})
-        definition = replace(definition, config=config_with_goal)
-    for key, config in extremes:  # An option that is a name or a path may name nothing.
-        if key:
-            try:
-                look_up(config)
-            except InputError as error:
-                raise InputError(f"space: {key}: {error}") from None
-    return Checked(definition, examples + [config for _, config in extremes], milestones, caveats)
+        with errors_in(task.name and f"tasks: {task.name}"):
+            metric = _objective(definition.config, *open_inputs(config))
+        completed = definition.config.model_copy(update={"metric": metric})
+        definition = replace(definition, config=completed)
+    for key, config in extremes:
+        if key:  # The option is a name or a path, and what it names may not exist.
+            with errors_in(f"space: {key}"):
+                open_inputs(config)
+    return CheckedSweep(definition, examples + [each for _, each in extremes], milestones, caveats)
 
 
 def continued(asked: Definition, stored: Definition) -> Definition:
@@ -69,17 +68,18 @@ def continued(asked: Definition, stored: Definition) -> Definition:
         keys = {*asked.given, *stored.given}
         base = {k: x for k, x in stored.base.items() if k not in keys}
         base |= {k: x for k, x in asked.base.items() if k in keys}
-    goal = stored.config.metric.model_copy(update=asked.config.metric.model_dump(exclude_none=True))
-    asked = replace(asked, base=base, config=asked.config.model_copy(update={"metric": goal}))
+    given = asked.config.metric.model_dump(exclude_none=True)
+    metric = stored.config.metric.model_copy(update=given)
+    asked = replace(asked, base=base, config=asked.config.model_copy(update={"metric": metric}))
 
-    def described(definition: Definition) -> dict[str, Any]:
+    def fixed_settings(definition: Definition) -> dict[str, Any]:
         own = flatten(SweepConfig, definition.config.model_dump()) | {"search": definition.search}
         found = {k: own[k] for k, field in leaves(SweepConfig) if on_resume(field) == "fixed"}
         found |= {f"space.{key}": {e.kind: e.values} for key, e in definition.space.items()}
         found["tasks"] = [vars(task) for task in definition.tasks if task.name]
         return found | {"experiment": definition.base["experiment"]}
 
-    old, new = described(stored), described(asked)
+    old, new = fixed_settings(stored), fixed_settings(asked)
     changed = {k: (old.get(k), new.get(k)) for k in old | new if old.get(k) != new.get(k)}
     if not changed:
         asked = replace(asked, space=stored.space)  # Its order numbers a grid's configurations.
@@ -95,38 +95,34 @@ def continued(asked: Definition, stored: Definition) -> Definition:
 
 
 def scored_differences(before: Config, after: Config) -> changes.Changes:
-    """Those that leave two runs' scores with nothing in common."""
-    found = changes.differences(before, after, "fixed") | changes.differences(
-        before, after, "tunable"
-    )
-    operational = changes.differences(before, after, "operational")
+    """The differences between two configs that make their runs' scores incomparable."""
+    differences = partial(changes.differences, before, after)
+    found, operational = differences("fixed") | differences("tunable"), differences("operational")
     return found | {key: operational[key] for key in _SCORING if key in operational}
 
 
-def _check_the_budget(definition: Definition) -> None:
-    config, cells, space = definition.config, definition.cells, definition.space
+def _check_budget(definition: Definition) -> None:
+    config, each, space = definition.config, definition.trials_each, definition.space
     for name, section in (("asha", config.asha), ("pbt", config.pbt)):
         if config.scheduler != name and section != type(section)():
             log.warning("%s.* does nothing without scheduler: %s.", name, name)
-    if not config.confirm.top and config.confirm != Confirm():
+    if not config.confirm.top and config.confirm != ConfirmConfig():
         log.warning("confirm.seeds does nothing without confirm.top.")
-    ranged = [key for key, each in space.items() if not each.listed]
+    ranged = [key for key, dimension in space.items() if not dimension.listed]
     if definition.search == "grid" and ranged:
+        raise InputError(f"search is grid, and {ranged[0]} is a range. List it, or use random.")
+    if config.budget.trials and config.budget.trials < each:
         raise InputError(
-            f"search is grid, and {ranged[0]} is a range. List its values, or use random."
-        )
-    if config.budget.trials and config.budget.trials < cells:
-        raise InputError(
-            f"budget.trials is {config.budget.trials}, and one configuration takes {cells}: a run "
+            f"budget.trials is {config.budget.trials}, and one configuration takes {each}: a run "
             "for each seed and task. Raise it."
         )
-    whole = search.size(space) * cells
-    if cells > MOST_TRIALS:
-        raise InputError(f"seeds × tasks is {cells}, and the limit is {MOST_TRIALS}. Use fewer.")
+    whole = search.size(space) * each
+    if each > MAX_TRIALS:
+        raise InputError(f"seeds × tasks is {each}, and the limit is {MAX_TRIALS}. Use fewer.")
     timed = config.budget.time and config.scheduler != "pbt"
-    if whole > MOST_TRIALS and not (config.budget.trials or timed):
-        extent = "no end" if whole == math.inf else f"over {MOST_TRIALS} trials, the limit"
-        raise InputError(f"The space has {extent}. Add budget.trials, such as {20 * cells}.")
+    if whole > MAX_TRIALS and not (config.budget.trials or timed):
+        extent = "no end" if whole == math.inf else f"over {MAX_TRIALS} trials, the limit"
+        raise InputError(f"The space has {extent}. Add budget.trials, such as {20 * each}.")
     trials = min(config.budget.trials or whole, whole)
     if definition.search == "grid" and trials < whole:
         log.warning("budget.trials reaches only the first %d of the grid's %d.", trials, whole)
@@ -141,10 +137,8 @@ def _check_the_budget(definition: Definition) -> None:
             "the space."
         )
     if config.scheduler == "pbt":
-        if trials < 2 * cells:
-            raise InputError(
-                f"PBT needs two configurations or more: {2 * cells} trials. Raise that."
-            )
+        if trials < 2 * each:
+            raise InputError(f"PBT needs two configurations or more, which is {2 * each} trials.")
         tunable = [key for key, field in leaves(definition.model) if on_resume(field) == "tunable"]
         if fixed := [k for k in space if not any(f"{k}.".startswith(f"{t}.") for t in tunable)]:
             raise InputError(
@@ -153,26 +147,34 @@ def _check_the_budget(definition: Definition) -> None:
             )
 
 
-def _first_valid(definition: Definition) -> Settings:
-    """Values that are valid together. Others that are not become failed trials."""
+def _first_valid(definition: Definition, pinned: Settings | None = None) -> Settings:
+    """Draw values until they are valid together. Invalid combinations become failed trials."""
+    space, seed, errors = definition.space, definition.config.search_seed, []
     tried: list[Settings] = []
-    errors = []
-    sampling = replace(definition, config=definition.config.model_copy(update={"search": "random"}))
-    while len(tried) < min(200, search.size(definition.space)):
-        tried.append(search.propose(sampling, tried, []))
+    while len(tried) < min(200, search.size(space)):
+        tried.append(search.propose(space, "random", seed, tried))
         try:
-            for task in range(len(definition.tasks)):
-                definition.run_config(tried[-1], task)
+            for number, task in enumerate(definition.tasks):
+                config = definition.run_config(tried[-1] | (pinned or {}), number)
+                with errors_in(task.name and f"tasks: {task.name}"):
+                    registry.experiment_class(config.experiment).check(config)
         except InputError as error:
             errors.append(error)
         else:
             return tried[-1]
-    _check_values(definition, tried[0])
+    if not pinned:
+        _check_values(definition, tried[0], valid=False)  # It may find a key that is at fault.
     raise errors[0]
 
 
-def _check_values(definition: Definition, anchor: Settings) -> list[tuple[str | None, Config]]:
-    """A config for each option and each end of a range, with its key if it is one to look up."""
+def _check_values(
+    definition: Definition, anchor: Settings, valid: bool = True
+) -> list[tuple[str | None, Config]]:
+    """Try each option and each end of a range, with the other keys at their values in `anchor`.
+
+    `valid` says whether the anchor itself is. Returns the configs that pass, each with its key if
+    the value is a name that has yet to be opened.
+    """
     fields = dict(leaves(definition.model))
     configs: list[tuple[str | None, Config]] = []
     for key, dimension in definition.space.items():
@@ -180,15 +182,19 @@ def _check_values(definition: Definition, anchor: Settings) -> list[tuple[str | 
         if dimension.kind in ("uniform", "log_uniform") and int in types and float not in types:
             raise InputError(f"space: {key} takes whole numbers. Use integer, choice or grid.")
         for value in dimension.values:
+            is_name = isinstance(value, str) and value != anchor[key] and len(configs) < 100
+            config = None
             try:
-                named = isinstance(value, str) and value != anchor[key] and len(configs) < 100
-                configs.append(
-                    (key if named else None, definition.run_config(anchor | {key: value}))
-                )
+                config = definition.run_config(anchor | {key: value})
+                registry.experiment_class(config.experiment).check(config)
+                configs.append((key if is_name else None, config))
             except InputError as error:
                 for line in str(error).splitlines():
                     if f"{key}.".startswith(line.partition(" is ")[0] + "."):
                         raise InputError(f"space: {line}") from None
+                if valid and is_name and config:  # Refuse a name that always fails `check`.
+                    with errors_in(f"space: {key}"):
+                        _first_valid(definition, {key: value})
                 log.warning("Some trials may fail, such as one with %s=%s: %s", key, value, error)
     return configs
 
@@ -204,7 +210,7 @@ def _milestones(definition: Definition, examples: list[Config]) -> list[int]:
     if first and first < period:
         raise InputError(f"{key} is {first}, before any evaluation. Set it or eval_every to match.")
     parts = 5 if config.scheduler == "pbt" else factor**2
-    # A trial can be judged only at an evaluation.
+    # Trials can be compared only at an evaluation.
     first = period * (math.ceil(first / period) if first else max(1, round(end / parts / period)))
     if first >= end:
         raise InputError(
@@ -213,14 +219,12 @@ def _milestones(definition: Definition, examples: list[Config]) -> list[int]:
         )
     if config.scheduler == "asha":
         return [step for rung in range(64) if (step := first * factor**rung) < end]
-    if end > first * MOST_GENERATIONS:
-        raise InputError(
-            f"pbt.every makes over {MOST_GENERATIONS} generations, the limit. Raise it."
-        )
+    if end > first * MAX_GENERATIONS:
+        raise InputError(f"pbt.every makes over {MAX_GENERATIONS} generations. Raise it.")
     return list(range(first, end, first))
 
 
-def _goal(config: SweepConfig, own: Metric, plan: RunSpec) -> Goal:
+def _objective(config: SweepConfig, own: Metric, spec: RunSpec) -> Objective:
     name, mode = config.metric.name or own.name, config.metric.mode
     if name.startswith("test/"):
         raise InputError(
@@ -232,7 +236,7 @@ def _goal(config: SweepConfig, own: Metric, plan: RunSpec) -> Goal:
             "These runs have no evaluation that could rank them. Give them validation data or "
             "evaluation episodes, or name a figure in metric.name."
         )
-    if name != own.name and name not in (known := _evaluated_names(plan) or [name]):
+    if name != own.name and name not in (known := _evaluated_names(spec) or [name]):
         raise InputError(
             f"metric is {brief(name)}, which an evaluation does not give.{suggest(name, known)} "
             f"It gives {', '.join(known)}."
@@ -241,28 +245,28 @@ def _goal(config: SweepConfig, own: Metric, plan: RunSpec) -> Goal:
         raise InputError(f"Say which way {name} is better: set metric.mode to max or min.")
     if name == own.name and mode not in (None, own.mode):
         log.warning("metric.mode is %s, and runs pick their best by %s %s.", mode, own.mode, name)
-    last = config.metric.last or default_last(type(plan.config).model_fields)
-    last = last or (1 if config.scheduler == "pbt" else None)  # It is the weights now that count.
-    return Goal(name=name, mode=mode or own.mode, last=last)
+    last = config.metric.last or default_last(type(spec.config).model_fields)
+    if not last and config.scheduler == "pbt":
+        last = 1  # PBT copies a trial's current weights, and not its best.
+    return Objective(name=name, mode=mode or own.mode, last=last)
 
 
-def _evaluated_names(plan: RunSpec) -> list[str]:
-    """Found by evaluating the untrained experiment once, unless that would move a robot."""
-    from rlplatform.core.seeding import seeded
-    from rlplatform.core.stopping import Stop
+def _evaluated_names(spec: RunSpec) -> list[str]:
+    """Evaluate the untrained experiment once to learn its metrics, unless that moves a robot."""
     from rlplatform.launch.loop import as_numbers
     from rlplatform.runtime.executor import open_context
+    from rlplatform.runtime.placement import has_a_robot
 
-    if getattr(getattr(plan.config, "env", None), "exclusive", False):
+    if has_a_robot(spec.config):
         return []
-    here = "auto" if plan.config.device == "cuda" else plan.config.device  # A head may have none.
-    plan = replace(plan, config=plan.config.model_copy(update={"workers": 1, "device": here}))
-    config = plan.config.model_copy(update={"runtime": "local"})
+    here = "auto" if spec.config.device == "cuda" else spec.config.device  # A head may lack a GPU.
+    spec = replace(spec, config=spec.config.model_copy(update={"workers": 1, "device": here}))
+    config = spec.config.model_copy(update={"runtime": "local"})
     log.info("Evaluating the untrained model once, to check the metric's name.")
     with (
-        prepare(plan, "train", None) as prepared,
+        prepare(spec, "train", None) as setup,
         open_context(config, Stop()) as context,
         seeded(0),
-        closing(prepared.build(context)) as experiment,
+        closing(setup.build(context)) as experiment,
     ):
         return list(as_numbers(experiment.evaluate(0), "evaluate"))

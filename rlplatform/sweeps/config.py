@@ -1,4 +1,4 @@
-"""A sweep's own settings. `definition.py` reads the four that speak of the runs' settings."""
+"""A sweep's own settings. `definition.py` reads `base`, `set`, `space` and `tasks`."""
 
 import re
 from typing import Annotated, Literal, Self
@@ -7,8 +7,8 @@ from pydantic import BeforeValidator, field_validator, model_validator
 
 from rlplatform.config.base import AnyCase, Config, Section, setting
 
-MOST_TRIALS = 10_000
-MOST_SEEDS = 1000
+MAX_TRIALS = 10_000
+MAX_SEEDS = 1000
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 _UNIT = r"(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:rs?|ours?)?|d(?:ays?)?)"
 
@@ -22,7 +22,7 @@ def _as_seconds(value: object) -> object:
     return sum(float(n) * _UNITS[unit[0]] for n, unit in re.findall(part, value.lower()))
 
 
-class Goal(Section):
+class Objective(Section):
     name: str | None = setting(
         None, "The figure to optimise. By default, the one that picks a run's best checkpoint."
     )
@@ -43,7 +43,7 @@ class Budget(Section):
         "Runs of the search: configurations × seeds × tasks. By default, a grid's own number.",
         resume="operational",
         ge=1,
-        le=MOST_TRIALS,
+        le=MAX_TRIALS,
     )
     time: Annotated[float | None, BeforeValidator(_as_seconds)] = setting(
         None,
@@ -63,7 +63,7 @@ class Budget(Section):
     )
 
 
-class HalvingConfig(Section):
+class ASHAConfig(Section):
     factor: int = setting(3, "One in this many configurations passes a rung.", ge=2, le=100)
     grace: int | None = setting(
         None,
@@ -73,7 +73,7 @@ class HalvingConfig(Section):
     )
 
 
-class Population(Section):
+class PBTConfig(Section):
     every: int | None = setting(
         None, "Steps in a generation. By default, a fifth of the run.", ge=1
     )
@@ -82,7 +82,7 @@ class Population(Section):
     )
 
 
-class Confirm(Section):
+class ConfirmConfig(Section):
     top: int = setting(
         0,
         "How many of the best configurations get fresh seeds.",
@@ -90,7 +90,7 @@ class Confirm(Section):
         ge=0,
         le=100,
     )
-    seeds: int = setting(3, "How many, on each task.", resume="operational", ge=1, le=MOST_SEEDS)
+    seeds: int = setting(3, "How many, on each task.", resume="operational", ge=1, le=MAX_SEEDS)
 
 
 class SweepConfig(Section):
@@ -100,7 +100,7 @@ class SweepConfig(Section):
     storage: str | None = setting(
         None, "By default, the base config's.", resume="operational", path=True, min_length=1
     )
-    metric: Goal = Goal()
+    metric: Objective = Objective()
     budget: Budget = Budget()
     search: Annotated[Literal["grid", "random", "optuna"] | None, AnyCase] = setting(
         None, "By default `grid` if every key has a grid, and otherwise `random`."
@@ -109,15 +109,15 @@ class SweepConfig(Section):
     scheduler: Annotated[Literal["asha", "pbt"] | None, AnyCase] = setting(
         None, "`asha` stops the worse configurations early, and `pbt` replaces them."
     )
-    asha: HalvingConfig = HalvingConfig()
-    pbt: Population = Population()
+    asha: ASHAConfig = ASHAConfig()
+    pbt: PBTConfig = PBTConfig()
     seeds: int = setting(
-        1, "Runs of a configuration on each task, from the base's `seed` on.", ge=1, le=MOST_SEEDS
+        1, "Runs of a configuration on each task, from the base's `seed` on.", ge=1, le=MAX_SEEDS
     )
     aggregate: Annotated[Literal["mean", "iqm"], AnyCase] = setting(
         "mean", "Of those runs' scores: their mean, or their interquartile mean."
     )
-    confirm: Confirm = Confirm()
+    confirm: ConfirmConfig = ConfirmConfig()
 
     @field_validator("name")
     @classmethod

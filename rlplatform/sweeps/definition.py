@@ -1,12 +1,14 @@
-"""From a sweep's file and overrides to what it asks for, with every key and value typed."""
+"""Reading a sweep's file and overrides into a `Definition`, whose fields sweep.json stores."""
 
 import json
-import math
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
+
+from pydantic import TypeAdapter
 
 from rlplatform.config import presets
 from rlplatform.config.base import Config, leaves
@@ -17,13 +19,13 @@ from rlplatform.experiment import registry
 from rlplatform.experiment.request import ConfigSource, gather
 from rlplatform.runs.checkpoint import checksum
 from rlplatform.sweeps.config import Budget, SweepConfig
-from rlplatform.sweeps.space import Dimension, Space, misspelt_kind, read_space
+from rlplatform.sweeps.space import FORMS, KINDS, Space, is_range, read_space
 
-MOST_TASKS = 1000
-_PARTS = ("base", "set", "space", "tasks")
-_OWN = (*SweepConfig.model_fields, *_PARTS)
-_MEANT = {key: f"budget.{key}" for key in Budget.model_fields} | {"mode": "metric.mode"}
-_MEANT |= {"num_samples": "budget.trials", "preset": "base", "config": "base"}
+MAX_TASKS = 1000
+_RUN_KEYS = ("base", "set", "space", "tasks")  # These describe the runs, and not the sweep.
+_SWEEP_KEYS = (*SweepConfig.model_fields, *_RUN_KEYS)
+_HINTS = {key: f"budget.{key}" for key in Budget.model_fields} | {"mode": "metric.mode"}
+_HINTS |= {"num_samples": "budget.trials", "preset": "base", "config": "base"}
 _NOT_VARIED = {
     "seed": "`seeds: N` averages over seeds, which are never optimised",
     "experiment": "Run a sweep for each, and give both to `rlplatform compare`",
@@ -45,10 +47,10 @@ class Task:
 class Definition:
     config: SweepConfig
     preset: str | None
-    base: Settings  # which may lack what the space or the tasks supply
+    base: Settings  # It may lack settings that the space or the tasks supply.
     given: list[str]  # the keys of `base` that the user set
     space: Space
-    tasks: list[Task]  # one with no name, if the sweep has none
+    tasks: list[Task]  # A sweep without tasks has a single one, with an empty name.
 
     @property
     def model(self) -> type[Config]:
@@ -60,8 +62,8 @@ class Definition:
         return self.config.search or ("grid" if gridded else "random")
 
     @property
-    def cells(self) -> int:
-        """Trials for one configuration."""
+    def trials_each(self) -> int:
+        """How many trials one configuration takes."""
         return self.config.seeds * len(self.tasks)
 
     def settings(self, params: Settings, task: int) -> Settings:
@@ -73,65 +75,62 @@ class Definition:
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "Definition":
-        return cls(
-            SweepConfig.model_validate(record["config"]),
-            record["preset"],
-            record["base"],
-            record["given"],
-            {key: Dimension(**each) for key, each in record["space"].items()},
-            [Task(**each) for each in record["tasks"]],
-        )
+        return TypeAdapter(cls).validate_python(record)
 
     def as_record(self) -> dict[str, Any]:
-        return vars(self) | {
-            "config": self.config.model_dump(mode="json"),
-            "space": {key: vars(each) for key, each in self.space.items()},
-            "tasks": list(map(vars, self.tasks)),
-        }
+        return asdict(self) | {"config": self.config.model_dump(mode="json")}
+
+
+@contextmanager
+def errors_in(where: object) -> Iterator[None]:
+    """Start the message of an `InputError` with the place in the sweep that caused it, if any."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{where}: {error}" if where else str(error)) from None
 
 
 def define(source: ConfigSource, overrides: Mapping[str, Any]) -> Definition:
     tree, file = _open(source)
     here, beside = Path.cwd(), file.absolute().parent if file else Path.cwd()
-    ours = {key: x for key, x in overrides.items() if key.partition(".")[0] in _OWN}
-    theirs = {key: x for key, x in overrides.items() if key not in ours}
-    try:
-        parts, layer = _read(tree, beside)
-    except InputError as error:
-        raise InputError(f"{file}: {error}" if file else str(error)) from None
-    more, later = _read(ours, here)
-    config = validate(SweepConfig, merge(layer, later))
+    own = {key: x for key, x in overrides.items() if key.partition(".")[0] in _SWEEP_KEYS}
+    for_runs = {key: x for key, x in overrides.items() if key not in own}
+    with errors_in(file):
+        written, written_settings = _read(tree, beside)
+    overridden, overridden_settings = _read(own, here)
+    sweep_settings = merge(written_settings, overridden_settings)
+    config = validate(SweepConfig, sweep_settings)
 
-    if not (base := untyped(more.get("base", parts.get("base")))):
+    if not (base := untyped(overridden.get("base", written.get("base")))):
         raise InputError(f"{file or 'The sweep'} has no base. Add `base: PRESET`, or a YAML file.")
-    layers = [(_mapping(parts.get("set"), "set"), beside)]
-    layers += [(_mapping(more.get("set"), "set"), here), (theirs, here)]
+    layers = [(written.get("set", {}), beside), (overridden.get("set", {}), here), (for_runs, here)]
     if isinstance(base, Mapping):  # shaped like a config's file
-        base, layers = {}, [((parts | more)["base"], beside), *layers]
+        base, layers = {}, [((written | overridden)["base"], beside), *layers]
     elif base not in presets.names():
-        named, base = base, (here if "base" in more else beside) / Path(str(base)).expanduser()
+        start = here if "base" in overridden else beside
+        named, base = base, start / Path(str(base)).expanduser()
         if not os.path.exists(base):  # noqa: PTH110 (never raises)
             hint = suggest(str(named), presets.names())
             raise InputError(f"base: there is no file {base}, and no such preset.{hint}")
     try:
         model, preset, settings, given = gather(base, layers)
     except InputError as error:
-        if key := next((k for k in theirs if k in _MEANT and f"setting {k!r}" in str(error)), None):
-            raise InputError(f"Unknown setting {key!r}. Did you mean {_MEANT[key]}?") from None
+        for key in for_runs.keys() & _HINTS.keys():
+            if f"setting {key!r}" in str(error):
+                raise InputError(f"Unknown setting {key!r}. Did you mean {_HINTS[key]}?") from None
         raise
 
-    space = _typed_space(model, read_space(parts.get("space")), beside)
-    space |= _typed_space(model, read_space(more.get("space")), here)
-    where = (more, here) if "tasks" in more else (parts, beside)
-    tasks = _tasks(model, where[0].get("tasks"), where[1])
-    _refuse_overlaps(
-        space, tasks, _dotted(model, {**more.get("set", {}), **theirs}, here, "override")
-    )
+    space = _typed_space(model, read_space(written.get("space")), beside)
+    space |= _typed_space(model, read_space(overridden.get("space")), here)
+    holder, start = (overridden, here) if "tasks" in overridden else (written, beside)
+    tasks = _tasks(model, holder.get("tasks"), start)
+    fixed = _flattened(model, {**overridden.get("set", {}), **for_runs}, here, "override")
+    _refuse_overlaps(space, tasks, fixed)
 
     if config.name is None:
         asked = json.dumps([settings["experiment"], preset, sorted(space), list(map(vars, tasks))])
         name = file.stem.lstrip(".") if file else f"sweep-{checksum(asked.encode())[:8]}"
-        config = validate(SweepConfig, merge(layer, later) | {"name": name})
+        config = validate(SweepConfig, sweep_settings | {"name": name})
     config = config.model_copy(update={"storage": config.storage or settings["storage"]})
     settings = {key: x for key, x in settings.items() if key not in ("name", "storage")}
     return Definition(config, preset, settings, given, space, tasks)
@@ -151,22 +150,20 @@ def _open(source: ConfigSource) -> tuple[dict[str, Any], Path | None]:
 
 
 def _read(tree: Mapping[str, Any], beside: Path) -> tuple[dict[str, Any], Settings]:
-    """The four parts that speak of runs, as they were written, and the sweep's own settings."""
+    """Split a sweep into `base`, `set`, `space` and `tasks`, as written, and its own settings."""
     parts: dict[str, Any] = {}
     own = {}
     for key, value in tree.items():
         first, _, rest = str(key).partition(".")
-        if first not in _OWN:
-            hint = f" Did you mean {_MEANT[key]}?" if key in _MEANT else suggest(first, _OWN)
+        if first not in _SWEEP_KEYS:
+            hint = f" Did you mean {_HINTS[key]}?" if key in _HINTS else suggest(first, _SWEEP_KEYS)
             raise InputError(
                 f"A sweep has no setting {brief(key)}.{hint} The runs' own settings go under "
                 "`set`, or under `space` to be varied."
             )
-        if first in ("set", "space") and rest:
-            parts[first] = {**_mapping(parts.get(first), first), rest: value}
-        elif first in ("set", "space"):
-            parts[first] = {**_mapping(parts.get(first), first), **_mapping(value, first)}
-        elif key in _PARTS:
+        if first in ("set", "space"):
+            parts.setdefault(first, {}).update({rest: value} if rest else _mapping(value, first))
+        elif key in _RUN_KEYS:
             parts[key] = value
         else:
             own["metric.name" if key == "metric" and isinstance(value, str) else key] = value
@@ -198,11 +195,10 @@ def _typed_space(model: type[Config], space: Space, beside: Path) -> Space:
         try:
             values = [_typed(model, key, value, beside) for value in dimension.values]
         except InputError as error:
-            if (parent := key.rpartition(".")[0]) in known:
-                raise InputError(
-                    f"space: {parent} is not understood.{misspelt_kind(key)}"
-                ) from None
-            raise InputError(f"space: {error}") from None
+            problem, (parent, _, last) = str(error), key.rpartition(".")
+            if parent in known:  # The last part is then probably a misspelt kind.
+                problem = f"{parent} is not understood.{suggest(last, KINDS)} {FORMS}"
+            raise InputError(f"space: {problem}") from None
         if len({_as_text(key, value) for value in values}) < len(values):
             raise InputError(f"space: {key} has a value twice, in {brief(values)}. Keep one.")
         typed[key] = replace(dimension, values=values)
@@ -216,16 +212,14 @@ def _as_text(key: str, value: Any) -> str:
         raise InputError(f"{key} is {brief(value)}. Give text, finite numbers or lists.") from None
 
 
-def _dotted(model: type[Config], tree: Mapping[str, Any], beside: Path, where: str) -> Settings:
+def _flattened(model: type[Config], tree: Mapping[str, Any], beside: Path, where: str) -> Settings:
     def leaves_of(key: str, value: Any) -> Settings:
         if not (isinstance(value, dict) and value):
             return {key: value}
         return {k: x for name in value for k, x in leaves_of(f"{key}.{name}", value[name]).items()}
 
-    try:
+    with errors_in(where):
         layer = read_layer(model, {k: x for k, x in tree.items() if k != "preset"}, beside)
-    except InputError as error:
-        raise InputError(f"{where}: {error}") from None
     return {k: x for key, value in layer.items() for k, x in leaves_of(key, value).items()}
 
 
@@ -234,29 +228,24 @@ def _tasks(model: type[Config], entries: Any, beside: Path) -> list[Task]:
         return [Task("", {})]
     if not isinstance(entries, list | tuple) or not all(isinstance(e, Mapping) for e in entries):
         raise InputError("tasks has to be a list of settings, with lines such as `- env.id: NAME`.")
-    if len(entries) > MOST_TASKS:
-        raise InputError(f"tasks has over {MOST_TASKS} entries, the limit. Split the sweep.")
+    if len(entries) > MAX_TASKS:
+        raise InputError(f"tasks has over {MAX_TASKS} entries, the limit. Split the sweep.")
     tasks: list[Task] = []
     for entry in map(dict, entries):
         name, ends = entry.pop("name", None), untyped(entry.pop("range", None))
         for key in entry:
             if remedy := _NOT_VARIED.get(str(key).partition(".")[0]):
                 raise InputError(f"tasks: {key} cannot vary within a sweep. {remedy}.")
-        settings = _dotted(model, entry, beside, "tasks")
+        settings = _flattened(model, entry, beside, "tasks")
         words = (_as_text(key, x).strip('"') for key, x in settings.items())
         name = str(name or " ".join(Path(x).name if x[:1] == "/" else x for x in words) or "base")
-        numbers = isinstance(ends, list) and all(type(end) in (int, float) for end in ends)
-        if ends is not None and not (
-            numbers and len(ends) == 2 and 0 < ends[1] - ends[0] < math.inf
-        ):
+        if ends is not None and not is_range(ends):
             raise InputError(f"tasks: {name} has the range {brief(ends)}. Give [LOW, HIGH].")
         if any(name == task.name or settings == task.settings for task in tasks):
             raise InputError(f"tasks: {name} is there twice. Give each its own name and settings.")
         tasks.append(Task(name, settings, ends))
     if len({task.range is None for task in tasks}) > 1:
-        raise InputError(
-            "tasks: some have a range and some have none. Give one to all, or to none."
-        )
+        raise InputError("tasks: only some have a range. Give one to all of them, or to none.")
     return tasks
 
 
@@ -267,9 +256,7 @@ def _refuse_overlaps(space: Space, tasks: list[Task], overrides: Settings) -> No
 
     by_task = {key for task in tasks for key in task.settings}
     if key := overlap(space, by_task):
-        raise InputError(
-            f"{key} is in both space and tasks. Either optimise it, or average over it."
-        )
+        raise InputError(f"{key} is in both space and tasks. Optimise it, or average over it.")
     if key := overlap(overrides, [*space, *by_task]):
         raise InputError(
             f"The sweep varies {key}, so the override would do nothing. Change the file, or "

@@ -1,4 +1,4 @@
-"""The next configuration to try. It follows from those so far, so no searcher has to be saved."""
+"""Choosing the next configuration. It depends only on the earlier ones, so no searcher is saved."""
 
 import math
 from collections.abc import Sequence
@@ -8,44 +8,34 @@ from typing import Any
 
 from rlplatform.config.settings import Settings
 from rlplatform.core.seeding import derive_seed
-from rlplatform.sweeps.definition import Definition
 from rlplatform.sweeps.space import Space
 
-STARTUP = 8  # configurations that Optuna draws at random before it fits a model
+RANDOM_STARTS = 8  # configurations that Optuna draws at random before it fits a model
+# One for each configuration tried. Higher is better, None is unfinished, and −∞ has failed.
+Utilities = Sequence[float | None]
 
 
 def size(space: Space) -> float:
     """How many different configurations there are."""
-    return math.prod(
-        len(each.values)
-        if each.listed
-        else each.values[1] - each.values[0] + 1
-        if each.kind == "integer"
-        else math.inf
-        for each in space.values()
-    )
+    return math.prod(dimension.size for dimension in space.values())
 
 
 def propose(
-    definition: Definition, tried: Sequence[Settings], utilities: Sequence[float | None]
+    space: Space, method: str, seed: int, tried: Sequence[Settings], utilities: Utilities = ()
 ) -> Settings:
-    """One that is not among `tried`, of which there must be fewer than `size`.
-
-    Args:
-        utilities: For Optuna, theirs. Higher is better; None is unfinished, and −∞ has failed.
-    """
-    space, number, seed = definition.space, len(tried), definition.config.search_seed
-    if definition.search == "optuna":
-        params = _by_optuna(space, tried, utilities, derive_seed(seed, "optuna", number))
+    """A configuration that is not among `tried`, which must not yet cover the whole space."""
+    number = len(tried)
+    if method == "optuna":
+        params = _ask_tpe(space, tried, utilities, derive_seed(seed, "optuna", number))
         if params not in tried:
             return params
     # The grid's keys take every combination in turn, and the rest are drawn.
-    kinds = {"grid": ("grid", "choice"), "random": ("grid",), "optuna": ()}[definition.search]
+    kinds = {"grid": ("grid", "choice"), "random": ("grid",), "optuna": ()}[method]
     gridded, keys = {}, [key for key in space if space[key].kind in kinds]
-    cells = math.prod(len(space[key].values) for key in keys)
-    cell = number if definition.search == "grid" else _shuffled(number, cells, seed)
+    combinations = math.prod(len(space[key].values) for key in keys)
+    index = number if method == "grid" else _shuffled(number, combinations, seed)
     for key in reversed(keys):
-        cell, place = divmod(cell, len(space[key].values))
+        index, place = divmod(index, len(space[key].values))
         gridded[key] = space[key].values[place]
     for attempt in count():
         random = Random(derive_seed(seed, "search", number, attempt))
@@ -55,22 +45,21 @@ def propose(
     return {key: params[key] for key in space}
 
 
-def _shuffled(number: int, cells: int, seed: int) -> int:
-    """A stride near the golden ratio spreads any first few over the grid, and meets every cell."""
-    stride = next(n for n in count(cells * 618_034 // 10**6) if math.gcd(n, cells) == 1)
-    return (derive_seed(seed, "grid") + number * stride) % cells
+def _shuffled(number: int, total: int, seed: int) -> int:
+    """A stride near the golden ratio spreads the first few over the grid, and visits all of it."""
+    stride = next(n for n in count(total * 618_034 // 10**6) if math.gcd(n, total) == 1)
+    return (derive_seed(seed, "grid") + number * stride) % total
 
 
-def _by_optuna(
-    space: Space, tried: Sequence[Settings], utilities: Sequence[float | None], seed: int
-) -> Settings:
+def _ask_tpe(space: Space, tried: Sequence[Settings], utilities: Utilities, seed: int) -> Settings:
     import optuna
     from optuna import distributions
+    from optuna.samplers import TPESampler
     from optuna.trial import TrialState, create_trial
 
     ranges: dict[str, Any] = {}
     for key, each in space.items():
-        if each.listed:  # by position, as Optuna takes no lists or mappings for options
+        if each.listed:  # Options go by their index, because Optuna takes no lists or mappings.
             ranges[key] = distributions.CategoricalDistribution(range(len(each.values)))
         elif each.kind == "integer":
             ranges[key] = distributions.IntDistribution(*each.values)
@@ -80,19 +69,14 @@ def _by_optuna(
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     try:
-        sampler = optuna.samplers.TPESampler(
-            n_startup_trials=STARTUP, seed=seed, constant_liar=True
-        )
+        sampler = TPESampler(n_startup_trials=RANDOM_STARTS, seed=seed, constant_liar=True)
         study = optuna.create_study(direction="maximize", sampler=sampler)
         for params, utility in zip(tried, utilities, strict=True):
-            coded = {
-                k: space[k].values.index(x) if space[k].listed else x for k, x in params.items()
-            }
+            raw = {k: space[k].values.index(x) if space[k].listed else x for k, x in params.items()}
             state = TrialState.RUNNING if utility is None else TrialState.COMPLETE
-            study.add_trial(
-                create_trial(state=state, value=utility, params=coded, distributions=ranges)
-            )
+            trial = create_trial(state=state, value=utility, params=raw, distributions=ranges)
+            study.add_trial(trial)
         asked = study.ask(ranges).params
     finally:
         optuna.logging.set_verbosity(verbosity)
-    return {k: e.values[asked[k]] if e.listed else e.within(asked[k]) for k, e in space.items()}
+    return {k: e.values[asked[k]] if e.listed else e.clip(asked[k]) for k, e in space.items()}

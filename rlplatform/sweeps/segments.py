@@ -1,14 +1,13 @@
-"""One leg of a trial, in the process that Tune gives it. To the run, it is an ordinary start."""
+"""Running a trial up to its next milestone, in a worker. To the run, it is an ordinary start."""
 
 import gc
+import math
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
-
-import torch
 
 from rlplatform.config.settings import Settings, validate
 from rlplatform.core.errors import Failure, InputError, Outage
@@ -26,93 +25,97 @@ from rlplatform.runs.metrics import read_rows
 from rlplatform.runs.score import score
 from rlplatform.storage.buckets import Unreachable
 from rlplatform.storage.store import Store
-from rlplatform.sweeps.config import Goal
+from rlplatform.sweeps.config import Objective
 from rlplatform.sweeps.state import SegmentResult
+
+_TRANSIENT = (Outage, Unreachable, NodesUnavailable, Busy)  # These are retried, as a death is.
 
 
 @dataclass(frozen=True)
 class TrialSegment:
     settings: Settings
     preset: str | None
-    goal: Goal
-    pause: int | None  # It ends with the first evaluation at this step or after it.
-    since: int
-    seconds: float | None  # that are left of the budget
-    attempt: str  # of the sweep
-    defined: dict[str, Any]  # what a notebook has defined, which no import would find
+    objective: Objective
+    attempt: str  # the id of the sweep's attempt
+    pause: int | None = None  # The segment ends with the first evaluation at or after this step.
+    since: int = -1  # Only evaluations after this step count towards the score.
+    seconds: float | None = None  # what is left of `budget.time`
+    defined: dict[str, Any] = field(default_factory=dict)  # classes from a script or a notebook
 
 
-class _Told(Stop):
+class _SweepStop(Stop):
     """Signals reach only the sweep's own process, which passes them on through its folder."""
 
-    def __init__(self, folder: Store, leg: TrialSegment) -> None:
+    def __init__(self, folder: Store, segment: TrialSegment) -> None:
         super().__init__()
-        self._folder, self._attempt = folder, leg.attempt
-        self._deadline = time.monotonic() + (float("inf") if leg.seconds is None else leg.seconds)
-        self._told, self._ended = False, threading.Event()
+        self._folder, self._attempt, self._requested = folder, segment.attempt, False
+        seconds = math.inf if segment.seconds is None else segment.seconds
+        self._deadline = time.monotonic() + seconds
 
     @property
     def requested(self) -> bool:
-        return self._told
+        return self._requested
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        """In a thread, as a look into a bucket would hold training up."""
-        self._look()
-        threading.Thread(target=self._keep_looking, name="told", daemon=True).start()
+        """Poll in a thread, because reading from a bucket would hold training up."""
+        self._poll()
+        ended = threading.Event()
+        threading.Thread(target=self._poll_until, args=[ended], name="stop", daemon=True).start()
         try:
             yield
         finally:
-            self._ended.set()
+            ended.set()
 
-    def _keep_looking(self) -> None:
-        while not self._ended.wait(5 if self._folder.remote else 0.5):
-            self._look()
+    def _poll_until(self, ended: threading.Event) -> None:
+        while not (self._requested or ended.wait(5 if self._folder.remote else 0.5)):
+            self._poll()
 
-    def _look(self) -> None:
+    def _poll(self) -> None:
         late = time.monotonic() > self._deadline
-        self._told = self._told or late or sweep.is_stopping(self._folder, self._attempt)
+        self._requested = late or sweep.is_stopping(self._folder, self._attempt)
 
 
-def run_segment(leg: TrialSegment) -> SegmentResult:
+def run_segment(segment: TrialSegment) -> SegmentResult:
+    import torch
+
     try:
-        return _run(leg)
+        return _run(segment)
     except (Exception, SystemExit) as error:
-        lost = is_worker_death(error) or isinstance(
-            error, Outage | Unreachable | NodesUnavailable | Busy
-        )
+        died = is_worker_death(error) or isinstance(error, _TRANSIENT)
         cause = getattr(error, "cause", None) or error  # Ray wraps what an actor raises.
         kind = "" if isinstance(cause, InputError | Failure) else f"{type(cause).__name__}: "
-        return SegmentResult("died" if lost else "failed", error=f"{kind}{cause}"[:1000])
+        return SegmentResult("died" if died else "failed", error=f"{kind}{cause}"[:1000])
     finally:
         gc.collect()  # The process goes on to another trial.
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()
 
 
-def _run(leg: TrialSegment) -> SegmentResult:
+def _run(segment: TrialSegment) -> SegmentResult:
     from rlplatform.runtime.shared_storage import unshared
     from rlplatform.runtime.worker_environment import relocate
 
-    folder = Store.open(leg.settings["storage"])
-    if not sweep.owner(folder).exists(f"attempts/{leg.attempt}.json"):  # A node that came later.
+    settings, folder = segment.settings, Store.open(segment.settings["storage"])
+    # This node may have joined after the storage was found to be shared.
+    if not sweep.owner(folder).exists(f"attempts/{segment.attempt}.json"):
         raise unshared("storage", folder.parent.root)
-    define(leg.defined)
-    config = validate(registry.config_class(leg.settings["experiment"]), relocate(leg.settings))
+    define(segment.defined)
+    config = validate(registry.config_class(settings["experiment"]), relocate(settings))
     if registry.experiment_class(config.experiment).resources(config).ranks == 1:
         config = config.model_copy(update={"runtime": "local"})  # This process is that rank.
-    plan = spec_for_run(Request(config, leg.preset, sorted({*leg.settings, "runtime"})))
-    pause = leg.pause and max(leg.pause, leg.since + 1)  # A copy may be past the next milestone.
-    stop = _Told(folder, leg)
+    spec = spec_for_run(Request(config, segment.preset, sorted({*settings, "runtime"})))
+    # A checkpoint that PBT copied may already be past the next milestone.
+    pause = segment.pause and max(segment.pause, segment.since + 1)
+    stop = _SweepStop(folder, segment)
     with logging_to_console(screen=False) as log_file:
-        result = execute(plan, stop, log_file, pause=pause, in_a_trial=True)
-    if result.status != "finished" and stop._told:
+        result = execute(spec, stop, log_file, pause=pause, in_a_trial=True)
+    finished = result.status == "finished"
+    if stop.requested and not finished:
         return SegmentResult("interrupted", result.step)
-    name, mode = str(leg.goal.name), str(leg.goal.mode)
-    rows = [row for row in read_rows(plan.run) if row["step"] > leg.since and name in row]
-    if (value := score(rows, name, mode, leg.goal.last)) is None:
+    name, mode = str(segment.objective.name), str(segment.objective.mode)
+    rows = [row for row in read_rows(spec.run) if row["step"] > segment.since and name in row]
+    if (value := score(rows, name, mode, segment.objective.last)) is None:
         cause = f"It has diverged: {name} is not finite." if rows else f"It never gave {name}."
         return SegmentResult("failed", result.step, error=cause)
-    return SegmentResult(
-        "finished" if result.status == "finished" else "paused", result.step, value
-    )
+    return SegmentResult("finished" if finished else "paused", result.step, value)

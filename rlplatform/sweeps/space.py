@@ -8,11 +8,12 @@ from random import Random
 from typing import Any
 
 from rlplatform.config.text import untyped
-from rlplatform.core.errors import InputError, brief, suggest
+from rlplatform.core.errors import InputError, brief
 
-KINDS = ("grid", "choice", "uniform", "log_uniform", "integer")
-MOST_VALUES = 10_000
-_FORMS = (
+LISTED = ("grid", "choice")
+KINDS = (*LISTED, "uniform", "log_uniform", "integer")
+MAX_VALUES = 10_000
+FORMS = (
     "Write {grid: [A, B]}, {choice: [A, B]}, {uniform: [LOW, HIGH]}, {log_uniform: [LOW, HIGH]} "
     "or {integer: [LOW, HIGH]}."
 )
@@ -25,32 +26,38 @@ class Dimension:
 
     @property
     def listed(self) -> bool:
-        return self.kind in ("grid", "choice")
+        return self.kind in LISTED
+
+    @property
+    def size(self) -> float:
+        if self.kind == "integer":
+            return self.values[1] - self.values[0] + 1
+        return len(self.values) if self.listed else math.inf
 
     def draw(self, random: Random) -> Any:
-        """From `random()` alone, the one method whose stream Python promises to keep."""
+        """Uses only `random()`, the one method whose sequence Python promises never to change."""
         share, low, high = random.random(), self.values[0], self.values[-1]
         if self.listed:
             return self.values[int(share * len(self.values))]
         if self.kind == "integer":
             return low + int(share * (high - low + 1))
         if self.kind == "uniform":
-            return self.within(low + share * (high - low))
-        return self.within(low * (high / low) ** share)
+            return self.clip(low + share * (high - low))
+        return self.clip(low * (high / low) ** share)
 
     def perturb(self, value: Any, random: Random) -> Any:
-        """PBT's: a fresh draw one time in four; or a fifth more or less, or the next option."""
+        """For PBT: move by a fifth or to the next option, or one time in four, draw afresh."""
         if random.random() < 0.25:
             return self.draw(random)
         sign = 1 if random.random() < 0.5 else -1
         if self.listed:
             return self.values[min(max(self.values.index(value) + sign, 0), len(self.values) - 1)]
         if self.kind == "integer":
-            return self.within(value + sign * max(1, round(abs(value) / 5)))
-        return self.within(value * (1 + sign / 5))
+            return self.clip(value + sign * max(1, round(abs(value) / 5)))
+        return self.clip(value * (1 + sign / 5))
 
-    def within(self, value: float) -> float:
-        """Six digits are plenty, and can be read."""
+    def clip(self, value: float) -> float:
+        """Keep a value inside the range, rounded to six digits so that it is easy to read."""
         value = value if self.kind == "integer" else float(f"{value:.6g}")
         return min(max(value, self.values[0]), self.values[1])
 
@@ -59,7 +66,7 @@ Space = dict[str, Dimension]
 
 
 def read_space(tree: Any) -> Space:
-    """Options stay as they were typed, for the setting to give them its type."""
+    """Options stay as they were written. They get the type of their setting later."""
     if untyped(tree) is None:
         return {}
     if not isinstance(tree, Mapping):
@@ -79,12 +86,12 @@ def _walk(tree: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Dimension
             yield key, _dimension(key, "grid", value)
         elif kinds := [_kind(each) for each in value if _kind(each)]:
             if len(value) > 1:
-                raise InputError(f"space: {key} has {' and '.join(map(str, value))}. {_FORMS}")
+                raise InputError(f"space: {key} has {' and '.join(map(str, value))}. {FORMS}")
             yield key, _dimension(key, kinds[0], *value.values())
         elif value:
             yield from _walk(value, f"{key}.")
         else:
-            raise InputError(f"space: {key} is empty. {_FORMS}")
+            raise InputError(f"space: {key} is empty. {FORMS}")
 
 
 def _kind(word: Any) -> str:
@@ -92,30 +99,29 @@ def _kind(word: Any) -> str:
     return next((kind for kind in KINDS if kind.replace("_", "") == bare), "")
 
 
-def misspelt_kind(key: str) -> str:
-    """For the message about an unknown key, whose last part may be meant as a kind."""
-    return f"{suggest(key.rpartition('.')[2], KINDS)} {_FORMS}"
+def is_range(ends: Any) -> bool:
+    """Whether it is a list of two finite numbers, the lower one first."""
+    numbers = isinstance(ends, list) and all(type(end) in (int, float) for end in ends)
+    return numbers and len(ends) == 2 and 0 < ends[1] - ends[0] < math.inf
 
 
 def _dimension(key: str, kind: str, values: Any) -> Dimension:
-    if isinstance(values, Mapping) and kind not in KINDS[:2]:
+    if isinstance(values, Mapping) and kind not in LISTED:
         ends = [values.get("low", values.get("min")), values.get("high", values.get("max"))]
         values = ends if len(values) == 2 else values
-    elif isinstance(values, range) and len(values) <= MOST_VALUES:
+    elif isinstance(values, range) and len(values) <= MAX_VALUES:
         values = list(values)
     elif hasattr(values, "tolist"):
         values = values.tolist()
     if not isinstance(values, list | tuple) or not values:
         raise InputError(
-            f"space: {key} is {brief(untyped(values))}. {_FORMS} One fixed value goes under `set`."
+            f"space: {key} is {brief(untyped(values))}. {FORMS} One fixed value goes under `set`."
         )
-    if len(values) > MOST_VALUES:
-        raise InputError(f"space: {key} has over {MOST_VALUES} values, the limit. Give a range.")
-    if kind in KINDS[:2]:
+    if len(values) > MAX_VALUES:
+        raise InputError(f"space: {key} has over {MAX_VALUES} values, the limit. Give a range.")
+    if kind in LISTED:
         return Dimension(kind, list(values))
-    ends = untyped(values)
-    numbers = all(type(end) in (int, float) and math.isfinite(end) for end in ends)
-    if len(ends) != 2 or not numbers or not 0 < ends[1] - ends[0] < math.inf:
+    if not is_range(ends := untyped(values)):
         raise InputError(
             f"space: {key} is {kind} in {brief(ends)}. Give [LOW, HIGH], in that order."
         )

@@ -15,6 +15,9 @@ from scipy import stats
 
 import rlplatform
 from rlplatform.analysis import statistics
+from rlplatform.analysis.command import compare
+from rlplatform.analysis.comparison import gather
+from rlplatform.analysis.ranking import rank
 from tests.helpers import PATIENCE
 from tests.sweeps.samples import BASE, height, luck
 
@@ -57,8 +60,16 @@ def runs(tmp_path_factory):
     return folder / "runs"
 
 
-def test_runs_are_grouped_by_what_differs_and_scored_over_tasks(call, runs):
-    answer = json.loads(call("compare", runs, "--task", "scale", "--json")[1])
+@pytest.fixture(scope="module")
+def compared(runs):
+    """What `--json` prints for all the runs with `--task scale`, and the report's folder."""
+    out = runs.parent / "report"
+    answer, _ = compare([str(runs)], str(out), None, None, None, ["scale"])
+    return json.loads(json.dumps(answer)), out
+
+
+def test_runs_are_grouped_by_what_differs_and_scored_over_tasks(runs, compared):
+    answer, _ = compared
     better, worse = answer["methods"]
     assert better["settings"] == {"x": 0.3, "fault": "=1+1"} and answer["tasks"] == ["1.0", "100.0"]
     true = np.array([[height(x) + 0.1 * luck(x, seed) for seed in range(5)] for x in (0.3, 1.3)])
@@ -68,40 +79,41 @@ def test_runs_are_grouped_by_what_differs_and_scored_over_tasks(call, runs):
     )
     assert worse["tasks"]["100.0"]["iqm"] == pytest.approx(100 * np.sort(true[1])[1:4].mean())
     assert better["overall"]["low"] < better["overall"]["iqm"] < better["overall"]["high"]
-    (duel,) = answer["improvements"]
-    assert (duel["method"], duel["probability"], duel["verdict"]) == (better["method"], 1, "better")
+    (pair,) = answer["improvements"]
+    assert (pair["method"], pair["probability"], pair["verdict"]) == (better["method"], 1, "better")
     assert "1 older run" in answer["notes"][0] and "not scored: 1 of x=0.0" in answer["notes"][1]
-    flipped = json.loads(
-        call("compare", runs, "--task=scale", "--mode=min", "--last=1", "--json")[1]
-    )
-    assert flipped["improvements"][0]["method"] == worse["method"]
+    flipped = rank(gather([str(runs)], None, "min", 1, ["scale"]))
+    assert flipped.improvements[0].method == worse["method"]
 
 
 def test_it_says_when_there_are_too_few_seeds(call, runs):
-    status, out, _ = call("compare", *runs.glob("?-0-[12]"))
+    options = ["--task=scale", "--mode=min", "--last=1"]
+    status, out, _ = call("compare", *runs.glob("?-0-[12]"), *options)
     assert status == 0 and out.count("too few seeds to tell") == 2 and "[" not in out
+    assert "its last 1 values of eval/height; lower is better" in out
+    assert Path("comparison/report.html").exists()
 
 
-def test_names_stay_text_in_the_page_and_the_csv(call, runs):
-    call("compare", runs, "--task", "scale", "--out", "report")
-    page = Path("report/report.html").read_text()
+def test_names_stay_text_in_the_page_and_the_csv(compared):
+    _, report = compared
+    page = (report / "report.html").read_text()
     assert page.count("<script>") == 1 and "&lt;script&gt;alert(1)" in page
     assert not re.search(r"https?:|src=\"(?!data:)", page) and page.count("<img") == 3
-    with Path("report/runs.csv").open(encoding="utf-8-sig") as file:
+    with (report / "runs.csv").open(encoding="utf-8-sig") as file:
         table = list(csv.DictReader(file))
     assert {"'=1+1", NAMES[0]} < {row["run"] for row in table} and len(table) == 20
     assert not any(cell.startswith("=") for row in table for cell in row.values())
     assert min(float(row["score"]) for row in table) < 0  # A negative number is still a number.
-    assert Path("report/curves.pdf").read_bytes().startswith(b"%PDF")
+    assert (report / "curves.pdf").read_bytes().startswith(b"%PDF")
 
 
+@pytest.mark.integration
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_the_page_opens_in_chromium_with_no_error_and_its_tables_sort(call, runs, tmp_path):
-    call("compare", runs, "--task", "scale")
+def test_the_page_opens_in_chromium_with_no_error_and_its_tables_sort(compared, tmp_path):
     # The copy clicks a heading. The page's policy would forbid that script, so it is let in.
     click = "document.querySelectorAll('th')[2].click()"
     digest = base64.b64encode(hashlib.sha256(click.encode()).digest())
-    page = Path("comparison/report.html").read_text()
+    page = (compared[1] / "report.html").read_text()
     page = page.replace("script-src", f"script-src 'sha256-{digest.decode()}'")
     Path("clicked.html").write_text(page.replace("</body>", f"<script>{click}</script></body>"))
     browser = ["chromium", "--headless", "--no-sandbox", "--disable-gpu", "--enable-logging=stderr"]

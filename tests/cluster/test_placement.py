@@ -18,7 +18,7 @@ from rlplatform.experiment.request import resolve
 from rlplatform.runtime.cluster import Cluster, fits
 from rlplatform.runtime.placement import place
 from rlplatform.runtime.slots import slots_for
-from rlplatform.sweeps.config import Budget, Goal
+from rlplatform.sweeps.config import Objective
 from rlplatform.sweeps.segments import TrialSegment, run_segment
 from tests.cluster.nodes import can_mount, cluster
 from tests.helpers import (
@@ -112,7 +112,7 @@ def test_a_learner_stays_with_its_driver_on_one_node_or_beside_a_robot():
 def test_a_trial_asks_for_a_gpu_that_the_head_lacks(monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:1")
     config = resolve("tdmpc", {"env.id": "a", "placement.collectors": {"sim": 1}}).config
-    slots = slots_for([config], Budget(), CLOUD)
+    slots = slots_for([config], cluster=CLOUD)
     assert slots.group == ({"GPU": 1}, {"CPU": 1, "sim": 1})
     assert slots.within(CLOUD.total("CPU"), CLOUD.total("GPU")).concurrency == 2
 
@@ -269,6 +269,6 @@ def test_a_path_in_the_uploaded_folder_is_the_same_after_an_edit_or_on_a_new_clu
 
 def test_a_trial_on_a_node_without_the_sweeps_folder_fails_with_the_remedy():
     settings = BASE | {"storage": str(Path("absent/hill").absolute()), "name": "c000"}
-    outcome = run_segment(TrialSegment(settings, None, Goal(), None, 0, None, "0001-abcdef", {}))
+    outcome = run_segment(TrialSegment(settings, None, Objective(), "0001-abcdef"))
     assert (outcome.end, "cannot see. Use s3://" in outcome.error) == ("failed", True)
     assert not Path("absent").exists()

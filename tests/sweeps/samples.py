@@ -2,7 +2,6 @@
 
 import math
 import os
-import signal
 import time
 from pathlib import Path
 from random import Random
@@ -30,7 +29,7 @@ class Settings(rlplatform.Config):
     scale: float = setting(1.0, "Multiplies the score.")
     noise: float = setting(0.0, "Of a seed's luck.")
     pause: float = setting(0.0, "Seconds a step.", resume="operational")
-    fault: str = setting("", "`raise`, `while marked`, `nan`, `die` or `die once`, halfway.")
+    fault: str = setting("", "What goes wrong halfway: `raise`, `while marked` or `nan`.")
 
 
 class Hill(rlplatform.Experiment):
@@ -43,7 +42,7 @@ class Hill(rlplatform.Experiment):
         self.config, self.weight, self.step = config, 0.0, 0
 
     def advance(self, target):
-        config, marker = self.config, Path(f"died-{self.config.name}")
+        config = self.config
         with Path("advanced.txt").open("a") as file:
             file.write(f"{config.name} {self.step} {os.environ.get('CUDA_VISIBLE_DEVICES')}\n")
         time.sleep(config.pause)
@@ -54,9 +53,6 @@ class Hill(rlplatform.Experiment):
                 config.fault == "while marked" and Path("mark").exists()
             ):
                 raise ZeroDivisionError("halfway")
-            if config.fault == "die" or (config.fault == "die once" and not marker.exists()):
-                marker.touch()
-                os.kill(os.getpid(), signal.SIGKILL)
             self.weight += math.nan if config.fault == "nan" else 0
         self.weight, self.step = self.weight + height(config.x), self.step + 1
         return self.step, {}
@@ -81,9 +77,35 @@ class Hill(rlplatform.Experiment):
         return torch.nn.Identity(), (torch.zeros(2, 1),)
 
 
+class DistributedHill(Hill):
+    @classmethod
+    def resources(cls, config):
+        return rlplatform.Resources(ranks=config.workers)
+
+
+class PickyHill(Hill):
+    """Its `check` refuses some values alone, and others only together."""
+
+    @classmethod
+    def check(cls, config):
+        if config.width > 8:
+            raise rlplatform.InputError(f"width is {config.width}. Use 8 or less.")
+        if config.fault == "unknown":
+            raise rlplatform.InputError("There is no such fault.")
+        if config.fault == "nan" and config.width == 1:
+            raise rlplatform.InputError("A nan needs a wider hill.")
+
+
 def hill(**settings):
     return {"name": "hill", "base": BASE, "space": {"x": [0.0, 0.3, 1.0]}} | settings
 
 
 def advanced():
-    return [tuple(line.split()[:2]) for line in Path("advanced.txt").read_text().splitlines()]
+    """The name of the run and its step, for each call of `advance` so far."""
+    file = Path("advanced.txt")
+    lines = file.read_text().splitlines() if file.exists() else []
+    return [tuple(line.split()[:2]) for line in lines]
+
+
+def ends(result):
+    return [(trial["status"], trial["step"]) for trial in result.trials]

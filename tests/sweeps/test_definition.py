@@ -18,6 +18,7 @@ from rlplatform.sweeps.space import Dimension
 from tests.helpers import ROOT
 from tests.sweeps.samples import BASE, hill
 
+PICKY = BASE | {"experiment": "tests.sweeps.samples:PickyHill"}
 RANGE = {"x": {"uniform": [0, 1]}}
 
 
@@ -28,10 +29,11 @@ def listed(sweep, **overrides):
 @pytest.mark.parametrize("name", ["tdmpc", "classifier", "diffusion"])
 def test_the_examples_pass_every_check_and_plan_four_trials_or_more(name):
     plan = plan_sweep(ROOT / f"experiments/sweeps/{name}.yaml", {"workers": 2})
-    assert plan.ledger.most_configurations * plan.ledger.definition.cells >= 4
+    assert plan.state.max_configurations * plan.state.definition.trials_each >= 4
     assert plan.folder.root == str(Path("runs", name).absolute())
 
 
+@pytest.mark.integration
 def test_a_dry_run_lists_the_trials_and_neither_writes_nor_imports_ray():
     Path("a.yaml").write_text(json.dumps(hill(seeds=2, space={"x": [0, 1], "width": [3, 4]})))
     program = "import atexit, sys; from rlplatform.cli import main; "
@@ -110,6 +112,19 @@ def test_a_grid_is_crossed_with_draws_and_no_configuration_comes_twice():
         ({"tasks": [{"scale": 1}, {"scale": 1}]}, "is there twice"),
         ({"tasks": [{"scale": 1}, {"scale": 2}], "scheduler": "asha"}, "Give each `range"),
         ({"tasks": [{"scale": 1, "range": [1, 0]}]}, "has the range"),
+        ({"base": PICKY, "space": {"width": [1, 9]}}, "^space: width is 9"),
+        ({"base": PICKY, "space": {"width": [9, 10]}}, "^space: width is 9"),
+        ({"base": PICKY, "space": {"fault": ["", "unknown"]}}, "^space: fault: There is no such"),
+        ({"base": PICKY, "space": {"fault": ["", "raise"]}, "set": {"width": 9}}, "^width is 9"),
+        ({"base": PICKY, "tasks": [{"width": 1}, {"width": 9}]}, "^tasks: 9: width is 9"),
+        ({"tasks": [{"scale": 1, "range": [0, 1]}, {"scale": 2}]}, "only some have a range"),
+        ({"tasks": [{"seed": 1}]}, "tasks: seed cannot vary"),
+        ({"tasks": "walk"}, "has to be a list"),
+        ({"set": 3}, "Give `KEY: VALUE` lines"),
+        ({"space": {"width": {"integer": [1, 2.5]}}}, "Give whole numbers"),
+        ({"scheduler": "asha", "space": {"steps": [9, 18]}}, "Take steps out"),
+        ({"scheduler": "pbt", "space": {"x": [1]}}, "two configurations or more"),
+        ({"scheduler": "pbt", "confirm": {"top": 1}}, "Leave confirm out"),
         ({"trials": 2}, "Did you mean budget.trials"),
         ({"base": "tdmpc", "space": {"env.id": ["Pendulum-v1", "Nope-v0"]}}, "no environment"),
         ({"base": "tdmpc", "space": {"env.id": ["Nope-v0", "Pendulum-v1"]}}, "no environment"),
@@ -126,14 +141,24 @@ def test_a_mistake_is_refused_with_its_remedy(change, message):
     assert not Path("runs").exists()
 
 
-def test_an_override_of_what_is_varied_is_refused():
+@pytest.mark.parametrize("search_seed", range(4))
+def test_values_that_the_experiments_check_refuses_only_together_are_let_through(search_seed):
+    sweep = hill(base=PICKY, space={"fault": ["", "nan"], "width": [1, 2]}, search_seed=search_seed)
+    plan = plan_sweep(sweep, {})
+    assert ("nan", 1) not in {(each.fault, each.width) for each in plan.checked.examples}
+    assert len(dry_run(plan)[0].trials) == 4
+
+
+def test_an_override_that_is_varied_or_lacks_its_section_is_refused():
     with pytest.raises(InputError, match=r"narrow its space with space.x="):
         define(hill(), {"x": 1})
+    with pytest.raises(InputError, match=r"Did you mean budget\.trials"):
+        define(hill(), {"trials": 1})
     assert [trial["params"] for trial in listed(hill(), **{"space.x": [2]})] == [{"x": 2}]
 
 
 def test_a_repeat_may_change_the_budget_and_the_mechanics_but_not_what_is_compared():
-    stored = plan_sweep(hill(), {}).ledger.definition
+    stored = plan_sweep(hill(), {}).state.definition
     for change in ({"budget.trials": 99}, {"workers": 2}, {"confirm.top": 2}, {"width": 1}):
         assert continued(define(hill(), change), stored).space == stored.space
     for change, message in [

@@ -1,4 +1,4 @@
-"""The runs that a comparison is given, read from their folders."""
+"""Reading the runs that a comparison is given from their folders."""
 
 import json
 from collections import Counter
@@ -13,39 +13,43 @@ from rlplatform.runs import folder, sweep
 from rlplatform.runs.metrics import Row, read_rows
 from rlplatform.storage.store import Store
 
-# These may change when a run continues, and still make it another method or task.
-_TELLING = ("steps", "dataset.path", "dataset.labels", "dataset.features")
+# These settings are operational, but a run that differs in one is another method or task.
+_DEFINING = ("steps", "dataset.path", "dataset.labels", "dataset.features")
 
 
 @dataclass
 class ComparedRun:
-    """One run that has ended."""
+    """A run that has ended. Grouping fills in its task, its method and its score."""
 
     name: str
     folder: str
     seed: int
     preset: str | None
     settings: Settings
-    mechanics: set[str]  # the keys that say where and how it ran, and not what it is
+    operational: set[str]  # the settings that say only where and how it ran
     summary: dict[str, Any]
     rows: list[Row]
     failed: bool
-    swept: dict[str, Any] | None = None  # its sweep's metric
+    sweep_metric: dict[str, Any] | None = None  # the `metric` section of its sweep, if it has one
     since: int = -1  # PBT replaced its weights after this step.
     task: str = ""
     task_keys: list[str] = field(default_factory=list)
-    scale: list[float] | None = None
+    task_range: list[float] | None = None
     method: str = ""
     score: float = 0.0
 
+    @property
+    def family(self) -> tuple[str, str | None]:
+        return self.settings["experiment"], self.preset
 
-def read_entries(locations: Sequence[str], left_out: Counter[str]) -> list[ComparedRun]:
-    """`left_out` is given the count of those that have not ended, by status."""
-    varied: set[str] = set()  # by a sweep, which makes them count
+
+def read_runs(locations: Sequence[str], left_out: Counter[str]) -> list[ComparedRun]:
+    """Runs that have not ended are counted in `left_out`, by status."""
+    varied: set[str] = set()  # A setting that a sweep varies counts, even if it is operational.
     found = {e.folder: e for place in locations for e in _open(place, left_out, varied)}
-    for entry in found.values():
-        idle = entry.mechanics - varied
-        entry.settings = {key: x for key, x in entry.settings.items() if key not in idle}
+    for run in found.values():
+        for key in run.operational - varied:
+            run.settings.pop(key, None)
     return list(found.values())
 
 
@@ -53,55 +57,52 @@ def _open(location: str, left_out: Counter[str], varied: set[str]) -> Iterator[C
     place = Store.open(location)
     if not (place.remote or place.exists()) and (Store.open("runs") / location).exists():
         place = Store.open("runs") / location
-    name = place.name
     if record := sweep.read(place):
         definition = record["definition"]
         varied.update(definition["space"], *(task["settings"] for task in definition["tasks"]))
-        yield from _trials(place, name, record, left_out)
+        yield from _trials(place, record, left_out)
     elif folder.read_attempts(place):
-        yield from _run(place, name, None, left_out)
-    elif not name.startswith(RESERVED_NAMES):  # which `runs/*` brings along
+        yield from _read_run(place, place.name, None, left_out)
+    elif not place.name.startswith(RESERVED_NAMES):  # The shell's `runs/*` matches these too.
         inside = [place / each for each in place.names()]
         if not (inside := [e for e in inside if sweep.is_sweep(e) or folder.read_attempts(e)]):
-            folder.open_run(location)  # It words the error.
+            folder.open_run(location)  # This raises the usual error for a missing run.
         for each in inside:
             yield from _open(each.root, left_out, varied)
 
 
-def _trials(
-    place: Store, name: str, record: dict[str, Any], left_out: Counter[str]
-) -> Iterator[ComparedRun]:
+def _trials(place: Store, record: dict[str, Any], left_out: Counter[str]) -> Iterator[ComparedRun]:
     definition = record["definition"]
     for trial in record["trials"]:
-        task, label = definition["tasks"][trial["task"]], f"{name}/{trial['name']}"
-        for entry in _run(place / trial["name"], label, trial["status"], left_out):
-            entry.swept, entry.since = definition["config"]["metric"], trial["since"]
-            entry.task, entry.task_keys = task["name"], list(task["settings"])
-            entry.scale = task["range"]
-            yield entry
+        task, label = definition["tasks"][trial["task"]], f"{place.name}/{trial['name']}"
+        for run in _read_run(place / trial["name"], label, trial["status"], left_out):
+            run.sweep_metric, run.since = definition["config"]["metric"], trial["since"]
+            run.task, run.task_keys = task["name"], list(task["settings"])
+            run.task_range = task["range"]
+            yield run
 
 
-def _run(
-    run: Store, name: str, status: str | None, left_out: Counter[str]
+def _read_run(
+    store: Store, name: str, status: str | None, left_out: Counter[str]
 ) -> Iterator[ComparedRun]:
-    """`status` is its sweep's word on it."""
-    records = folder.read_attempts(run)
-    summary = folder.summarise(run) if records else {}
+    """For a trial, `status` is the one that its sweep recorded."""
+    records = folder.read_attempts(store)
+    summary = folder.summarise(store) if records else {}
     status = status or summary["status"]
     if status not in ("finished", "failed") or not records:
         left_out["missing" if status == "finished" else status] += 1
         return
     config, preset = records[-1]["config"], records[-1]["origin"]["preset"]
-    described = (config["seed"], preset, *_settings_of(config), summary, read_rows(run))
-    yield ComparedRun(name, run.root, *described, failed=status == "failed")
+    described = (config["seed"], preset, *_settings_of(config), summary, read_rows(store))
+    yield ComparedRun(name, store.root, *described, failed=status == "failed")
 
 
 def _settings_of(config: dict[str, Any]) -> tuple[Settings, set[str]]:
-    """By dotted key. A user's experiment is not imported, as its code may be elsewhere."""
+    """Settings by dotted key. A user's experiment is not imported, as its code may be missing."""
     built_in = config["experiment"] in registry.BUILT_IN
     model = registry.config_class(config["experiment"]) if built_in else Config
     fields = dict(leaves(model))
-    idle = {k for k, f in fields.items() if on_resume(f) == "operational" and k not in _TELLING}
+    ignored = {k for k, f in fields.items() if on_resume(f) == "operational" and k not in _DEFINING}
     if built_in:  # An older release's run lacks the newer settings.
         defaults = {k: f.default for k, f in fields.items() if not f.is_required()}
         config = json.loads(json.dumps(defaults)) | flatten(model, config)
@@ -112,4 +113,4 @@ def _settings_of(config: dict[str, Any]) -> tuple[Settings, set[str]]:
             waiting[:0] = [(f"{key}.{name}", x) for name, x in value.items()]
         else:
             flat[key] = value
-    return flat, idle | {"seed"}
+    return flat, ignored | {"seed"}
