@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from rlplatform.nn import adam
@@ -29,7 +30,7 @@ class Graphs:
         self._made: dict[Hashable, _Graph] = {}
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Graphs, ()  # A graph is tied to its owner's tensors, so a copy starts afresh.
+        return Graphs, ()  # A graph is tied to its owner's tensors, so a copy starts empty.
 
     def run(self, function: Callable[..., T], *arguments: Any) -> T:
         leaves = tree_leaves(arguments)
@@ -43,9 +44,9 @@ class Graphs:
 
 
 class _Graph:
-    """The function as one from flat tensors to flat tensors, compiled on its first call."""
+    """Wraps a function to take and return flat tensors, and compiles it on its first call."""
 
-    results: Any  # their layout
+    results: Any  # the nesting of the function's results
 
     def __init__(self, function: Callable[..., Any], arguments: Any, on_cuda: bool) -> None:
         leaves, self._layout = tree_flatten(arguments)
@@ -63,28 +64,50 @@ class _Graph:
         return flat
 
     def _compile(self, *tensors: Tensor) -> Sequence[Tensor]:
-        from torch._inductor.cpp_builder import get_cpp_compiler
-        from torch.fx.experimental.proxy_tensor import make_fx
-
         try:
+            from torch._inductor.cpp_builder import get_cpp_compiler
+            from torch.fx.experimental.proxy_tensor import make_fx
+
             if tensors[0].is_cpu:
                 get_cpp_compiler()  # Torch would find out only after a minute's work.
             log.info("Compiling a graph. Unless it is cached, that takes a minute or more.")
-            # Dynamo would cut the graph at each backward pass. This records them, on stand-ins.
+            # Dynamo would cut the graph at each backward pass, so trace on fake tensors first.
             rewritten: Any = {torch.ops.aten._fused_adam_.default: adam.in_plain_operations}
-            record = make_fx(
+            trace = make_fx(
                 lambda *x: self._plain(*x), rewritten, "fake", _allow_non_fake_inputs=True
             )
-            graph = torch.compile(record(*tensors), fullgraph=True, dynamic=False)
+            with _RestoreGradients():
+                traced = trace(*tensors)
+            graph = torch.compile(traced, fullgraph=True, dynamic=False)
             self._fastest = torch.no_grad()(graph)
             return self._fastest(*tensors)
         except torch.OutOfMemoryError:
             raise
-        except Exception as error:  # It comes before any effect. A fault of our own comes again.
+        except Exception as error:
+            # Nothing has changed yet. If the function itself is at fault, it raises again below.
             cause = getattr(error, "inner_exception", error)
             _give_notice(f"{type(cause).__name__}: {cause}".splitlines()[0][:200])
         self._fastest = self._plain
         return self._plain(*tensors)
+
+
+class _RestoreGradients(TorchFunctionMode):
+    """On exit, restores `.grad` of each parameter used. Tracing can leave fake tensors there."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._before: dict[Tensor, Tensor | None] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for x in tree_leaves((args, kwargs)):
+            if isinstance(x, Tensor) and x.is_leaf and x.requires_grad:
+                self._before.setdefault(x, x.grad)
+        return func(*args, **kwargs or {})
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        for parameter, gradient in self._before.items():
+            parameter.grad = gradient
 
 
 @cache
@@ -97,7 +120,7 @@ def _give_notice(cause: str) -> None:
 
 
 class _Replayed:
-    """Every call has its effect once: the first few run as usual, and the rest are replays."""
+    """Runs the first few calls as usual, and then replays them as a captured CUDA graph."""
 
     def __init__(self, function: Flat) -> None:
         self._function, self._calls = function, 0
@@ -110,8 +133,9 @@ class _Replayed:
                 return self._function(*tensors)
             if self._graph is None:
                 self._inputs, graph = [x.clone() for x in tensors], torch.cuda.CUDAGraph()
-                gc.collect()  # To free a discarded graph in the middle of a capture would end it.
-                # Other threads may use CUDA meanwhile, and torch's own stream is of one device.
+                gc.collect()  # Freeing an old graph during the capture would abort it.
+                # Other threads may use CUDA meanwhile, and torch's default capture stream is
+                # tied to one device.
                 stream = torch.cuda.Stream()
                 with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
                     self._outputs = self._function(*self._inputs)
