@@ -20,8 +20,7 @@ from torch.nn import functional as F
 from transformers import AutoModel
 
 import rlplatform
-from rlplatform.algorithms.classifier.classes import Examples
-from rlplatform.algorithms.classifier.examples import open_examples
+from rlplatform.algorithms.classifier.examples import Examples, open_examples
 from rlplatform.algorithms.classifier.sampling import Split, split_by_episode
 from rlplatform.data.formats.detect import open_dataset
 from rlplatform.data.formats.video import Decoder

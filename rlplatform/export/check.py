@@ -8,20 +8,20 @@ import torch
 from torch import Tensor
 
 from rlplatform.core.errors import InputError
-from rlplatform.export import noise, onnx_model, program
-from rlplatform.export.operators import FirstOfEquals
+from rlplatform.export import onnx_model, program
+from rlplatform.export.overrides import RecordNoise, StableTopK
 from rlplatform.export.signature import arguments_from, named, named_outputs, rows
 from rlplatform.nn.portable import Call
 
 BATCHES = (1, 3, 9)
 TOLERANCE = 1e-3  # absolute, and relative
-# Rounding can swap two candidates that a planner finds level, and that row then differs entirely.
-# So each size has a few tries to find a batch in which every row agrees.
+# Rounding can swap two candidates that a planner scores equally, which changes that row entirely.
+# Each batch size therefore gets a few tries to find a batch in which every row agrees.
 TRIES = 8
 
 Inputs = Mapping[str, Tensor]
-# The outputs of the source and of the file.
-Both = Callable[[Inputs], tuple[Sequence[Tensor], Sequence[Tensor]]]
+# Runs the source model and the exported file on the same inputs, and returns both their outputs.
+RunBoth = Callable[[Inputs], tuple[Sequence[Tensor], Sequence[Tensor]]]
 
 
 def check_program(data: bytes, call: Call) -> dict[str, Any]:
@@ -39,20 +39,20 @@ def check_onnx(data: bytes, call: Call) -> dict[str, Any]:
     run = onnx_model.from_bytes(data)
 
     def both(inputs: Inputs) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-        with noise.Noted() as noted, FirstOfEquals():
+        with RecordNoise() as recorded, StableTopK():
             expected = _outputs(call, call.source, inputs)
-        drawn = noted.array(len(next(iter(inputs.values()))))
+        drawn = recorded.array(len(next(iter(inputs.values()))))
         return expected, run({**inputs, "noise": drawn} if drawn.numel() else inputs)
 
     return _compare("model.onnx", call, both)
 
 
 def _outputs(call: Call, function: Callable[..., Any], inputs: Inputs) -> list[Tensor]:
-    copies = {name: x.clone() for name, x in inputs.items()}  # It may change them in place.
+    copies = {name: x.clone() for name, x in inputs.items()}  # A model may change its inputs.
     return list(named_outputs(call, function(*arguments_from(call, copies))).values())
 
 
-def _compare(file: str, call: Call, both: Both) -> dict[str, Any]:
+def _compare(file: str, call: Call, both: RunBoth) -> dict[str, Any]:
     tried, agreed, largest = 0, 0, 0.0
     for batch in BATCHES:
         for _ in range(TRIES):
@@ -80,12 +80,11 @@ def _agreement(
         if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
             return torch.zeros_like(close), float("inf")
         if ours.numel():
-            margin = TOLERANCE * ours.is_floating_point()
-            same = theirs.double().isclose(ours.double(), margin, margin, equal_nan=True)
+            margin = TOLERANCE if ours.is_floating_point() else 0
+            ours, theirs = ours.double(), theirs.double()
+            same = theirs.isclose(ours, margin, margin, equal_nan=True)
             close &= same.reshape(batch, -1).all(1) if ours.shape[:1] == (batch,) else same.all()
-            largest = max(
-                largest, float((theirs.double() - ours.double()).nan_to_num().abs().max())
-            )
+            largest = max(largest, float((theirs - ours).nan_to_num().abs().max()))
     return close, largest
 
 
@@ -94,7 +93,7 @@ def _inputs(call: Call, batch: int) -> Inputs:
     varied = {name: _vary(call, name, x) for name, x in examples.items()}
     if call.outputs:
         return varied
-    # Nothing says which values a user's model takes, apart from its examples.
+    # A user's model declares no input ranges. If it rejects random values, use its examples.
     with suppress(Exception):
         _outputs(call, call.source, varied)
         return varied
@@ -108,7 +107,7 @@ def _vary(call: Call, name: str, x: Tensor) -> Tensor:
     if name not in call.ranges and x.dtype != torch.uint8:
         return x + torch.randn_like(x) if x.is_floating_point() else x
     low, high = call.ranges.get(name, (0, 255))
-    # Rows differ in brightness too, or resizing would bring them all to the same grey.
+    # Vary each row's brightness too, or resizing would turn every picture the same grey.
     unit = torch.rand(shape) ** torch.randn(shape[0], *[1] * (x.ndim - 1)).exp()
     if x.is_floating_point():
         return (low + (high - low) * unit).to(x.dtype)

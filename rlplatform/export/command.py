@@ -2,25 +2,28 @@
 
 import json
 import logging
+from importlib import metadata
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
+import rlplatform
 from rlplatform.experiment import registry
-from rlplatform.export import check, description, destination, onnx_model, program
-from rlplatform.export.failures import explained
-from rlplatform.export.signature import call_of, named_outputs, rows
+from rlplatform.export import check, destination, onnx_model, program
+from rlplatform.export.failures import explain_failure
+from rlplatform.export.signature import call_of, describe_call, named_outputs, rows
 from rlplatform.nn.portable import Call
 from rlplatform.runs import folder, loading
 
 log = logging.getLogger(__name__)
+FORMAT_VERSION = 1  # of model.json
 _FIX_MODEL = "Change that part of the model, or have predictor return a module without it"
 
 
 def export(run: str, out: str | None, checkpoint: str, onnx: bool) -> tuple[dict[str, Any], str]:
-    """The answer as JSON and as text."""
+    """Export a run's checkpoint, and return the command's answer as JSON and as text."""
     if onnx:
         onnx_model.require_packages()
     store = folder.open_run(run)
@@ -30,18 +33,20 @@ def export(run: str, out: str | None, checkpoint: str, onnx: bool) -> tuple[dict
     with torch.random.fork_rng(devices=[]):
         model, examples = registry.experiment_class(config.experiment).predictor(config, chosen)
         model.eval().requires_grad_(False)
-        torch.default_generator.manual_seed(0)  # The check's verdict is then repeatable.
+        torch.default_generator.manual_seed(0)  # This makes the check repeatable.
         with torch.no_grad():
             files, usage, checks = _convert(model, call_of(model, examples), onnx)
 
+    packages = ("torch", *onnx_model.PACKAGES) if onnx else ("torch",)
+    versions = {name: metadata.version(name) for name in packages}
     about = {
-        "format_version": description.FORMAT_VERSION,
+        "format_version": FORMAT_VERSION,
         "experiment": config.experiment,
         "run": config.name,
         "run_id": summary["id"],
         "checkpoint": checkpoint,
         "step": chosen.step,
-        "versions": description.versions("torch", *onnx_model.PACKAGES * onnx),
+        "versions": {"rlplatform": rlplatform.__version__} | versions,
         "caveats": summary["caveats"],
     }
     files["model.json"] = json.dumps(about | usage, indent=1).encode() + b"\n"
@@ -61,19 +66,19 @@ def export(run: str, out: str | None, checkpoint: str, onnx: bool) -> tuple[dict
 def _convert(
     model: nn.Module, call: Call, onnx: bool
 ) -> tuple[dict[str, bytes], dict[str, Any], dict[str, Any]]:
-    """The models' files, how to call them, and how each compares with the source."""
+    """Return the files' contents, a description of the call, and the results of the checks."""
     files, checks = {}, {}
     log.info("Making model.pt2.")
-    with explained("model.pt2", _FIX_MODEL):
+    with explain_failure("model.pt2", _FIX_MODEL):
         one = pytree.tree_map(lambda x: rows(x, 1), tuple(call.arguments.values()))
         outputs = named_outputs(call, call.source(*one))
-        usage = description.describe_call(call, outputs)
+        usage = describe_call(call, outputs)
         draws = onnx_model.noise_size(call) if onnx else 0
         files["model.pt2"] = program.to_bytes(model, call)
         checks["model.pt2"] = check.check_program(files["model.pt2"], call)
     if onnx:
         log.info("Making model.onnx.")
-        with explained("model.onnx", "Leave out --onnx, or change that part of the model"):
+        with explain_failure("model.onnx", "Leave out --onnx, or change that part of the model"):
             files["model.onnx"] = onnx_model.to_bytes(model, call, draws, list(outputs))
             checks["model.onnx"] = check.check_onnx(files["model.onnx"], call)
         usage["onnx"] = {"opset": onnx_model.OPSET, "noise_shape": [1, draws] if draws else None}

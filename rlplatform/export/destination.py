@@ -13,7 +13,7 @@ _MANAGED = ("attempts", "checkpoints", "metrics", "replay")  # a run's own folde
 
 
 def choose(out: str | None, name: str) -> Path:
-    """Check the folder, before any slow work. It is not made yet."""
+    """Check the folder before any slow work starts, without creating it."""
     if out is not None and (not out or "://" in out):
         raise InputError(
             f"--out is {out!r}, and has to be a local folder. Export to one, then copy it."
@@ -27,7 +27,7 @@ def choose(out: str | None, name: str) -> Path:
 
 
 def write(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Whenever this stops, the folder holds whole files, all of one export."""
+    """Write the files so that an interruption never leaves a partial file or a mix of exports."""
     made = [each for each in (folder, *folder.parents) if not each.exists()]
     partial = {name: folder / f".{name}.partial" for name in FILES if name in files}
     try:

@@ -19,7 +19,7 @@ _CAUSES = {
 
 
 @contextmanager
-def explained(file: str, remedy: str) -> Iterator[None]:
+def explain_failure(file: str, remedy: str) -> Iterator[None]:
     """Silence torch, and turn what stops it from making `file` into an `InputError`."""
     disabled = logging.root.manager.disable
     logging.disable()

@@ -1,4 +1,4 @@
-"""model.onnx. It draws nothing: what the model would draw is one more input, `noise`."""
+"""Making model.onnx. The model's random draws become one more input, called `noise`."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from rlplatform.core.errors import InputError
-from rlplatform.export import noise, program
-from rlplatform.export.operators import ResizingByProducts
+from rlplatform.export import program
+from rlplatform.export.overrides import MatmulResize, RecordNoise, ReplayNoise
 from rlplatform.export.signature import free_axes, named
 from rlplatform.nn.portable import Call
 
@@ -32,11 +32,11 @@ def require_packages() -> None:
 
 def noise_size(call: Call) -> int:
     """How many normal draws the model makes for one row."""
-    with noise.Noted() as noted:
+    with RecordNoise() as recorded:
         call.source(*call.arguments.values())
-    if all(draw.shape[:1] == (2,) for draw in noted.draws):
-        array, before = noted.array(2), torch.get_rng_state()
-        with noise.Supplied(array):
+    if all(draw.shape[:1] == (2,) for draw in recorded.draws):
+        array, before = recorded.array(2), torch.get_rng_state()
+        with ReplayNoise(array):
             call.source(*call.arguments.values())
         if torch.get_rng_state().equal(before):
             return array.shape[1]
@@ -50,7 +50,7 @@ def to_bytes(model: nn.Module, call: Call, draws: int, outputs: list[str]) -> by
     def traced(*arguments: Any) -> Any:
         batch = pytree.tree_leaves(arguments)[0].shape[0]
         given = arguments[-1] if draws else torch.zeros(batch, 0)
-        with noise.Supplied(given), ResizingByProducts():
+        with ReplayNoise(given), MatmulResize():
             return call.traced(*arguments[: len(call.arguments)])
 
     extra = {"noise": torch.zeros(2, draws)} if draws else {}
@@ -58,8 +58,9 @@ def to_bytes(model: nn.Module, call: Call, draws: int, outputs: list[str]) -> by
         raise InputError("model.onnx takes its draws as `noise`. Rename the model's own argument.")
     noisy = replace(call, arguments={**call.arguments, **extra}, traced=traced)
     inputs = list(named(noisy.arguments))
+    graph = program.trace(model, noisy)
     converted = torch.onnx.export(
-        program.trace(model, noisy),
+        graph,
         input_names=inputs,
         output_names=outputs,
         opset_version=OPSET,
@@ -72,7 +73,7 @@ def to_bytes(model: nn.Module, call: Call, draws: int, outputs: list[str]) -> by
         for axis in free_axes(call, name):
             labels[str(value.shape[axis])] = ("batch", f"{name}/height", f"{name}/width")[axis]  # type: ignore[index]
     for node in converted.model.graph.all_nodes():
-        node.metadata_props.clear()  # The exporter's notes, which name this machine's files.
+        node.metadata_props.clear()  # The exporter's notes contain local paths.
     proto = converted.model_proto
     for value in (*proto.graph.input, *proto.graph.output, *proto.graph.value_info):
         for side in value.type.tensor_type.shape.dim:
@@ -85,7 +86,7 @@ def from_bytes(data: bytes) -> Callable[[Mapping[str, Tensor]], list[Tensor]]:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4  # Errors are raised too.
+    options.log_severity_level = 4  # Log nothing, since errors are raised anyway.
     options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
 

@@ -1,4 +1,4 @@
-"""Recording a call with `torch.export`, and model.pt2."""
+"""Tracing a call with `torch.export`, and making model.pt2."""
 
 import inspect
 import io
@@ -15,14 +15,14 @@ from rlplatform.nn.portable import Call
 
 
 class _Recorded(nn.Module):
-    """A function of a model's weights, as a module whose arguments have the call's names."""
+    """Wraps a function that uses `model`'s weights as a module with the given argument names."""
 
     def __init__(self, model: nn.Module, function: Callable[..., Any], names: list[str]) -> None:
         super().__init__()
         self.model = model
 
         def forward(*arguments: Any) -> Any:
-            # This changes nothing now, but it leaves a cast and a check of the type in the graph.
+            # This cast does nothing now, but it leaves a cast and a dtype check in the graph.
             typed = pytree.tree_map(lambda x: x.to(x.dtype), arguments)
             return plain(function(*typed), "The model's outputs")
 
@@ -43,7 +43,7 @@ def trace(model: nn.Module, call: Call) -> ExportedProgram:
     )
     for module in program.graph_module.modules():
         for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
-            node.meta.pop("stack_trace", None)  # It has this machine's paths.
+            node.meta.pop("stack_trace", None)  # It contains local paths.
     return program
 
 
@@ -63,11 +63,9 @@ def _cast_to_floats(program: ExportedProgram) -> None:
 
     The others keep their check: a picture from 0 to 1 that was cast to uint8 would be black.
     """
+    user_inputs = program.graph_signature.user_inputs
     for node in program.graph.find_nodes(op="placeholder"):
-        if (
-            node.name in program.graph_signature.user_inputs
-            and node.meta["val"].is_floating_point()
-        ):
+        if node.name in user_inputs and node.meta["val"].is_floating_point():
             for user in list(node.users):
                 if user.target is torch.ops.aten._assert_tensor_metadata.default:
                     program.graph.erase_node(user)

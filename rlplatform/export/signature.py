@@ -1,4 +1,4 @@
-"""From any experiment's predictor to the call that is exported, with a name for each tensor."""
+"""The call that is exported from an experiment's predictor, with a name for each tensor."""
 
 import inspect
 from collections.abc import Mapping
@@ -17,9 +17,8 @@ def call_of(model: nn.Module, examples: Any) -> Call:
     if isinstance(model, Portable):
         call = model._exported_call()
     else:
-        call = Call(
-            dict(zip(_argument_names(model, examples), examples, strict=True)), model, model
-        )
+        names = _argument_names(model, examples)
+        call = Call(dict(zip(names, examples, strict=True)), model, model)
     arguments = plain(call.arguments, "predictor's example inputs")
     for name, x in named(arguments).items():
         if not (x.ndim and x.shape[0]):
@@ -32,12 +31,12 @@ def call_of(model: nn.Module, examples: Any) -> Call:
 
 
 def rows(x: Tensor, count: int) -> Tensor:
-    """A new tensor of that many rows, which repeats those of `x`."""
+    """A new tensor of `count` rows, which repeats those of `x`."""
     return x.detach()[torch.arange(count) % x.shape[0]].contiguous()
 
 
 def plain(value: Any, what: str) -> Any:
-    """In Python's own containers, since a file that names a class needs that class to load."""
+    """Convert to built-in containers, since a file that names a class needs that class to load."""
     if isinstance(value, Tensor):
         return value
     if isinstance(value, Mapping):
@@ -51,7 +50,7 @@ def plain(value: Any, what: str) -> Any:
 
 
 def named(tree: Mapping[str, Any]) -> dict[str, Tensor]:
-    """Each tensor, in order, under the keys and indices that lead to it."""
+    """Flatten nested tensors, naming each by the keys and indices that lead to it."""
 
     def word(step: Any) -> str:
         return str(step.key if isinstance(step, pytree.MappingKey) else step.idx)
@@ -84,3 +83,18 @@ def _argument_names(model: nn.Module, examples: Any) -> list[str]:
     parameters = inspect.signature(model.forward).parameters.values()
     names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
     return [names[n] if n < len(names) else f"input{n}" for n in range(len(examples))]
+
+
+def describe_call(call: Call, outputs: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Describe the inputs and outputs for model.json. All shapes are for a batch of one."""
+    inputs = [
+        _tensor(name, x[:1])
+        | {"free_axes": free_axes(call, name)}
+        | ({"range": call.ranges[name]} if name in call.ranges else {})
+        for name, x in named(call.arguments).items()
+    ]
+    return {"inputs": inputs, "outputs": [_tensor(*each) for each in outputs.items()], **call.about}
+
+
+def _tensor(name: str, x: Tensor) -> dict[str, Any]:
+    return {"name": name, "shape": list(x.shape), "dtype": str(x.dtype).removeprefix("torch.")}

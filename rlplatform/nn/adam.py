@@ -12,7 +12,7 @@ _DEFAULTS |= {"amsgrad": False, "maximize": False, "fused": True}
 
 
 class Adam:
-    """Its `state` has the layout of `torch.optim.Adam`'s, and its tensors are never replaced."""
+    """Its `state` is laid out like `torch.optim.Adam`'s, and is only ever changed in place."""
 
     def __init__(self, *groups: tuple[Iterable[nn.Parameter], float], eps: float = 1e-8) -> None:
         """Each group is some parameters, and their learning rate."""
@@ -32,7 +32,7 @@ class Adam:
         }
 
     def restore(self, state: Mapping[int, Mapping[str, Tensor]]) -> None:
-        """Torch's is empty until the first step."""
+        """Load a stored state. An empty one, as torch has before its first step, gives zeros."""
         for index, own in self.state.items():
             for key, x in own.items():
                 x.copy_(state[index][key] if state else torch.zeros(()))
@@ -40,12 +40,12 @@ class Adam:
     def minimise(
         self, loss: Tensor, clip: float, only_if: Tensor | bool = True
     ) -> tuple[Tensor, Tensor]:
-        """Step if all is finite. Returns whether it did, and the norm before clipping."""
+        """Step if the loss and gradient are finite. Return that flag and the unclipped norm."""
         loss.backward(inputs=self.parameters)
         with torch.no_grad():
             norm = nn.utils.clip_grad_norm_(self.parameters, clip, foreach=not loss.is_mps)
             stepped = (loss + norm).isfinite() & only_if
-            if not loss.is_mps or stepped:  # Its kernel cannot be relied on to skip.
+            if not loss.is_mps or stepped:  # The MPS kernel cannot be relied on to skip a step.
                 for group, lr in self._groups:
                     self._step(group, lr, None if loss.is_mps else (~stepped).float())
         for p in self.parameters:
@@ -60,7 +60,7 @@ class Adam:
 
 
 def in_plain_operations(*tensors: Sequence[Tensor], found_inf: Tensor, **settings: Any) -> None:
-    """`aten._fused_adam_` as it is called above, for the compiler, which cannot take it whole."""
+    """`aten._fused_adam_` in ordinary operations, since the compiler cannot take the fused one."""
     lr, beta1, beta2, eps = (settings[key] for key in ("lr", "beta1", "beta2", "eps"))
     parameters, gradients, means, squares, _, (t, *_) = tensors  # All have taken t steps.
     size, root = lr / (1 - beta1 ** t.double()), (1 - beta2 ** t.double()).sqrt()

@@ -14,8 +14,8 @@ GRIDS = (4, 2, 1)  # cells a side, for a convolutional network's last three stag
 class Pretrained(nn.Module):
     """A network of `transformers`, with the constants that it was trained with.
 
-    Success is mostly a matter of where things are, which the usual pooled vector throws away. So
-    earlier stages are kept too, on coarse grids.
+    The usual pooled vector discards where things are, which often decides success. `forward`
+    therefore keeps earlier stages too, pooled on coarse grids.
     """
 
     mean: Tensor
@@ -31,7 +31,7 @@ class Pretrained(nn.Module):
         self._options = {"interpolate_pos_encoding": True} if config.model_type == "vit" else {}
 
     def train(self, mode: bool = True) -> "Pretrained":
-        """Never: batch norm keeps its statistics, so no example depends on its batch or rank."""
+        """Stay in evaluation mode, so that batch norm does not depend on the batch or the rank."""
         return super().train(False)
 
     def pooled(self, images: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ class Pretrained(nn.Module):
 
 
 class SmallCNN(nn.Module):
-    """To train from scratch. Group norm, unlike batch norm, is the same on any number of ranks."""
+    """An encoder to train from scratch. It uses group norm, which ranks do not affect."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -65,6 +65,6 @@ class SmallCNN(nn.Module):
         self.layers = nn.Sequential(*layers)
 
     def forward(self, images: Tensor) -> Tensor:
-        """What is there at all, and roughly where."""
+        """Max pooling shows what is present, and a 4×4 grid shows roughly where."""
         x = self.layers(images / 127.5 - 1)
         return torch.cat([x.amax((2, 3)), F.adaptive_avg_pool2d(x, 4).flatten(1)], 1)

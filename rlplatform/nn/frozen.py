@@ -1,8 +1,8 @@
 """A stack of layers rewritten for inference on a CPU, from the weights that it has now.
 
-There, torch's Mish, tanh and ELU cost up to half as much as the matrix product before them. Each
-is exactly a few cheap passes around one sigmoid or exponential, done in buffers that stay in the
-cache, once a constant factor is moved into the layer before it and an offset into the one after.
+On a CPU, torch's Mish, tanh and ELU cost up to half as much as the matrix product before them. Each
+equals a few cheap operations around one sigmoid or exponential, once a constant factor is moved
+into the layer before it and an offset into the one after. They run in reused buffers.
 """
 
 import math
@@ -37,7 +37,7 @@ class Buffers:
 
 
 class Frozen(nn.Module):
-    """Equals `layers` up to rounding, unless `int8`. Of an ensemble's layers, one `member`'s."""
+    """Computes `layers` up to rounding, unless `int8`. For an ensemble, it takes one `member`."""
 
     def __init__(
         self, layers: Iterable[nn.Module], buffers: Buffers, int8: bool, member: int = 0
@@ -55,7 +55,7 @@ class Frozen(nn.Module):
                 weight, bias = _of(layer, member)  # [inputs, outputs]
                 bias = factor * (bias + offset * weight.sum(0) if offset else bias)
                 if int8 and 0 < i < last and min(weight.shape) >= NARROWEST:
-                    unit = isinstance(stack[i - 1], nn.Tanh)  # which has become a sigmoid
+                    unit = isinstance(stack[i - 1], nn.Tanh)  # which is now a sigmoid, in [0, 1]
                     self._steps.append(int8_layer(layer, member, weight, factor * gain, bias, unit))
                 else:
                     where = partial(buffers.get, f"product {i}") if i < last else None
@@ -96,7 +96,7 @@ def _elu(buffers: Buffers, y: Tensor) -> Tensor:
     return y.relu_().add_(below, alpha=_LOG2_E)
 
 
-# Each one's function, the factor that it needs its input to have, and its gain and offset.
+# For each activation: its rewrite, the factor that its input needs, and its gain and offset.
 _REWRITTEN: dict[type, tuple[Callable[[Buffers, Tensor], Tensor], float, float, float]] = {
     nn.Mish: (_mish, -1.0, 1.0, 0.0),
     nn.Tanh: (_tanh, 2.0, 2.0, -1.0),
@@ -125,6 +125,6 @@ def _affine(
 
 @cache
 def _has_onednn() -> bool:
-    """With AVX-512 and weights packed once, it is faster than torch's usual product."""
+    """Whether oneDNN's packed product is available. With AVX-512, it is faster than torch's."""
     known = hasattr(torch.ops.mkldnn, "_linear_pointwise")
     return known and torch.backends.cpu.get_cpu_capability() == "AVX512"

@@ -14,17 +14,17 @@ _packed: WeakKeyDictionary[nn.Module, dict[int, tuple[Tensor, Tensor, Any]]] = W
 def int8_layer(
     layer: nn.Module, member: int, weight: Tensor, gain: float, bias: Tensor, unit: bool
 ) -> Callable[[Tensor], Tensor]:
-    """x to gain·x·weight + bias. It is packed again only when that `member` of `layer` changes.
+    """Return x ↦ gain·x·weight + bias. It is repacked only when that `member` of `layer` changes.
 
-    Weights have a scale for each output. Inputs have one for the call, which needs no search if
-    they lie in the `unit` interval. They get 7 bits, or processors without VNNI would overflow.
+    Weights have a scale for each output. Inputs have one scale for each call, which is fixed if
+    `unit` says that they lie in [0, 1]. They get 7 bits, or CPUs without VNNI would overflow.
     """
     known, operators = _packed.setdefault(layer, {}), torch.ops.quantized
     if not (member in known and all(map(torch.equal, known[member][:2], (weight, bias)))):
         rows = (gain * weight).T.contiguous()
         scales = rows.abs().amax(1).double().clamp(min=1e-12) / 127
         zeros = torch.zeros_like(scales, dtype=torch.int64)
-        with warnings.catch_warnings(action="ignore"):  # Torch means to drop these types.
+        with warnings.catch_warnings(action="ignore"):  # Torch has deprecated these types.
             whole = torch.quantize_per_channel(rows, scales, zeros, 0, torch.qint8)
         known[member] = weight.clone(), bias, operators.linear_prepack(whole, bias)
     packed = known[member][2]

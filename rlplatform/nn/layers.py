@@ -34,7 +34,7 @@ class EnsembleLayerNorm(nn.Module):
 
 
 def feature_scales(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and deviation [F] to standardise [N, F] by. What barely moves is not blown up."""
+    """The mean and deviation [F] to standardise [N, F] by. A floor protects flat features."""
     std = x.std(0, correction=0)
     return x.mean(0), std + 0.1 * std.mean() + 1e-6
 

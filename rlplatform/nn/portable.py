@@ -1,4 +1,4 @@
-"""What a built-in model tells `rlplatform export` about itself. Other models need none of it."""
+"""How a model can describe its own exported call. Without this, `forward` is exported."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-# Whether a graph is being recorded, which cannot branch on values or on the size of the batch.
+# True while a graph is traced, when code cannot branch on values or on the batch size.
 exporting = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)  # since torch 2.7
 
 
@@ -20,11 +20,11 @@ class Call:
     """
 
     arguments: Mapping[str, Any]  # examples, by name and in order
-    traced: Callable[..., Any]  # what is recorded
-    source: Callable[..., Any]  # what it has to equal, in terms of the model's public members
+    traced: Callable[..., Any]  # the function that is exported
+    source: Callable[..., Any]  # the model's public call, which the export is checked against
     outputs: tuple[str, ...] = ()
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # by input
-    any_resolution: Collection[str] = ()  # inputs [B, h, w, 3]
+    any_resolution: Collection[str] = ()  # picture inputs [B, h, w, 3] of any height and width
     about: Mapping[str, Any] = field(default_factory=dict)  # for model.json
 
 

@@ -1,6 +1,6 @@
-"""Cheaper matrix products. Weights, sums and all that lies between the products stay float32."""
+"""Lower-precision matrix products. Weights and all other operations stay in float32."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -14,7 +14,7 @@ NARROWEST = 64  # Narrower layers gain nothing from fewer bits.
 
 @contextmanager
 def tf32_if(precision: str, device: torch.device) -> Iterator[None]:
-    """Kernels read this when they are launched, so it goes around a graph, and not inside."""
+    """Kernels read this setting at launch, so it must be set around a graph and not inside it."""
     if precision != "tf32" or device.type != "cuda":
         yield
         return
@@ -31,11 +31,9 @@ def bf16_if(precision: str) -> AbstractContextManager[Any]:
 
 
 class _WideProductsInBf16(TorchFunctionMode):
-    """Autocast would also round a head's one output, and then plans that differ would tie."""
+    """Unlike autocast, this keeps narrow heads exact, so that different plans do not tie."""
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         weight = {F.linear: 1, torch.baddbmm: 2}.get(func)
         if func is F.conv2d or (weight and min(args[weight].shape[-2:]) >= NARROWEST):
             halved = (x.bfloat16() if isinstance(x, Tensor) else x for x in args)

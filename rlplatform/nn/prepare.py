@@ -42,7 +42,7 @@ def as_tensor(value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value
     array = np.asarray(value)
-    kept = array.dtype == np.uint8  # The rest end up as float32, which every device has.
+    kept = array.dtype == np.uint8  # Other types become float32, which every device supports.
     return torch.from_numpy(np.array(array, dtype=np.uint8 if kept else np.float32, order="C"))
 
 
@@ -60,7 +60,7 @@ def prepare_image(x: Tensor, image: Input, sides: tuple[int, ...]) -> Tensor:
     if image.crop:
         top, left, height, width = image.crop
         x = x[..., top : top + height, left : left + width]
-    # An exported model may leave the resolution open, and then it always resizes.
+    # In an export with a free resolution, the sides are symbolic, so it always resizes.
     fits = all(isinstance(side, int) for side in x.shape[2:]) and x.shape[2:] == sides
     if x.dtype == torch.uint8 and (image.low, image.high) == (0, 255) and fits:
         return x.contiguous()

@@ -14,7 +14,7 @@ def send(x: Tensor, device: torch.device) -> Tensor:
 
 
 class Upload:
-    """Nested arrays [batches, ...]. On CUDA their copy starts now, beside the work under way."""
+    """Nested arrays [batches, ...] for a device. On CUDA, the copy overlaps with running work."""
 
     def __init__(self, arrays: Any, device: torch.device) -> None:
         self._held, self._device = arrays, device
@@ -25,7 +25,7 @@ class Upload:
 
     def batch(self, k: int) -> Any:
         if self._device.type != "cuda":
-            # A copy: Ray's arrays are read-only, and alignment in memory can change the last bit.
+            # Copy, since Ray's arrays are read-only and memory alignment can change the last bit.
             return tree_map(lambda x: torch.tensor(x[k], device=self._device), self._held)
         computing = torch.cuda.current_stream(self._device)
         computing.wait_event(self._copied)

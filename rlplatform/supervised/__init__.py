@@ -1,1 +1,1 @@
-"""Data-parallel training on fixed examples, for every experiment that has them."""
+"""What supervised experiments share: data-parallel training, weight averaging and backbones."""

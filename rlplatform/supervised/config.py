@@ -4,12 +4,22 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from rlplatform.config.base import Config, setting
+from rlplatform.config.base import Config, Section, setting
+
+
+class EMAConfig(Section):
+    decay: float = setting(
+        0.995, "The share of the moving average kept at each change.", resume="tunable", ge=0, lt=1
+    )
+    start: int = setting(
+        400, "Before this update, the average is a copy of the weights.", resume="tunable", ge=0
+    )
+    every: int = setting(10, "Updates between changes of the average.", resume="tunable", ge=1)
 
 
 class SupervisedConfig(Config):
     batch_size: int = setting(
-        32, "Examples an update, over all ranks together.", resume="tunable", ge=1, le=65_536
+        32, "Examples in one update, over all ranks together.", resume="tunable", ge=1, le=65_536
     )
     accumulate: int = setting(
         1,
@@ -22,7 +32,7 @@ class SupervisedConfig(Config):
     grad_clip: float = setting(1.0, "Largest norm of a gradient.", resume="tunable", gt=0)
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
         "auto",
-        "Of training. `auto` is bf16 on a GPU that has it, fp16 on another CUDA GPU, or else fp32.",
+        "For training. `auto` is bf16 on GPUs that have it, fp16 on other CUDA GPUs, or else fp32.",
         resume="tunable",
     )
     cudnn_benchmark: bool = setting(

@@ -1,4 +1,4 @@
-"""Finding a pretrained backbone, and keeping it with a run. Only weights are loaded, never code."""
+"""Fetching a pretrained backbone and storing it in a run. No remote code is ever run."""
 
 import hashlib
 import json
@@ -26,7 +26,7 @@ _IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.
 
 @dataclass(frozen=True)
 class Backbone:
-    """All that it takes to build one with no network."""
+    """Everything needed to build a pretrained backbone offline."""
 
     config: str  # JSON
     mean: list[float]
@@ -54,23 +54,12 @@ class Backbone:
         return {key: getattr(self, key) for key in ("config", "mean", "std", "weights")}
 
 
-def store_backbone(
-    checkpoint: Checkpoint, backbone: Backbone | None, shard: str | None
-) -> str | None:
-    """It is written once, and later checkpoints list that `shard`."""
-    if shard:
-        checkpoint.keep_shard(shard)
-    elif backbone:
-        return checkpoint.write_shard("backbone", backbone.state_dict())
-    return shard
-
-
 def stored_backbone(checkpoint: Checkpoint, shard: str | None) -> Backbone | None:
     return Backbone(**checkpoint.read_shard(shard)) if shard else None
 
 
 def fetch_backbone(name: str) -> Backbone:
-    """What it is gets checked first, from its config alone."""
+    """Load a backbone from the Hub or a folder. Its config is checked before any weights load."""
     source = str(Path(name).expanduser()) if Path(name).expanduser().exists() else name
     described = _read(source, "config.json")
     kind = (described or {}).get("model_type")
@@ -84,7 +73,7 @@ def fetch_backbone(name: str) -> Backbone:
     from transformers import AutoModel
     from transformers.utils import logging
 
-    logging.set_verbosity_error()  # It would list the classifier's weights, which go unused.
+    logging.set_verbosity_error()  # Or it lists the weights of the unused classification head.
     logging.disable_progress_bar()
     try:
         network, report = AutoModel.from_pretrained(
@@ -96,9 +85,8 @@ def fetch_backbone(name: str) -> Backbone:
             **_without_pooler(kind),
         )
     except Exception as error:
-        raise InputError(
-            f"model.backbone: {name} does not load ({first_line(error)}). {SUPPORTED}"
-        ) from None
+        reason = first_line(error)
+        raise InputError(f"model.backbone: {name} does not load ({reason}). {SUPPORTED}") from None
     if missing := sorted(key for key in report["missing_keys"] if "num_batches" not in key):
         raise InputError(f"model.backbone: {name} lacks weights, such as {missing[0]}. {SUPPORTED}")
     unneeded = ("id2label", "label2id", "auto_map", "_name_or_path", "dtype", "torch_dtype")
@@ -120,14 +108,12 @@ def _read(source: str, file: str, optional: bool = False) -> dict[str, Any] | No
             raise InputError(f"model.backbone: there is no folder {source}. {SUPPORTED}")
         try:
             path = Path(hf_hub_download(source, file))
-        except Exception as error:  # The network's, the Hub's or the disk's.
+        except Exception as error:  # It may come from the network, the Hub or the disk.
             absent = isinstance(error, errors.EntryNotFoundError)
             if absent and (optional or not isinstance(error, errors.LocalEntryNotFoundError)):
                 return None
-            reason = first_line(error)
-            raise InputError(
-                f"model.backbone: cannot fetch {source} ({reason}). {SUPPORTED}"
-            ) from None
+            message = f"model.backbone: cannot fetch {source} ({first_line(error)}). {SUPPORTED}"
+            raise InputError(message) from None
     try:
         value = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError):

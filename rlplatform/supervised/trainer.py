@@ -1,4 +1,4 @@
-"""One update of a model, shared among ranks. N ranks compute what one would."""
+"""Data-parallel training, in which N ranks compute the same update that one rank would."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -14,12 +14,12 @@ from rlplatform.experiment.interface import Context
 from rlplatform.supervised.config import SupervisedConfig
 
 ExampleBatch = dict[str, Tensor]
-Rate = float | Callable[[int], float]  # a constant, or one for each update, counted from 1
-AHEAD = 2  # updates whose examples are being loaded
+Rate = float | Callable[[int], float]  # a constant, or a function of the update, counted from 1
+PREFETCH = 2  # how many updates ahead the batches are loaded
 
 
 def choose_precision(setting: str, device: torch.device) -> torch.dtype:
-    """The one decision that both autocast and the scaler follow."""
+    """Resolve the `precision` setting, for both autocast and the gradient scaler."""
     if setting == "auto" and device.type == "cuda":
         setting = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(setting, torch.float32)
@@ -38,9 +38,9 @@ class Trainer:
         """
         Args:
             rates: Each part of the model, with its learning rate.
-            load: Gives a slice of one step's global batch, and depends on nothing else. It runs
-                in a thread, so it must not draw from the global generators.
-            loss: Gives one value for each example, by calling the module that it is passed.
+            load: Returns a slice of one step's global batch, from its arguments alone. It runs in
+                a thread, so it must not draw from the global generators.
+            loss: Returns one value for each example, by calling the module that it is passed.
         """
         self.config, self.context, self.model = config, context, model
         self.step = 0
@@ -67,18 +67,18 @@ class Trainer:
         self.model.train()
         self._optimizer.zero_grad()
         for batch in batches:
-            alone = getattr(self._wrapped, "no_sync", nullcontext)
-            with nullcontext() if batch is batches[-1] else alone():
+            no_sync = getattr(self._wrapped, "no_sync", nullcontext)
+            with nullcontext() if batch is batches[-1] else no_sync():
                 batch = {key: x.to(context.device, non_blocking=True) for key, x in batch.items()}
                 with torch.autocast(context.device.type, self._dtype, self._dtype != torch.float32):
                     share = self._loss(self._wrapped, batch).float().sum() / config.batch_size
-                # DDP averages over ranks, and their shares have to add up.
+                # DDP averages gradients over the ranks, but these shares must be summed.
                 self._scaler.scale(share * context.world_size).backward()
             total += share.detach()
         self._scaler.unscale_(self._optimizer)
         norm = float(nn.utils.clip_grad_norm_(self.model.parameters(), config.grad_clip))
         loss = sum(context.gather(float(total)))
-        # With fp16, a gradient that overflows is the scaler's to skip.
+        # With fp16, an overflowing gradient is normal, and the scaler skips that step.
         if not np.isfinite(loss + (0 if self._scaler.is_enabled() else norm)):
             raise FloatingPointError(
                 f"Training has diverged: update {self.step + 1} has a loss of {loss} and a "
@@ -89,25 +89,22 @@ class Trainer:
         self._scaler.step(self._optimizer)
         self._scaler.update()
         self.step += 1
+        metrics = {"train/loss": loss}
+        if np.isfinite(norm):
+            metrics["train/grad_norm"] = norm
         times = {"time/wait": arrived - began, "time/update": time.perf_counter() - arrived}
-        return {
-            "train/loss": loss,
-            **({"train/grad_norm": norm} if np.isfinite(norm) else {}),
-            **times,
-        }
+        return metrics | times
 
     def state_dict(self) -> dict[str, Any]:
-        """All but the model. The step is also the sampler's whole state."""
+        """The state apart from the model. Batches depend on the step alone, so they add none."""
         optimizer = self._optimizer.state_dict()["state"]
         return {"step": self.step, "optimizer": optimizer, "scaler": self._scaler.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The optimiser keeps its settings, which may be new ones."""
-        self.step = state["step"]
-        self._optimizer.load_state_dict(
-            self._optimizer.state_dict() | {"state": state["optimizer"]}
-        )
-        # The fused step takes for granted that moments lie in memory as their parameter does.
+        """Restore the optimiser's moments, but not its settings, which a resume may change."""
+        self.step, current = state["step"], self._optimizer.state_dict()
+        self._optimizer.load_state_dict(current | {"state": state["optimizer"]})
+        # The fused kernel assumes that each moment has the memory layout of its parameter.
         for parameter, moments in self._optimizer.state.items():
             for key in ("exp_avg", "exp_avg_sq"):
                 moments[key] = torch.empty_like(parameter).copy_(moments[key])
@@ -118,7 +115,7 @@ class Trainer:
         self._loader.shutdown(cancel_futures=True)
 
     def _next_batches(self) -> list[ExampleBatch]:
-        for step in range(self.step, self.step + AHEAD + 1):
+        for step in range(self.step, self.step + PREFETCH + 1):
             if step not in self._loading:
                 self._loading[step] = self._loader.submit(self._load_parts, step)
         return self._loading.pop(self.step).result()
@@ -134,9 +131,9 @@ class Trainer:
 def map_sharded(
     function: Callable[[np.ndarray], Tensor], examples: np.ndarray, size: int, context: Context
 ) -> Tensor:
-    """`function` of every example, once and in order, on every rank.
+    """Apply `function` to the examples in batches of `size`, and give every rank all the results.
 
-    Ranks take whole batches in turn. So nothing is padded, and their number changes no bit.
+    Ranks take whole batches in turn, so the results do not depend on the number of ranks.
     """
     starts = range(0, len(examples), size)
     mine = {

@@ -16,7 +16,7 @@ def _as_text(value: object) -> object:
 
 
 class LabelledConfig(SourceConfig):
-    cameras: Names = setting(None, "The cameras to look through, in order. By default, all.")
+    cameras: Names = setting(None, "The cameras to use, in order. By default, all of them.")
     stride: int = setting(1, "Keep every nth frame, counted back from an episode's last.", ge=1)
     label: str | None = setting(None, "The column of labels. By default, `next.reward`.")
     label_threshold: float | None = setting(
@@ -24,20 +24,20 @@ class LabelledConfig(SourceConfig):
     )
     label_shift: int = setting(
         0,
-        "A frame takes the label of the row this many before it, within its episode.",
+        "Each frame takes the label from this many rows earlier in its episode.",
         ge=-100,
         le=100,
     )
     labels: str | None = setting(
         None,
-        "In place of a column: a CSV file with each episode's first successful frame.",
+        "A CSV file with each episode's first successful frame, used instead of a column.",
         resume="operational",
         path=True,
         min_length=1,
     )
     success: Annotated[str | None, BeforeValidator(_as_text)] = setting(
         None,
-        "The class that is a success. By default, the highest value, or a folder that is named so.",
+        "The success class. By default, the highest label, or a folder with a name like `success`.",
     )
     validation: float = setting(
         0.2, "Share of the episodes that pick the best checkpoint and the threshold.", gt=0, lt=1
@@ -69,7 +69,7 @@ class ClassifierModelConfig(Section):
         128, "Pictures are shrunk until their longer side has this many pixels.", ge=16, le=2048
     )
     hidden: int = setting(256, "Width of the head's hidden layer.", ge=2, le=8192)
-    dropout: float = setting(0.1, "After that layer.", resume="tunable", ge=0, lt=1)
+    dropout: float = setting(0.1, "Dropout rate of the hidden layer.", resume="tunable", ge=0, lt=1)
 
     @property
     def frozen(self) -> bool:
@@ -90,19 +90,19 @@ class ClassifierConfig(SupervisedConfig):
     )
     views: int = setting(
         3,
-        "With a frozen backbone, the shifted views that are embedded for a boundary frame.",
+        "With a frozen backbone, how many shifted copies to embed of frames near a label change.",
         ge=1,
         le=32,
     )
     false_positive_rate: float = setting(
         0.01,
-        "The threshold passes at most this share of the validation frames that are no success.",
+        "The threshold accepts at most this share of the unsuccessful validation frames.",
         ge=0,
         lt=1,
     )
     sample_pictures: int = setting(
         24,
-        "Predictions that are drawn at the end, the worst first.",
+        "How many validation predictions to plot at the end, the worst first.",
         resume="operational",
         ge=0,
         le=240,

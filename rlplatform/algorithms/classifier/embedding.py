@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from rlplatform.algorithms.classifier.classes import Examples
 from rlplatform.algorithms.classifier.config import ClassifierConfig
+from rlplatform.algorithms.classifier.examples import Examples
 from rlplatform.core.console import progress_bar
 from rlplatform.core.devices import choose_device
 from rlplatform.core.errors import InputError
@@ -22,35 +22,34 @@ from rlplatform.supervised.pretrained import Backbone
 
 @dataclass(frozen=True)
 class Embeddings:
-    """The cache's entries, by camera."""
+    """One cache entry for each camera. Both are empty when nothing is embedded."""
 
-    plain: tuple[Path, ...]  # [N, F]
-    shifted: tuple[Path, ...]  # [views × boundary frames, F], if there are any
+    plain: tuple[Path, ...] = ()  # [N, F]
+    shifted: tuple[Path, ...] = ()  # [views × boundary frames, F]
 
 
 def embedding_entries(
-    config: ClassifierConfig, examples: Examples, backbone: Backbone, near: np.ndarray | None
+    config: ClassifierConfig, examples: Examples, backbone: Backbone, boundary: np.ndarray | None
 ) -> tuple[Embeddings, list[cache.Entry]]:
-    """`near` is the frames that get shifted views."""
+    """Describe the features to cache. The frames in `boundary` also get shifted views."""
     device, plain, shifted = choose_device(config.device), [], []
     network = once(lambda: backbone.build().to(device))
+
+    def entry(frames: Path, width: int, rows: np.ndarray, shift: int) -> cache.Entry:
+        def fill(append: cache.Append) -> None:
+            _embed(network(), cache.load(frames)["frames"], rows, shift, append)
+
+        key: dict[str, object] = {"frames": frames.name, "backbone": backbone.fingerprint}
+        if shift:
+            key |= {"rows": cache.digest(rows.tolist()), "shift": shift}
+        return cache.Entry(key, {"features": ((len(rows), width), "float32")}, fill)
+
     for camera, frames in zip(examples.cameras, examples.frames, strict=True):
         assert camera.size
-        key = {"frames": frames.name, "backbone": backbone.fingerprint}
         width = _width(network, camera.size, backbone.fingerprint, config.model.backbone)
-
-        def entry(
-            rows: np.ndarray, shift: int, frames: Path = frames, key: dict = key, width: int = width
-        ) -> cache.Entry:
-            def fill(append: cache.Append) -> None:
-                _embed(network(), cache.load(frames)["frames"], rows, shift, append)
-
-            chosen = {"rows": cache.digest(rows.tolist()), "shift": shift} if shift else {}
-            return cache.Entry(key | chosen, {"features": ((len(rows), width), "float32")}, fill)
-
-        plain.append(entry(np.arange(len(examples.label)), 0))
-        if near is not None and config.shift and config.model.frozen:
-            shifted.append(entry(np.tile(near, config.views), config.shift))
+        plain.append(entry(frames, width, np.arange(len(examples.label)), 0))
+        if boundary is not None and config.shift and config.model.frozen:
+            shifted.append(entry(frames, width, np.tile(boundary, config.views), config.shift))
     folders = (tuple(each.folder for each in entries) for entries in (plain, shifted))
     return Embeddings(*folders), plain + shifted
 
@@ -61,9 +60,8 @@ def _embed(
 ) -> None:
     device, generator = network.mean.device, torch.Generator().manual_seed(derive_seed("views"))
     size = 16 if device.type == "cpu" else 128
-    with progress_bar(
-        None, "Embedding" + " shifted views" * bool(shift), "frame", len(rows)
-    ) as bar:
+    title = "Embedding shifted views" if shift else "Embedding"
+    with progress_bar(None, title, "frame", len(rows)) as bar:
         for start in range(0, len(rows), size):
             x = torch.from_numpy(frames[rows[start : start + size]])
             x = random_shift(x, shift, generator) if shift else x
@@ -75,7 +73,7 @@ def _embed(
 def _width(
     network: Callable[[], Pretrained], size: tuple[int, int], fingerprint: str, name: str
 ) -> int:
-    """It is cached too, so that a run on cached features never builds the backbone."""
+    """The number of features. It is cached so that a run on cached features builds no backbone."""
 
     def fill(append: cache.Append) -> None:
         try:

@@ -1,8 +1,9 @@
-"""Each frame's label, from a column of the dataset or from a CSV file."""
+"""Where each frame's label comes from, and which class is the success."""
 
 import logging
 import math
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -23,18 +24,21 @@ _COLUMNS = {
     "frame": rf"(first )?(success(ful)? )?frame{_NUMBER}|first success|success at",
 }
 _NEVER = r"[-–—]?|-1|none|never|no|#?n/?a|nan|null|fail(ed|ure)?"
+_SUCCESS = r"success(ful|es)?|succeeded|positives?|pos|yes|true|done|good"
+_NOT = r"(not|no|non|un)[ _-]?"
+Classes = tuple[tuple[str, ...], int]  # the class names, and the index of the success class
 
 
 class Unlabelled(InputError):
     """The dataset has no labels, and none were given."""
 
 
-def read_labels(survey: DatasetStats, config: LabelledConfig) -> tuple[dict[int, np.ndarray], str]:
-    """The labelled episodes' values, one a frame, and where they came from."""
+def read_labels(stats: DatasetStats, config: LabelledConfig) -> tuple[dict[int, np.ndarray], str]:
+    """Return each labelled episode's values, one for each frame, and the name of their source."""
     if config.labels:
-        values, source = _from_sheet(survey, local_copy(config.labels)), config.labels
+        values, source = _from_sheet(stats, local_copy(config.labels)), config.labels
     else:
-        values, source = _from_column(survey, config)
+        values, source = _from_column(stats, config)
     if not config.label_shift:
         return values, source
     shifted = {
@@ -47,33 +51,28 @@ def read_labels(survey: DatasetStats, config: LabelledConfig) -> tuple[dict[int,
             "where only the frames at the very end have it."
         )
         if len(np.unique(np.concatenate(list(shifted.values())))) < 2:
-            raise InputError(
-                f"{message} One class is left. Set it to 0, or record past the success."
-            )
+            raise InputError(f"{message} One class is left. Set it to 0, or record past a success.")
         log.warning("%s", message)
     return shifted, source
 
 
-def _from_column(survey: DatasetStats, config: LabelledConfig) -> tuple[dict[int, np.ndarray], str]:
-    scalars = [name for name, column in survey.columns.items() if math.prod(column.shape) == 1]
+def _from_column(stats: DatasetStats, config: LabelledConfig) -> tuple[dict[int, np.ndarray], str]:
+    scalars = [name for name, column in stats.columns.items() if math.prod(column.shape) == 1]
     if config.label:
         name = named(config.label, scalars, "dataset.label")
-    elif (
-        not (name := survey.first((*roles.REWARDS, *roles.SUCCESSES)) or "") or name not in scalars
-    ):
+    elif (name := stats.first((*roles.REWARDS, *roles.SUCCESSES)) or "") not in scalars:
         raise Unlabelled(
             "The dataset has no next.reward or success column. Name a column as dataset.label, or "
             "give each episode's first successful frame in a CSV file, as dataset.labels."
         )
-    survey.refuse_faults([name])
-    values = {e.index: e.read()[name].ravel()[-e.frames :].astype(float) for e in survey.episodes}
+    stats.refuse_faults([name])
+    values = {e.index: e.read()[name].ravel()[-e.frames :].astype(float) for e in stats.episodes}
     if (threshold := config.label_threshold) is not None:
-        return {
-            index: 1.0 * (x > threshold) for index, x in values.items()
-        }, f"{name} > {threshold:g}"
+        above = {index: (x > threshold).astype(float) for index, x in values.items()}
+        return above, f"{name} > {threshold:g}"
     distinct = np.unique(np.concatenate(list(values.values())))
     if len(distinct) > MOST_CLASSES or (len(distinct) > 2 and (distinct % 1).any()):
-        flag = survey.first(roles.SUCCESSES)
+        flag = stats.first(roles.SUCCESSES)
         raise InputError(
             f"{name} is dense, with {len(distinct)} values from {distinct[0]:.4g} to "
             f"{distinct[-1]:.4g}. Say above which one a frame is a success, as "
@@ -82,14 +81,14 @@ def _from_column(survey: DatasetStats, config: LabelledConfig) -> tuple[dict[int
     return values, name
 
 
-def _from_sheet(survey: DatasetStats, path: Path) -> dict[int, np.ndarray]:
+def _from_sheet(stats: DatasetStats, path: Path) -> dict[int, np.ndarray]:
     """Every frame from the first successful one on is a success."""
-    lengths = {episode.index: episode.frames for episode in survey.dataset.episodes}
+    lengths = {episode.index: episode.frames for episode in stats.dataset.episodes}
     firsts: dict[int, int | None] = {}
     for line, (name, cell) in read_sheet(path, "dataset.labels", _COLUMNS):
         where = f"dataset.labels: {path}, line {line},"
         if not (name or cell):
-            continue  # Only a note.
+            continue  # The row holds only a note.
         episode = whole_number(re.sub(r"(?i)^ep(isode)?[ _-]*|\.(mp4|parquet)$", "", name))
         first = whole_number(cell)
         if episode is None:
@@ -120,7 +119,7 @@ def _from_sheet(survey: DatasetStats, path: Path) -> dict[int, np.ndarray]:
         )
     if absent := sorted(firsts.keys() - lengths.keys()):
         log.warning("%s lists %s, which the dataset lacks.", path, name_episodes(absent))
-    chosen = [episode.index for episode in survey.episodes]
+    chosen = [episode.index for episode in stats.episodes]
     if unlisted := [index for index in chosen if index not in firsts]:
         if unlisted == chosen:
             raise InputError(
@@ -131,4 +130,44 @@ def _from_sheet(survey: DatasetStats, path: Path) -> dict[int, np.ndarray]:
             "never succeeds, add its row with no frame."
         )
     starts = {index: math.inf if first is None else first for index, first in firsts.items()}
-    return {i: 1.0 * (np.arange(lengths[i]) >= starts[i]) for i in chosen if i in firsts}
+    return {i: (np.arange(lengths[i]) >= starts[i]).astype(float) for i in chosen if i in firsts}
+
+
+def order_classes(
+    found: tuple[str, ...],
+    label: np.ndarray,
+    known: Classes | None,
+    settings: LabelledConfig,
+    numbers: bool,
+) -> tuple[tuple[str, ...], int, np.ndarray]:
+    """Return the classes, the success class and the labels, numbered as in `known` if given."""
+    if not known:
+        return found, _success(found, settings.success, numbers), label
+    if unknown := [name for name in found if name not in known[0]]:
+        raise InputError(
+            f"The data has the class {unknown[0]}, and the model knows {', '.join(known[0])}. "
+            "Label it with those."
+        )
+    return *known, np.array([known[0].index(name) for name in found])[label]
+
+
+def _success(classes: Sequence[str], given: str | None, numbers: bool) -> int:
+    """Guess only from an unambiguous name, since a wrong guess would reward failure."""
+    if given is not None:
+        flag = {"true": "1", "false": "0"}.get(given.lower()) if numbers else None
+        return classes.index(named(flag or given, classes, "dataset.success"))
+    if numbers or all(name.isdecimal() for name in classes):
+        return len(classes) - 1
+    names = [re.sub(r"^[\d\W_]+", "", name.lower()) for name in classes]
+    matches = [
+        position
+        for position, name in enumerate(names)
+        if re.fullmatch(_SUCCESS, name)
+        or any(re.fullmatch(_NOT + re.escape(name), x) for x in names)
+    ]
+    if len(matches) != 1:
+        raise InputError(
+            f"Which of {', '.join(classes)} is the success? Say so, as in "
+            f"dataset.success={classes[0]}."
+        )
+    return matches[0]

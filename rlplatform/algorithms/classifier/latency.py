@@ -1,4 +1,4 @@
-"""How long a model takes over one frame, by the wall clock."""
+"""The wall-clock time that a model takes for one frame."""
 
 import time
 from collections.abc import Callable
@@ -11,7 +11,7 @@ WARM_UP, TIMED = 10, 100
 
 @torch.no_grad()
 def measure_latency(call: Callable[[], object], device: torch.device) -> dict[str, float]:
-    """In milliseconds."""
+    """Return statistics of the call's duration, in milliseconds."""
     times = []
     for _ in range(WARM_UP + TIMED):
         began = time.perf_counter()
@@ -19,5 +19,5 @@ def measure_latency(call: Callable[[], object], device: torch.device) -> dict[st
         torch.get_device_module(device).synchronize()
         times.append(1e3 * (time.perf_counter() - began))
     kept = np.array(times[WARM_UP:])
-    figures = {"mean": kept.mean(), "median": np.median(kept), "std": kept.std()}
-    return {key: float(x) for key, x in (figures | {"p95": np.percentile(kept, 95)}).items()}
+    median, p95 = np.percentile(kept, [50, 95])
+    return {"mean": kept.mean(), "median": median, "std": kept.std(), "p95": p95}

@@ -1,4 +1,4 @@
-"""The classifier: one backbone for every camera, and a head on their features side by side."""
+"""The classifier: a backbone that all cameras share, and a head on their joined features."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -27,12 +27,12 @@ class Head(nn.Module):
         self.rest = nn.Sequential(nn.LayerNorm(hidden), nn.ReLU(), nn.Linear(hidden, classes))
 
     def forward(self, features: Tensor, dropout: Tensor | float = 1.0) -> Tensor:
-        """Dropout's mask comes with the batch, so that it does not depend on the rank."""
+        """The dropout mask is an input, so that it does not depend on the number of ranks."""
         return self.rest(self.first((features - self.mean) / self.std) * dropout)
 
 
 class Network(nn.Module):
-    """With no backbone, it is given features that were computed before."""
+    """A backbone and a head. Without a backbone, its inputs are cached features."""
 
     def __init__(self, backbone: nn.Module | None, head: Head) -> None:
         super().__init__()
@@ -54,7 +54,7 @@ class Classifier(Portable):
         success: int,
         log_odds: float,
     ) -> None:
-        """Each input has its `size`. A frame is a success if its log-odds exceed `log_odds`."""
+        """Each input must have its `size` set. `log_odds` is the threshold of success."""
         super().__init__()
         self.network, self._inputs = network, tuple(inputs)
         self.cameras, self.classes = tuple(each.name for each in inputs), tuple(classes)
@@ -64,11 +64,9 @@ class Classifier(Portable):
     def forward(self, frames: Mapping[str, Any]) -> Tensor:
         """The probability of each class: [B, K] for batches [B, h, w, 3], or [K] for frames."""
         pictures = [self._pick(frames, each) for each in self._inputs]
-        single = pictures[0].ndim == 3
-        batches = [
-            self._prepare(x[None] if single else x, e)
-            for x, e in zip(pictures, self._inputs, strict=True)
-        ]
+        if single := pictures[0].ndim == 3:
+            pictures = [x[None] for x in pictures]
+        batches = list(map(self._prepare, pictures, self._inputs))
         if len({len(batch) for batch in batches}) > 1:
             raise InputError("The cameras have different numbers of frames. Give each as many.")
         probabilities = self._probabilities(batches)

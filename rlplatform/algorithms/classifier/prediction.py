@@ -13,22 +13,18 @@ from rlplatform.core.console import progress_bar, table
 from rlplatform.core.errors import InputError, printable
 from rlplatform.data import pictures
 from rlplatform.data.config import SourceConfig
-from rlplatform.data.dataset import Unreadable
 from rlplatform.data.formats.detect import is_dataset, open_dataset
 from rlplatform.data.formats.video import VIDEO_SUFFIXES, Decoder, index_video
 from rlplatform.data.stats import DatasetStats, named
+from rlplatform.supervised.experiment import explain_unreadable
 
-# Where a frame is from, and its picture from each camera.
+# Each item says where a frame is from, and holds its picture from each camera.
 Frames = Iterator[tuple[dict[str, Any], dict[str, np.ndarray]]]
 
 
 def predict(model: Classifier, inputs: Sequence[str]) -> tuple[dict[str, Any], str]:
-    try:
+    with explain_unreadable("Repair it, or leave it out."):
         rows = list(progress_bar(_score(model, _frames(model, inputs)), "Scoring", "frame"))
-    except Unreadable as error:
-        raise InputError(f"{error}. Mend it, or leave it out.") from None
-    except OSError as error:
-        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
     answer = {"classes": model.classes, "success_class": model.success_class}
     return answer | {"threshold": model.threshold, "predictions": rows}, _as_text(model, rows)
 
@@ -57,16 +53,14 @@ def _frames(model: Classifier, inputs: Sequence[str]) -> Frames:
     for word, path in zip(inputs, paths, strict=True):
         camera, sign, rest = word.partition("=")
         if sign and not path.exists():
-            sources.setdefault(named(camera, model.cameras, "predict"), []).append(
-                Path(os.path.expanduser(rest))  # noqa: PTH111
-            )
+            camera = named(camera, model.cameras, "predict")
+            path = Path(os.path.expanduser(rest))  # noqa: PTH111
         else:
-            sources.setdefault(model.cameras[0] if len(model.cameras) == 1 else "", []).append(path)
+            camera = model.cameras[0] if len(model.cameras) == 1 else ""
+        sources.setdefault(camera, []).append(path)
     if sources.keys() != set(model.cameras):
-        example = " ".join(f"{camera}=FILE" for camera in model.cameras)
-        raise InputError(
-            f"The model looks through {len(model.cameras)} cameras. Give a dataset, or {example}."
-        )
+        count, example = len(model.cameras), " ".join(f"{x}=FILE" for x in model.cameras)
+        raise InputError(f"The model uses {count} cameras. Give a dataset, or {example}.")
     return _side_by_side({camera: _from_files(files) for camera, files in sources.items()})
 
 
@@ -86,9 +80,7 @@ def _from_files(paths: list[Path]) -> Iterator[tuple[dict[str, Any], np.ndarray]
             kinds = (*pictures.SUFFIXES, *VIDEO_SUFFIXES)
             files = [each for each in pictures.files_under(path) if each.suffix.lower() in kinds]
         if not files:
-            raise InputError(
-                f"{path} holds no pictures or videos, and is no dataset. Give one that does."
-            )
+            raise InputError(f"{path} holds no pictures, videos or dataset. Give one that does.")
         for file in files:
             if file.suffix.lower() not in VIDEO_SUFFIXES:
                 yield {"file": str(file)}, pictures.read_picture(file)
@@ -101,22 +93,20 @@ def _from_files(paths: list[Path]) -> Iterator[tuple[dict[str, Any], np.ndarray]
 
 def _from_dataset(model: Classifier, path: str, given: dict[str, str]) -> Frames:
     with open_dataset(config := SourceConfig(path=path)) as dataset:
-        survey = DatasetStats(dataset, config)
-        names = survey.cameras_for(model._inputs, given, "CAMERA=NAME, after the dataset")
+        stats = DatasetStats(dataset, config)
+        names = stats.cameras_for(model._inputs, given, "CAMERA=NAME, after the dataset")
         for name in names.values():
-            list(survey.clips(name))
-        survey.refuse_faults(names.values())
-        for episode in survey.episodes:
+            list(stats.clips(name))
+        stats.refuse_faults(names.values())
+        for episode in stats.episodes:
             clips = [episode.clip(name).decode() for name in names.values()]
             for frame, views in enumerate(zip(*clips, strict=False)):
-                yield (
-                    {"episode": episode.index, "frame": frame},
-                    dict(zip(names, views, strict=True)),
-                )
+                place = {"episode": episode.index, "frame": frame}
+                yield place, dict(zip(names, views, strict=True))
 
 
 def _as_text(model: Classifier, rows: list[dict[str, Any]]) -> str:
-    """A line for each picture, video or episode."""
+    """A table with a line for each picture, video or episode."""
     lines = [["INPUT", "FRAMES", "VERDICT", "HIGHEST PROBABILITY"]]
     for name, group in groupby(rows, lambda row: row.get("file", f"episode {row.get('episode')}")):
         frames = list(group)

@@ -1,20 +1,20 @@
-"""All that comes before Ray starts: labels, the split, the backbone, decoding and embedding."""
+"""The work done before Ray starts: reading labels, splitting, decoding and embedding frames."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from rlplatform.algorithms.classifier.classes import Examples
 from rlplatform.algorithms.classifier.config import SMALL_CNN, ClassifierConfig
 from rlplatform.algorithms.classifier.embedding import Embeddings, embedding_entries
-from rlplatform.algorithms.classifier.examples import open_examples
+from rlplatform.algorithms.classifier.examples import Examples, open_examples
 from rlplatform.algorithms.classifier.labels import Unlabelled
 from rlplatform.algorithms.classifier.sampling import (
     Split,
     as_split,
-    boundary,
-    episode_marks,
+    boundary_frames,
+    hash_episodes,
     parts_of,
     split_by_episode,
 )
@@ -26,64 +26,63 @@ from rlplatform.storage import cache
 from rlplatform.supervised.pretrained import Backbone, fetch_backbone, stored_backbone
 
 log = logging.getLogger(__name__)
-FEW = 30  # examples of a class, below which a figure is mostly luck
+FEW = 30  # With fewer examples of a class than this, a metric is mostly noise.
 
 
 @dataclass(frozen=True)
 class ClassifierData:
-    """What every rank is given."""
+    """The prepared data, which every rank receives."""
 
     examples: Examples
     split: Split
-    marks: dict[int, str]
-    boundary: np.ndarray
+    episode_hashes: dict[int, str]
+    boundary: np.ndarray  # the indices of the frames near a change of label
     backbone: Backbone | None  # None for the small CNN
-    embeddings: Embeddings | None
-    judging: bool  # It is being evaluated, so its threshold stands.
+    embeddings: Embeddings
+    evaluating: bool  # True in `rlplatform eval`, which keeps the stored threshold
 
 
 def open_training_data(config: ClassifierConfig, start: StartInfo) -> ClassifierData:
     stored = start.checkpoint.read("model") if start.checkpoint else None
-    judging = start.purpose == "evaluate"
-    known = (stored["classes"], stored["success"]) if stored and judging else None
+    evaluating = start.purpose == "evaluate"
+    known = (stored["classes"], stored["success"]) if stored and evaluating else None
     with open_examples(config, known) as (examples, entries):
         if stored:
             _refuse_other_data(config, examples, stored, start)
         same = stored and stored["fingerprint"] == examples.fingerprint
-        if stored and (same or judging):
+        if stored and (same or evaluating):
             split = as_split(examples, stored["parts"])
         else:
             split = split_by_episode(examples, config.dataset, config.seed)
-        backbone = embeddings = None
+        backbone, embeddings = None, Embeddings()
         if start.checkpoint and stored:
             backbone = stored_backbone(start.checkpoint, stored["backbone"])
         elif config.model.backbone != SMALL_CNN:
             backbone = fetch_backbone(config.model.backbone)
-        near = boundary(examples)
-        # To be fine-tuned, it is still embedded once: the spread of its features scales the head.
+        boundary = boundary_frames(examples)
+        # A backbone that will be fine-tuned is also run once, to standardise the head's inputs.
         if backbone and (config.model.frozen or not stored):
-            embeddings, more = embedding_entries(
-                config, examples, backbone, None if judging else near
-            )
+            shifted = None if evaluating else boundary
+            embeddings, more = embedding_entries(config, examples, backbone, shifted)
             entries += more
         cache.require_space(entries)
         if start.purpose == "check":
-            return ClassifierData(examples, split, {}, near, backbone, embeddings, judging)
+            return ClassifierData(examples, split, {}, boundary, backbone, embeddings, evaluating)
         _build(entries, config)
-    marks = episode_marks(examples)
+    hashes = hash_episodes(examples)
     if stored and not same:
         seen = {stored["marks"][episode]: part for episode, part in stored["parts"].items()}
-        before = {episode: seen[mark] for episode, mark in marks.items() if mark in seen}
-        if judging:
+        before = {episode: seen[each] for episode, each in hashes.items() if each in seen}
+        if evaluating:
             split = _unseen(config, examples, before, stored)
         else:
             split = _inherited(examples, split, before)
     _report(examples, split)
-    return ClassifierData(examples, split, marks, near, backbone, embeddings, judging)
+    return ClassifierData(examples, split, hashes, boundary, backbone, embeddings, evaluating)
 
 
 def embed(config: ClassifierConfig) -> Examples:
-    """What a run would cache. With no labels yet, that leaves out the shifted views."""
+    """Cache what a run would. Shifted views need labels, so unlabelled data gets none."""
     try:
         return open_training_data(config, StartInfo("train", None)).examples
     except Unlabelled:
@@ -96,7 +95,7 @@ def embed(config: ClassifierConfig) -> Examples:
 
 
 def _build(entries: list[cache.Entry], config: ClassifierConfig) -> None:
-    with torch_threads(config.threads * config.workers):  # The ranks' cores are idle.
+    with torch_threads(config.threads * config.workers):  # The ranks have not started yet.
         for entry in entries:
             entry.build()
 
@@ -104,13 +103,11 @@ def _build(entries: list[cache.Entry], config: ClassifierConfig) -> None:
 def _unseen(
     config: ClassifierConfig, examples: Examples, before: dict[int, str], stored: dict
 ) -> Split:
-    """Other data is scored whole, but for the episodes that the model was trained on."""
+    """A split that scores every episode of other data, except those the model was trained on."""
     if not before:
         for key, value in stored["selection"].items():
             if value is not None and getattr(config.dataset, key) == value:
-                message = (
-                    f"dataset.{key} is still the training data's, and these are other episodes."
-                )
+                message = f"dataset.{key} is still the training data's, but the episodes differ."
                 if key == "labels":
                     raise InputError(f"{message} Give their own file, or dataset.labels=null.")
                 log.warning("%s dataset.%s=null clears it.", message, key)
@@ -118,16 +115,12 @@ def _unseen(
     parts = {episode: "validation" for episode in episodes if before.get(episode) != "train"}
     if not parts:
         raise InputError("The model was trained on all of these episodes. Score it on others.")
-    log.info(
-        "Scoring the %d of %d episodes that the model was not trained on.",
-        len(parts),
-        len(episodes),
-    )
+    log.info(f"Scoring the {len(parts)} of {len(episodes)} episodes that were not trained on.")
     return as_split(examples, parts)
 
 
 def _inherited(examples: Examples, split: Split, before: dict[int, str]) -> Split:
-    """After `init_from`, the episodes that the first run had stay in the part that they were in."""
+    """With `init_from`, each episode of the earlier run stays in the part that it was in."""
     split = as_split(examples, parts_of(examples, split) | before)
     for name, rows in vars(split).items():
         if (len(rows) or name != "test") and len(set(examples.label[rows])) < len(examples.classes):
@@ -148,20 +141,15 @@ def _refuse_other_data(
             "dataset.path and dataset.labels at those files, or use another name."
         )
 
-    def outline(
-        cameras: tuple[Input, ...], classes: tuple[str, ...], backbone: str, frozen: bool
-    ) -> str:
-        views = ", ".join(
-            f"{each.name} at {each.size} from the crop {each.crop}" for each in cameras
-        )
-        return f"{views}; the classes {', '.join(classes)}; {'frozen ' * frozen}{backbone}"
+    def describe(cameras: Sequence[Input], classes: Sequence[str], name: str, frozen: bool) -> str:
+        views = ", ".join(f"{x.name} at {x.size} from the crop {x.crop}" for x in cameras)
+        backbone = f"frozen {name}" if frozen else name
+        return f"{views}; the classes {', '.join(classes)}; {backbone}"
 
-    cameras = tuple(Input(**each) for each in stored["cameras"])
+    model, cameras = config.model, [Input(**each) for each in stored["cameras"]]
     # A frozen model may go on to be fine-tuned, but the reverse would lose what was learned.
-    theirs = outline(
-        cameras, stored["classes"], stored["name"], stored["frozen"] and config.model.frozen
-    )
-    ours = outline(examples.cameras, examples.classes, config.model.backbone, config.model.frozen)
+    theirs = describe(cameras, stored["classes"], stored["name"], stored["frozen"] and model.frozen)
+    ours = describe(examples.cameras, examples.classes, model.backbone, model.frozen)
     if theirs != ours:
         raise InputError(f"The stored model has {theirs}. This run has {ours}. Make them agree.")
 
@@ -175,19 +163,13 @@ def _report(examples: Examples, split: Split) -> None:
         if len(part):
             counts = np.bincount(examples.label[part], minlength=len(examples.classes))
             listed = ", ".join(f"{n} of {k}" for k, n in zip(examples.classes, counts, strict=True))
-            log.info(
-                "%s: %d %s, with %s.",
-                name.capitalize(),
-                len(set(examples.episode[part])),
-                unit,
-                listed,
-            )
+            episodes = len(set(examples.episode[part]))
+            log.info("%s: %d %s, with %s.", name.capitalize(), episodes, unit, listed)
             if counts.min() < FEW and name != "train":
-                few.append(
-                    f"{counts.min()} of the class {examples.classes[counts.argmin()]} in {name}"
-                )
+                rarest = examples.classes[counts.argmin()]
+                few.append(f"{counts.min()} of the class {rarest} in {name}")
     if few:
         log.warning(
-            f"There are only {' and '.join(few)}: too few for the figures or the threshold to mean "
-            "much. Compare several seeds, or record more successes, and go on recording after each."
+            f"There are only {' and '.join(few)}: too few for the metrics or the threshold to mean "
+            "much. Compare several seeds, or record more successes and keep recording after each."
         )

@@ -1,4 +1,4 @@
-"""What counting the training plans achieves, with no look at a video."""
+"""Baselines that only count the training plans, and never look at a video."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
@@ -8,7 +8,7 @@ import numpy as np
 
 
 def commonest_plan(tasks: np.ndarray, plans: np.ndarray, asked: np.ndarray) -> np.ndarray:
-    """The commonest of the training `plans` for each task in `asked`, or else of them all."""
+    """For each task in `asked`, its commonest training plan, or else the commonest overall."""
     by_task = _commonest(tasks.tolist(), plans)
     overall = _commonest([0] * len(plans), plans)[0]
     return np.array([by_task.get(task, overall) for task in asked.tolist()])
@@ -25,7 +25,7 @@ def lookup(tasks: np.ndarray, plans: np.ndarray, asked: np.ndarray, ends: np.nda
 def viterbi(
     tasks: np.ndarray, plans: np.ndarray, asked: np.ndarray, ends: np.ndarray
 ) -> np.ndarray:
-    """An oracle: the likeliest path between the true ends, by the task's training transitions."""
+    """An oracle: the likeliest path between the true ends, under the task's transition counts."""
 
     @cache
     def path(task: int, first: int, last: int) -> list[int]:

@@ -1,14 +1,19 @@
-"""From settings to networks."""
+"""Building the planner's networks from its settings."""
 
 import inspect
-from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional as F
 
 from rlplatform.algorithms.diffusion.config import DENOISERS, DiffusionConfig
-from rlplatform.algorithms.diffusion.denoiser import Denoiser, KnownEnds, Own, ResidualMLP, Sizes
+from rlplatform.algorithms.diffusion.denoiser import (
+    CustomDenoiser,
+    Denoiser,
+    KnownEnds,
+    ResidualMLP,
+    Sizes,
+)
 from rlplatform.algorithms.diffusion.planner import SECONDS, Networks, TaskClassifier
 from rlplatform.algorithms.diffusion.process import cosine_schedule
 from rlplatform.algorithms.diffusion.unet import UNet
@@ -30,9 +35,8 @@ def _denoiser(config: DiffusionConfig, sizes: Sizes) -> Denoiser:
         alpha_bar = cosine_schedule(config.noise.levels)
         return ResidualMLP(sizes, model.width, model.blocks, alpha_bar, config.oracle == "ends")
     if model.denoiser in DENOISERS:
-        resampling, rate = (2, 0.0) if model.denoiser == "pdpp" else (1, 0.5)
-        options: dict[str, Any] = {"resampling": resampling, "rate": rate}
-        return UNet(sizes, model.width, model.multipliers, attention=model.attention, **options)
+        kernel, rate = (2, 0.0) if model.denoiser == "pdpp" else (1, 0.5)
+        return UNet(sizes, model.width, model.multipliers, kernel, rate, model.attention)
     kind = import_object(model.denoiser, "model.denoiser")
     if not (inspect.isclass(kind) and issubclass(kind, nn.Module)):
         raise InputError(f"model.denoiser: {model.denoiser} must subclass torch.nn.Module.")
@@ -43,11 +47,11 @@ def _denoiser(config: DiffusionConfig, sizes: Sizes) -> Denoiser:
             f"model.denoiser: {model.denoiser} has to take (horizon, actions, tasks, observation) "
             f"and then model.kwargs, but: {first_line(error)}."
         ) from None
-    return Own(kind(*sizes, **model.kwargs))
+    return CustomDenoiser(kind(*sizes, **model.kwargs))
 
 
-def try_own_denoiser(config: DiffusionConfig, sizes: Sizes) -> None:
-    """One pass, for the mistakes that would otherwise show only once the ranks have started."""
+def check_custom_denoiser(config: DiffusionConfig, sizes: Sizes) -> None:
+    """Run a user's denoiser once, to catch its mistakes before the ranks start."""
     if (name := config.model.denoiser) in DENOISERS:
         return
     with torch.random.fork_rng(devices=[]), torch.enable_grad():

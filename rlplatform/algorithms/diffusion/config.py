@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, JsonValue, field_validator, model_validator
 
 from rlplatform.config.base import AnyCase, Section, setting
-from rlplatform.supervised.config import SupervisedConfig
+from rlplatform.supervised.config import EMAConfig, SupervisedConfig
 
 DENOISERS = ("mlp", "pdpp", "actiondiffusion")
 GROUPS = 32  # of the U-Nets' group norm
@@ -25,7 +25,7 @@ class ProceduresConfig(Section):
     )
     features: str | None = setting(
         None,
-        "The folder of features or videos, from the dataset's own. By default, the usual one.",
+        "The folder of features or videos, relative to the dataset. By default, the usual one.",
         resume="operational",
         min_length=1,
     )
@@ -52,20 +52,23 @@ class DiffusionModelConfig(Section):
     width: int = setting(256, "Width of the MLP, or of a U-Net's first level.", ge=4, le=8192)
     blocks: int = setting(2, "The MLP's residual blocks.", ge=1, le=64)
     multipliers: list[Annotated[int, Field(ge=1, le=64)]] = setting(
-        [1, 2, 4], "Each U-Net level's width, over the first's.", min_length=1, max_length=8
+        [1, 2, 4],
+        "Each U-Net level's width, as a multiple of the first.",
+        min_length=1,
+        max_length=8,
     )
     attention: bool = setting(False, "Put attention into ActionDiffusion's U-Net.")
     kwargs: dict[str, JsonValue] = setting({}, "Further arguments of your own denoiser.")
     classifier_width: int | None = setting(
         64,
-        "The task classifier's narrow layers; its wide one has 12 times as many. With null, a "
-        "third of an observation, as in the papers.",
+        "Width of the task classifier's narrow layers. Its wide layer is 12 times as wide. With "
+        "null, it is a third of an observation's size, as in the papers.",
         ge=1,
         le=8192,
     )
     backbone: str = setting(
         "microsoft/resnet-18",
-        "What embeds your own videos: a ResNet, ConvNeXt, ViT or DINOv2, by name or folder.",
+        "The ResNet, ConvNeXt, ViT or DINOv2 that embeds your own videos, by name or folder.",
         min_length=1,
     )
     image_size: int = setting(224, "Frames are resized to a square of this side.", ge=16, le=2048)
@@ -95,7 +98,7 @@ class DiffusionModelConfig(Section):
 
 
 class NoiseConfig(Section):
-    levels: int = setting(50, "Levels of the cosine schedule.", ge=2, le=10_000)
+    levels: int = setting(50, "Noise levels in the cosine schedule.", ge=2, le=10_000)
     mask: Literal["none", "single", "multi"] = setting(
         "none", "Action-aware noise: a step's own embedding, or the sum of those up to it."
     )
@@ -118,26 +121,16 @@ class NoiseConfig(Section):
 
 class SamplerConfig(Section):
     method: Annotated[Literal["ddim", "ddpm"], AnyCase] = setting(
-        "ddim", "DDPM visits every level.", resume="tunable"
+        "ddim", "DDPM visits every noise level, and DDIM only some.", resume="tunable"
     )
-    steps: int = setting(10, "The levels that DDIM visits.", resume="tunable", ge=1)
+    steps: int = setting(10, "How many noise levels DDIM visits.", resume="tunable", ge=1)
     clamp: bool = setting(False, "Clamp each denoised plan to [-1, 1].", resume="tunable")
     deterministic: bool = setting(
         False,
-        "Score the plan that the mean of the noise leads to, which tends to be the likeliest. The "
-        "papers score a random one.",
+        "Replace the sampler's noise with its mean, which tends to give the likeliest plan. The "
+        "papers score a random plan.",
         resume="tunable",
     )
-
-
-class EMAConfig(Section):
-    decay: float = setting(
-        0.995, "The share of the average that an update keeps.", resume="tunable", ge=0, lt=1
-    )
-    start: int = setting(
-        400, "Before this update, the average is a copy of the weights.", resume="tunable", ge=0
-    )
-    every: int = setting(10, "Updates between those of the average.", resume="tunable", ge=1)
 
 
 class UncertaintyConfig(Section):
@@ -150,7 +143,7 @@ class UncertaintyConfig(Section):
     )
     windows: int | None = setting(
         64,
-        "How many windows of each part get them, evenly spaced. With null, all.",
+        "How many evenly spaced windows of each split get those metrics. With null, all.",
         resume="operational",
         ge=1,
     )
@@ -161,8 +154,8 @@ class DiffusionConfig(SupervisedConfig):
     horizon: int = setting(3, "Steps in a plan, the first and the last included.", ge=2, le=64)
     oracle: Literal["none", "task", "ends"] = setting(
         "none",
-        "Give the planner the true task; or that and the true first and last steps, in place of "
-        "features.",
+        "`task` gives the planner the true task. `ends` also gives it the true first and last "
+        "steps, instead of features.",
     )
     model: DiffusionModelConfig = DiffusionModelConfig()
     noise: NoiseConfig = NoiseConfig()
@@ -174,7 +167,7 @@ class DiffusionConfig(SupervisedConfig):
     )
     warmup: int = setting(0, "Updates over which the rate rises to `lr`.", resume="tunable", ge=0)
     halve_every: int | None = setting(
-        None, "After those, the rate halves at this period.", resume="tunable", ge=1
+        None, "After warm-up, the rate halves every this many updates.", resume="tunable", ge=1
     )
     classifier_lr: float = setting(
         1e-4, "The task classifier's learning rate, which is constant.", resume="tunable", gt=0

@@ -1,4 +1,4 @@
-"""What a denoiser is, and the small one for laptops."""
+"""The denoiser's interface, and a small MLP denoiser that trains on a laptop."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -19,23 +19,23 @@ class Sizes(NamedTuple):
 
 
 class Denoiser(nn.Module):
-    """x̂₀ from xₙ, in two stages, so that sampling does the first only once."""
+    """Predicts x̂₀ from xₙ. `condition` is separate so that sampling computes it only once."""
 
     def condition(
         self, task: Tensor, start: Tensor, goal: Tensor, draws: ShardedNoise | None = None
     ) -> Condition:
-        """From a one-hot task [B, C] and observations [B, O]. Dropout comes from `draws`."""
+        """Encode a one-hot task [B, C] and observations [B, O]. Dropout draws from `draws`."""
         return task, start, goal
 
     def forward(
         self, x: Tensor, level: Tensor, condition: Condition, draws: ShardedNoise | None = None
     ) -> Tensor:
-        """[B, T, A] from [B, T, A]. `level` is [B], or [1] if the batch shares it."""
+        """Map xₙ to x̂₀, both [B, T, A]. `level` is [B], or [1] if the batch shares it."""
         raise NotImplementedError
 
 
-class Own(Denoiser):
-    """A user's module, which has the one stage."""
+class CustomDenoiser(Denoiser):
+    """Adapts a user's module, which takes the raw condition in its `forward`."""
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
@@ -48,11 +48,11 @@ class Own(Denoiser):
 
 
 class ResidualMLP(Denoiser):
-    """Not in the papers. Rows share the layers that touch all A steps, which keeps it small.
+    """Not in the papers. It is small because a plan's rows share the layers of width A.
 
-    The exact denoiser of a one-hot row is softmax(log prior + xₙ·√ᾱₙ/(1−ᾱₙ)). That form is built
-    in, twice. A first prior, from the condition alone, says what each noisy row probably is. From
-    those beliefs, the blocks make a second, in which the rows agree with each other.
+    The exact denoiser of a one-hot row is softmax(log prior + xₙ·√ᾱₙ/(1−ᾱₙ)), and this applies
+    that formula twice. A first prior, from the condition alone, estimates each noisy row. From
+    those estimates, the blocks compute a second prior that makes the rows agree with each other.
     """
 
     evidence: Tensor
@@ -60,7 +60,7 @@ class ResidualMLP(Denoiser):
     def __init__(
         self, sizes: Sizes, width: int, blocks: int, alpha_bar: Sequence[float], one_hot: bool
     ) -> None:
-        """`one_hot` says whether the observations are, as an oracle's are."""
+        """`one_hot` is True for an oracle, whose observations are one-hot steps."""
         super().__init__()
         row = width // 2
         self.task = nn.Linear(sizes.tasks, width)
@@ -79,7 +79,7 @@ class ResidualMLP(Denoiser):
         self.guess = nn.Sequential(nn.SiLU(), nn.Linear(width, sizes.horizon * row))
         self.write = nn.Linear(row, sizes.actions)
         nn.init.zeros_(self.level.weight)
-        # A layer that is given one-hot rows is an embedding, and a linear layer starts too small.
+        # A layer with one-hot inputs acts as an embedding, and needs larger initial weights.
         nn.init.normal_(self.read.weight)
         for layer in (self.task, self.start, self.goal) if one_hot else (self.task,):
             nn.init.normal_(layer.weight, std=0.3)
@@ -107,9 +107,9 @@ class ResidualMLP(Denoiser):
 
 
 class KnownEnds(Denoiser):
-    """For an oracle, whose observations are the true first and last steps, one-hot.
+    """Wraps the denoiser of an oracle, whose observations are the true first and last steps.
 
-    Like all that is known, they are projected back into the plan, before and after the network.
+    Those steps are written into the plan both before and after the network.
     """
 
     def __init__(self, inner: Denoiser) -> None:

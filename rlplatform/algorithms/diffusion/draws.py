@@ -1,4 +1,4 @@
-"""Random numbers for a part of a batch, which do not depend on how the batch is parted."""
+"""Random numbers that do not depend on how a batch is divided among ranks."""
 
 import torch
 from torch import Tensor

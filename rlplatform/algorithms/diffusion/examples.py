@@ -1,4 +1,4 @@
-"""Windows as tensors, and the order in which training meets them."""
+"""Windows as tensors, and the order in which training visits them."""
 
 from functools import lru_cache
 
@@ -12,7 +12,7 @@ from rlplatform.nn.layers import feature_scales
 
 
 class Observations:
-    """Windows' starts and goals [B, O]. Only those of an oracle come from the labels."""
+    """Reads windows' starts and goals [B, O]. They are features, or one-hot steps for an oracle."""
 
     def __init__(self, data: PlannerData) -> None:
         table, windows = data.table, data.windows
@@ -21,13 +21,13 @@ class Observations:
         self._rows = windows.rows(table.lengths) if table else ends
         self._width = data.sizes.observation
 
-    def __call__(self, chosen: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
-        start, goal = (self._read(rows[chosen]) for rows in self._rows)
+    def __call__(self, indices: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+        start, goal = (self._read(rows[indices]) for rows in self._rows)
         return start, goal
 
-    def moments(self, chosen: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
-        """The mean and deviation [O] to standardise by, which an observation's seconds share."""
-        x = torch.cat(self(evenly(chosen, 2048))).reshape(-1, self._width // SECONDS)
+    def moments(self, indices: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+        """The mean and deviation [O] to standardise by. The three seconds share them."""
+        x = torch.cat(self(evenly_spaced(indices, 2048))).reshape(-1, self._width // SECONDS)
         mean, std = feature_scales(x)
         return mean.repeat(SECONDS), std.repeat(SECONDS)
 
@@ -37,16 +37,15 @@ class Observations:
         return torch.from_numpy(self._table[rows]).flatten(1)
 
 
-def evenly(chosen: np.ndarray, most: int | None) -> np.ndarray:
-    count = min(len(chosen), most or len(chosen))
-    return chosen[np.arange(count) * len(chosen) // max(count, 1)]
+def evenly_spaced(indices: np.ndarray, most: int | None) -> np.ndarray:
+    count = min(len(indices), most or len(indices))
+    return indices[np.arange(count) * len(indices) // max(count, 1)]
 
 
-def batch_of(step: int, size: int, count: int, seed: int) -> np.ndarray:
-    """Which of `count` examples an update takes. Each pass is shuffled anew, and a batch that
-    reaches the end of one runs on into the next."""
-    passes, places = np.divmod(np.arange(step * size, (step + 1) * size), count)
-    return np.concatenate([_order(seed, n, count)[places[passes == n]] for n in np.unique(passes)])
+def batch_indices(step: int, size: int, count: int, seed: int) -> np.ndarray:
+    """The examples of one update. Each epoch is reshuffled, and a batch may span two epochs."""
+    epochs, places = np.divmod(np.arange(step * size, (step + 1) * size), count)
+    return np.concatenate([_order(seed, n, count)[places[epochs == n]] for n in np.unique(epochs)])
 
 
 @lru_cache(4)

@@ -1,4 +1,4 @@
-"""The procedure planner as an experiment. Every rank runs it whole."""
+"""The procedure planner as an experiment."""
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,26 +13,20 @@ from torch.nn import functional as F
 
 from rlplatform.algorithms.diffusion import noise
 from rlplatform.algorithms.diffusion.building import build_networks
-from rlplatform.algorithms.diffusion.config import DiffusionConfig, EMAConfig
+from rlplatform.algorithms.diffusion.config import DiffusionConfig
 from rlplatform.algorithms.diffusion.denoiser import Sizes
 from rlplatform.algorithms.diffusion.draws import ShardedNoise
 from rlplatform.algorithms.diffusion.evaluation import BATCH, Evaluator
-from rlplatform.algorithms.diffusion.examples import Observations, batch_of, evenly
+from rlplatform.algorithms.diffusion.examples import Observations, batch_indices, evenly_spaced
 from rlplatform.algorithms.diffusion.planner import PictureEncoder, Planner
+from rlplatform.algorithms.diffusion.prediction import predict
 from rlplatform.algorithms.diffusion.process import add_noise, cosine_schedule, weighted_loss
 from rlplatform.algorithms.diffusion.setup import PlannerData, open_training_data
 from rlplatform.core.seeding import derive_seed
-from rlplatform.experiment.interface import (
-    Checkpoint,
-    Context,
-    Experiment,
-    Metric,
-    Resources,
-    Setup,
-    StartInfo,
-)
-from rlplatform.nn.layers import ema_update
-from rlplatform.supervised.pretrained import store_backbone, stored_backbone
+from rlplatform.experiment.interface import Checkpoint, Context, Metric, Setup, StartInfo
+from rlplatform.supervised.ema import update_average
+from rlplatform.supervised.experiment import SupervisedExperiment
+from rlplatform.supervised.pretrained import stored_backbone
 from rlplatform.supervised.trainer import ExampleBatch, Rate, Trainer, map_sharded
 
 PREFIXES = {"train": "train", "validation": "eval", "test": "test"}
@@ -44,15 +38,7 @@ def learning_rate(config: DiffusionConfig, update: int) -> float:
     return config.lr * 0.5 ** ((update - config.warmup) // (config.halve_every or np.inf))
 
 
-@torch.no_grad()
-def follow(average: nn.Module, trained: nn.Module, config: EMAConfig, update: int) -> None:
-    if update % config.every == 0:
-        ema_update(average, trained, 1.0 if update < config.start else 1 - config.decay)
-        for ours, theirs in zip(average.buffers(), trained.buffers(), strict=True):
-            ours.copy_(theirs)
-
-
-class ProcedurePlanning(Experiment):
+class ProcedurePlanning(SupervisedExperiment):
     Config = DiffusionConfig
     metric = Metric("eval/success_rate", "max", tie_breaker="eval/accuracy")
 
@@ -60,20 +46,13 @@ class ProcedurePlanning(Experiment):
     @contextmanager
     def open_inputs(cls, config: DiffusionConfig, start: StartInfo) -> Iterator[Setup]:
         data = open_training_data(config, start)
-        held_out = len(data.chosen("validation"))
+        held_out = len(data.windows_in("validation"))
         metric = cls.metric if held_out else Metric("train/success_rate", "max", ranked=False)
-        build = partial(cls, config, data=data)
-        yield Setup(build, metric, data.fingerprint, data.caveats)
+        yield Setup(partial(cls, config, data=data), metric, data.fingerprint, data.caveats)
 
     @classmethod
     def predict_files(cls, model: Any, paths: Sequence[str]) -> tuple[dict[str, Any], str]:
-        from rlplatform.algorithms.diffusion.prediction import predict
-
         return predict(model, paths)
-
-    @classmethod
-    def resources(cls, config: DiffusionConfig) -> Resources:
-        return Resources(ranks=config.workers)
 
     @classmethod
     def predictor(
@@ -91,44 +70,45 @@ class ProcedurePlanning(Experiment):
     def __init__(self, config: DiffusionConfig, context: Context, data: PlannerData) -> None:
         self.config, self.context, self.data = config, context, data
         self.phase = "train" if config.oracle == "none" else "oracle"
-        self.train, self.observations = data.chosen("train"), Observations(data)
+        self.train, self.observations = data.windows_in("train"), Observations(data)
         self.alpha_bar = torch.tensor(cosine_schedule(config.noise.levels), device=context.device)
         self.noise = self._build_noise()
         self.networks = build_networks(config, data.sizes)
-        rates: list[tuple[nn.Module, Rate]] = [
-            (self.networks.denoiser, partial(learning_rate, config))
-        ]
+        schedule = partial(learning_rate, config)
+        rates: list[tuple[nn.Module, Rate]] = [(self.networks.denoiser, schedule)]
         if self.networks.classifier:
             rates.append((self.networks.classifier, config.classifier_lr))
         self.trainer = Trainer(config, context, self.networks, rates, self._load, self._loss)
-        self.planner = self._build_planner()  # Only now do all ranks have the same weights.
-        self.judge = Evaluator(config, context, data, self.planner, self.observations)
-        self.backbone_file: str | None = None
+        # The planner holds the moving average. It is built after DDP has synchronised the weights.
+        self.planner = self._build_planner()
+        self.evaluator = Evaluator(config, context, data, self.planner, self.observations)
 
     def advance(self, target: int) -> tuple[int, Mapping[str, float]]:
         metrics, step = self.trainer.update(), self.trainer.step
-        follow(self.planner._networks, self.networks, self.config.ema, step)
+        update_average(self.planner._networks, self.networks, self.config.ema, step)
         return step, metrics | {"train/lr": learning_rate(self.config, step)}
 
     def evaluate(self, seed: int) -> Mapping[str, float]:
-        figures: dict[str, float] = {}
-        sample = evenly(self.train, self.config.train_windows)
-        for prefix, chosen in (("train", sample), ("eval", self.data.chosen("validation"))):
-            if len(chosen):
-                found = self.judge.measure(self.judge.predict(chosen, seed))
-                found |= {"loss": self._mean_loss(chosen, seed)} if prefix == "eval" else {}
-                figures |= {f"{prefix}/{name}": value for name, value in found.items()}
-        return figures | (self._final_figures(seed) if self.data.judging else {})
+        metrics: dict[str, float] = {}
+        sample = evenly_spaced(self.train, self.config.train_windows)
+        for prefix, indices in (("train", sample), ("eval", self.data.windows_in("validation"))):
+            if len(indices):
+                found = self.evaluator.measure(self.evaluator.predict(indices, seed))
+                if prefix == "eval":
+                    found["loss"] = self._mean_loss(indices, seed)
+                metrics |= {f"{prefix}/{name}": value for name, value in found.items()}
+        return metrics | (self._final_metrics(seed) if self.data.evaluating else {})
 
     def finish(self, best: Checkpoint) -> Mapping[str, float]:
         self.planner.load_state_dict(best.read("planner"))
-        return self._final_figures(derive_seed(self.config.seed, "test"))
+        return self._final_metrics(derive_seed(self.config.seed, "test"))
 
     def save(self, checkpoint: Checkpoint) -> None:
         data = self.data
-        self.backbone_file = store_backbone(checkpoint, data.backbone, self.backbone_file)
-        kept = ("tasks", "steps", "sizes", "met", "fingerprint", "caveats", "shaping")
-        about = {key: getattr(data, key) for key in kept} | {"backbone": self.backbone_file}
+        kept = ("tasks", "steps", "sizes", "fingerprint", "caveats")
+        about = {key: getattr(data, key) for key in kept}
+        about |= {"met": data.known_parts, "shaping": data.architecture}
+        about["backbone"] = self.save_backbone(checkpoint, data.backbone)
         checkpoint.write("about", about)
         checkpoint.write("planner", self.planner.state_dict())
         checkpoint.write("networks", self.networks.state_dict())
@@ -138,12 +118,12 @@ class ProcedurePlanning(Experiment):
         self.planner.load_state_dict(checkpoint.read("planner"))
         self.networks.load_state_dict(checkpoint.read("networks"))
         self.trainer.load_state_dict(checkpoint.read("trainer"))
-        self.backbone_file = checkpoint.read("about")["backbone"]
+        self.backbone_shard = checkpoint.read("about")["backbone"]
 
     def load_weights(self, checkpoint: Checkpoint) -> None:
-        """Training goes on from the average, which was evaluated, under this run's noise."""
+        """Start from the stored moving average, but keep this run's own noise statistics."""
         weights = checkpoint.read("planner")
-        if not self.data.judging:
+        if not self.data.evaluating:
             weights |= {key: getattr(self.planner, key) for key in ("_noise_mean", "_noise_std")}
         self.planner.load_state_dict(weights)
         self.networks.load_state_dict(self.planner._networks.state_dict())
@@ -151,9 +131,6 @@ class ProcedurePlanning(Experiment):
     def parameter_counts(self) -> Mapping[str, int]:
         parts = self.networks.named_children()
         return {name: sum(p.numel() for p in part.parameters()) for name, part in parts}
-
-    def close(self) -> None:
-        self.trainer.close()
 
     def _build_noise(self) -> noise.Gaussian:
         settings, data = self.config.noise, self.data
@@ -178,12 +155,12 @@ class ProcedurePlanning(Experiment):
 
     def _load(self, step: int, part: slice) -> ExampleBatch:
         size = self.config.batch_size
-        chosen = self.train[batch_of(step, size, len(self.train), self.config.seed)[part]]
-        return self._batch(chosen) | {"place": torch.arange(size)[part]}
+        indices = self.train[batch_indices(step, size, len(self.train), self.config.seed)[part]]
+        return self._batch(indices) | {"place": torch.arange(size)[part]}
 
-    def _batch(self, chosen: np.ndarray) -> ExampleBatch:
-        windows, (start, goal) = self.data.windows, self.observations(chosen)
-        task, actions = (torch.from_numpy(x[chosen]) for x in (windows.task, windows.actions))
+    def _batch(self, indices: np.ndarray) -> ExampleBatch:
+        windows, (start, goal) = self.data.windows, self.observations(indices)
+        task, actions = (torch.from_numpy(x[indices]) for x in (windows.task, windows.actions))
         return {"task": task, "actions": actions, "start": start, "goal": goal}
 
     def _loss(self, networks: nn.Module, batch: ExampleBatch) -> Tensor:
@@ -203,33 +180,34 @@ class ProcedurePlanning(Experiment):
         level = draws.integers(len(self.alpha_bar))
         x = add_noise(x0, self.alpha_bar[level], self.noise(actions, draws))
         task = F.one_hot(batch["task"], sizes.tasks).float()
-        start, goal = (self.planner._standard(batch[key]) for key in ("start", "goal"))
-        predicted, logits = networks(
-            x, level, task, start, goal, draws if networks.training else None
-        )
+        start, goal = (self.planner._standardise(batch[key]) for key in ("start", "goal"))
+        dropout = draws if networks.training else None
+        predicted, logits = networks(x, level, (task, start, goal), dropout)
         return weighted_loss(predicted, x0, self.config.end_weight), logits
 
-    def _mean_loss(self, chosen: np.ndarray, seed: int) -> float:
-        def some(part: np.ndarray) -> Tensor:
-            batch = {key: x.to(self.context.device) for key, x in self._batch(part).items()}
-            draws = ShardedNoise(
-                derive_seed(seed, "loss", int(part[0])), len(part), self.context.device
-            )
+    def _mean_loss(self, indices: np.ndarray, seed: int) -> float:
+        device = self.context.device
+
+        def on_batch(part: np.ndarray) -> Tensor:
+            batch = {key: x.to(device) for key, x in self._batch(part).items()}
+            draws = ShardedNoise(derive_seed(seed, "loss", int(part[0])), len(part), device)
             return self._denoising_loss(self.planner._networks, batch, draws)[0]
 
-        return float(map_sharded(some, chosen, BATCH, self.context).mean())
+        return float(map_sharded(on_batch, indices, BATCH, self.context).mean())
 
-    def _final_figures(self, seed: int) -> dict[str, float]:
-        """The test set's, and the uncertainty on every part, which is too slow to track."""
-        figures: dict[str, float] = {}
+    def _final_metrics(self, seed: int) -> dict[str, float]:
+        """The test metrics, and the uncertainty metrics, which are too slow for each evaluation."""
+        metrics: dict[str, float] = {}
+        evaluator = self.evaluator
         for part, prefix in PREFIXES.items():
-            if not len(chosen := self.data.chosen(part)):
+            if not len(indices := self.data.windows_in(part)):
                 continue
             found = {}
             if part == "test":
-                predictions = self.judge.predict(chosen, seed)
-                self.context.save_media("predictions.parquet", self.judge.as_parquet(predictions))
-                found = self.judge.measure(predictions) | self.judge.put_in_context(predictions)
-            found |= self.judge.uncertainty(chosen, seed)
-            figures |= {f"{prefix}/{name}": value for name, value in found.items()}
-        return figures
+                predictions = evaluator.predict(indices, seed)
+                self.context.save_media("predictions.parquet", evaluator.as_parquet(predictions))
+                found = evaluator.measure(predictions)
+                found |= evaluator.intervals_and_baselines(predictions)
+            found |= evaluator.uncertainty(indices, seed)
+            metrics |= {f"{prefix}/{name}": value for name, value in found.items()}
+        return metrics

@@ -1,4 +1,4 @@
-"""The noise of training: Gaussian (PDPP), or marked by the true steps (ActionDiffusion)."""
+"""Training noise: Gaussian as in PDPP, or masked by the true steps as in ActionDiffusion."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from rlplatform.algorithms.diffusion.draws import ShardedNoise
 
 
 def normalise(table: Tensor, how: str) -> Tensor:
-    """Of embeddings [A, D]. What is constant becomes 0."""
+    """Normalise the step embeddings [A, D]. Constant entries become 0."""
     if how == "minmax":
         low, high = table.min(), table.max()
         centre, spread = (high + low) / 2, (high - low) / 2
@@ -35,7 +35,7 @@ class Gaussian:
 
 @dataclass(frozen=True)
 class Additive(Gaussian):
-    """Not in the paper: one map from embeddings to A coordinates, added to the Gaussian."""
+    """Not in the paper: it adds A evenly spaced entries of a step's embedding to the Gaussian."""
 
     embeddings: Tensor
     multi: bool
@@ -60,10 +60,10 @@ class Additive(Gaussian):
 
 @dataclass(frozen=True)
 class Released(Gaussian):
-    """The action columns of what the released code makes, which overwrites the Gaussian.
+    """The noise of ActionDiffusion's released code, whose mask overwrites the Gaussian.
 
-    It has one rule for COIN and one for the others. Here, COIN's goes for any dataset that has
-    more steps than an embedding has entries.
+    Only the action columns are computed. That code has one rule for COIN and one for the other
+    datasets. Here, COIN's rule applies whenever there are more steps than embedding entries.
     """
 
     embeddings: Tensor
@@ -77,9 +77,9 @@ class Released(Gaussian):
 
         if count > width:
             offset = draws.integers(count - width, horizon, 1)
-        else:  # anywhere in the whole row, so mostly where the projection erases it
-            room = max(1, tasks + count + observation - width)
-            offset = draws.integers(room, horizon, 1) - tasks
+        else:  # The mask may land anywhere in the row, and the projection erases most of those.
+            positions = max(1, tasks + count + observation - width)
+            offset = draws.integers(positions, horizon, 1) - tasks
         entry = torch.arange(count, device=actions.device) - offset
         covered = (entry >= 0) & (entry < width)
         mask = embedded.gather(2, entry.clamp(0, width - 1))

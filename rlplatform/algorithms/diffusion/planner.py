@@ -1,4 +1,4 @@
-"""The trained planner: observations in, plans out. Nothing here takes a label."""
+"""The trained planner, which maps observations to plans and never sees a label."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -12,10 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from rlplatform.algorithms.diffusion import looped
-from rlplatform.algorithms.diffusion.denoiser import Denoiser, Sizes
+from rlplatform.algorithms.diffusion import process
+from rlplatform.algorithms.diffusion.denoiser import Condition, Denoiser, Sizes
 from rlplatform.algorithms.diffusion.draws import ShardedNoise
-from rlplatform.algorithms.diffusion.process import cosine_schedule, ddim, ddpm
 from rlplatform.core.errors import InputError, brief, fold, suggest
 from rlplatform.nn.backbones import Pretrained
 from rlplatform.nn.portable import Call, Portable, exporting
@@ -50,29 +49,24 @@ class TaskClassifier(nn.Module):
 
 
 class Networks(nn.Module):
-    """All that is trained, behind one call for DDP. An oracle has no classifier."""
+    """The trained networks in one module, as DDP needs. An oracle has no classifier."""
 
     def __init__(self, denoiser: Denoiser, classifier: TaskClassifier | None) -> None:
         super().__init__()
         self.denoiser, self.classifier = denoiser, classifier
 
     def forward(
-        self,
-        x: Tensor,
-        level: Tensor,
-        task: Tensor,
-        start: Tensor,
-        goal: Tensor,
-        draws: ShardedNoise | None,
+        self, x: Tensor, level: Tensor, given: Condition, draws: ShardedNoise | None
     ) -> tuple[Tensor, Tensor | None]:
-        """x̂₀, and the task's logits."""
+        """Return x̂₀ and the task's logits. `given` is the one-hot task, the start and the goal."""
+        task, start, goal = given
         condition = self.denoiser.condition(task, start, goal, draws)
         logits = self.classifier(start, goal) if self.classifier else None
         return self.denoiser(x, level, condition, draws), logits
 
 
 class PictureEncoder(nn.Module):
-    """RGB pictures [h, w, 3] of any size to features [B, F], for training and planning alike."""
+    """Embeds RGB pictures [h, w, 3] of any size as features [B, F], in training and in planning."""
 
     def __init__(self, backbone: Pretrained, size: int) -> None:
         super().__init__()
@@ -91,7 +85,7 @@ class PictureEncoder(nn.Module):
             ) from None
 
     def shrink(self, pictures: Tensor) -> Tensor:
-        """[B, 3, h, w] to the square that the backbone sees."""
+        """Resize [B, 3, h, w] to the square that the backbone takes."""
         square = (self.size, self.size)
         return F.interpolate(pictures.float(), square, mode="bilinear", antialias=True)
 
@@ -104,7 +98,10 @@ class Plan:
 
 
 class Planner(Portable):
-    """Call it on batches of features for step numbers, or ask `plans` about one start and goal."""
+    """Call it on batches of features for step numbers, or ask `plans` about one start and goal.
+
+    Users get this from `rlplatform.load`, so what only the experiment needs has an underscore.
+    """
 
     _mean: Tensor
     _std: Tensor
@@ -125,9 +122,9 @@ class Planner(Portable):
         self.horizon, self.tasks, self.steps, self.caveats = sizes.horizon, tasks, steps, caveats
         self._networks, self._sizes = networks, sizes
         self._sampler, self._given_ends = config.sampler, config.oracle == "ends"
-        self._alpha_bar = cosine_schedule(config.noise.levels)
-        # A few copies of the MLP export sooner than a loop. A user's denoiser is copied too, since
-        # a loop's body has stricter rules than the rest of a graph.
+        self._alpha_bar = process.cosine_schedule(config.noise.levels)
+        # Whether to export the sampler as a loop. A few unrolled MLP steps export faster, and a
+        # user's denoiser is always unrolled, since a loop's body has stricter rules than a graph.
         kind, every_level = config.model.denoiser, config.sampler.method == "ddpm"
         self._looped = every_level if kind == "mlp" else ":" not in kind
         self._encoder: PictureEncoder | None = None
@@ -155,15 +152,13 @@ class Planner(Portable):
             start: Features of one second [F] or of three, [3, F] or flat; a picture [h, w, 3] of
                 uint8, if the run was trained on videos; or for `oracle=ends`, a step's name.
             goal: The same.
-            task: Its name. By default, the classifier's answer.
+            task: The task's name. By default, the task classifier predicts it.
         """
         if not (isinstance(samples, Integral) and 1 <= samples <= MOST_SAMPLES):
             raise InputError(f"samples is {brief(samples)}. Give 1 to {MOST_SAMPLES}.")
         given = None if task is None else _named(task, self.tasks, "task")[0]
-        start, goal = (
-            self._observation(start, "start", given),
-            self._observation(goal, "goal", given),
-        )
+        start = self._observation(start, "start", given)
+        goal = self._observation(goal, "goal", given)
         chosen = self._classify(start, goal) if given is None else self._numbers([given], 1)
         counts = Counter(map(tuple, self._draw(chosen, start, goal, samples, seed).tolist()))
         return [
@@ -174,12 +169,11 @@ class Planner(Portable):
     def _plan(self, start: Tensor, goal: Tensor, task: Tensor | None = None) -> Tensor:
         task = self._classify(start, goal) if task is None else task
         shape = (start.shape[0], *self._noise_mean.shape)
-        return self._predict(
-            task.to(start.device), start, goal, lambda: torch.randn(shape, device=start.device)
-        ).argmax(2)
+        normal = partial(torch.randn, shape, device=start.device)
+        return self._predict(task.to(start.device), start, goal, normal).argmax(2)
 
     def _exported_call(self) -> Call:
-        """It takes pictures if it has their encoder, since nothing else could make its features."""
+        """A planner trained on videos takes pictures, since only its encoder gives its features."""
         about = {"tasks": self.tasks, "steps": self.steps}
         task = {} if self._networks.classifier else {"task": torch.zeros(2, dtype=torch.int64)}
         ranges = dict.fromkeys(task, (0, len(self.tasks) - 1))
@@ -200,26 +194,25 @@ class Planner(Portable):
         ranges |= dict.fromkeys(ends, (0, 255))
         return Call(ends | task, traced, source, ("plan",), ranges, tuple(ends), about)
 
-    def _standard(self, observations: Tensor) -> Tensor:
+    def _standardise(self, observations: Tensor) -> Tensor:
         return (observations - self._mean) / self._std
 
     def _classify(self, start: Tensor, goal: Tensor) -> Tensor:
         if not self._networks.classifier:
-            raise InputError(
-                f"This run is an oracle, so it has to be given the task, such as "
-                f"task={brief(self.tasks[0])}."
-            )
-        return self._networks.classifier(self._standard(start), self._standard(goal)).argmax(1)
+            hint = f"task={brief(self.tasks[0])}"
+            raise InputError(f"This run is an oracle, so it has to be given the task, e.g. {hint}.")
+        start, goal = self._standardise(start), self._standardise(goal)
+        return self._networks.classifier(start, goal).argmax(1)
 
     def _sample(
         self, task: Tensor, start: Tensor, goal: Tensor, normal: Callable[[], Tensor]
     ) -> Tensor:
-        """x̂₀ [B, T, A], where `normal` draws that shape. The rest have a batch of B or of 1."""
+        """Sample x̂₀ [B, T, A]. `normal` draws that shape, and the others have a batch of B or 1."""
         denoiser, sampler = self._networks.denoiser, self._sampler
         clamp = sampler.clamp
         x = self._noise_mean + self._noise_std * normal()
         task = F.one_hot(task, self._sizes.tasks).float()
-        condition = denoiser.condition(task, self._standard(start), self._standard(goal))
+        condition = denoiser.condition(task, self._standardise(start), self._standardise(goal))
         condition = [each.expand(x.shape[0], *each.shape[1:]) for each in condition]
 
         def denoise_at(x: Tensor, level: Tensor) -> Tensor:
@@ -229,16 +222,15 @@ class Planner(Portable):
         def denoise(x: Tensor, level: int) -> Tensor:
             return denoise_at(x, torch.full((1,), level, device=x.device))
 
-        if exporting() and self._looped:
-            updates = (
-                looped.ddpm_updates(self._alpha_bar)
-                if sampler.method == "ddpm"
-                else looped.ddim_updates(self._alpha_bar, sampler.steps)
-            )
-            return looped.sample(denoise_at, x, updates, normal)
+        alpha_bar, looped = self._alpha_bar, exporting() and self._looped
         if sampler.method == "ddpm":
-            return ddpm(denoise, x, self._alpha_bar, normal)
-        return ddim(denoise, x, self._alpha_bar, sampler.steps)
+            if looped:
+                return process.sample_in_loop(denoise_at, x, process.ddpm_steps(alpha_bar), normal)
+            return process.ddpm(denoise, x, alpha_bar, normal)
+        if looped:
+            steps = process.ddim_steps(alpha_bar, sampler.steps)
+            return process.sample_in_loop(denoise_at, x, steps, normal)
+        return process.ddim(denoise, x, alpha_bar, sampler.steps)
 
     def _predict(
         self, task: Tensor, start: Tensor, goal: Tensor, normal: Callable[[], Tensor]
@@ -275,14 +267,15 @@ class Planner(Portable):
         raise InputError(f"task is {brief(task)}. Give {count} number(s) below {len(self.tasks)}.")
 
     def _observation(self, value: Any, name: str, task: int | None) -> Tensor:
-        """[1, O], from any of the forms that `plans` takes."""
+        """Convert any of the forms that `plans` takes to an observation [1, O]."""
         if self._given_ends:  # COIN gives one name to steps of several tasks.
             steps = _named(value, self.steps, "step")
             step = max(steps, key=lambda each: bool(self._of_task[task or 0, each]))
             return F.one_hot(torch.tensor([step]), len(self.steps)).to(self._mean)
         width = self._sizes.observation // SECONDS
         forms = f"features of the shape [{width}], [{SECONDS}, {width}] or [{SECONDS * width}]"
-        forms += ", or an RGB picture [h, w, 3] of uint8" * bool(self._encoder)
+        if self._encoder:
+            forms += ", or an RGB picture [h, w, 3] of uint8"
         try:
             x = as_tensor(value)
         except (TypeError, ValueError):
@@ -294,10 +287,8 @@ class Planner(Portable):
                     f"extractor that it does not have. Give {forms}."
                 )
             x = self._encoder([x])
-        if x.numel() not in (width, SECONDS * width) or x.shape[-1:] not in (
-            (width,),
-            (x.numel(),),
-        ):
+        right_size = x.numel() in (width, SECONDS * width)
+        if not right_size or x.shape[-1:] not in ((width,), (x.numel(),)):
             raise InputError(f"The {name} has the shape {list(x.shape)}. Give {forms}.")
         return _finite(x, name).reshape(-1, width).expand(SECONDS, -1).reshape(1, -1).to(self._mean)
 
@@ -309,9 +300,8 @@ def _finite(x: Tensor, name: str) -> Tensor:
 
 
 def _named(name: Any, names: list[str], noun: str) -> list[int]:
-    if found := [
-        n for n, each in enumerate(names) if isinstance(name, str) and fold(each) == fold(name)
-    ]:
+    key = fold(name) if isinstance(name, str) else None
+    if found := [number for number, each in enumerate(names) if fold(each) == key]:
         return found
     hint = suggest(str(name), names) or f" Give a name such as {brief(names[0])}."
     raise InputError(f"This run knows no {noun} {brief(name)}.{hint}")

@@ -12,6 +12,7 @@ from rlplatform.core.console import table
 from rlplatform.core.errors import InputError, brief, printable
 from rlplatform.data import pictures
 from rlplatform.data.dataset import Unreadable
+from rlplatform.supervised.experiment import explain_unreadable
 
 _NUMBERS = {"samples": 1000, "top": 5, "seed": 0}
 _KEYS = ("start", "goal", "task", *_NUMBERS)
@@ -60,11 +61,9 @@ def _number(given: dict[str, str], key: str) -> int:
 
 def _read(word: str) -> Any:
     path = Path(os.path.expanduser(word))  # noqa: PTH111 (never raises)
-    try:
+    with explain_unreadable("Give one moment's features, or its picture."):
         if path.suffix.lower() in pictures.SUFFIXES:
             return pictures.read_picture(path)
         if path.suffix.lower() != ".npy":
             raise Unreadable(path, "is named as neither a picture nor a .npy file")
         return read_features(path)
-    except Unreadable as error:
-        raise InputError(f"{error}. Give one moment's features, or its picture.") from None

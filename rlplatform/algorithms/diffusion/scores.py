@@ -1,4 +1,4 @@
-"""The papers' metrics, in percent. Each takes all windows at once, so sharding cannot move it."""
+"""The papers' metrics, in percent. Each takes all windows at once, so ranks cannot affect it."""
 
 import numpy as np
 from scipy.special import log_softmax
@@ -8,7 +8,7 @@ RESAMPLES = 2000
 
 
 def by_window(true: np.ndarray, predicted: np.ndarray) -> dict[str, np.ndarray]:
-    """Of plans [N, T]: each window's own figures [N]."""
+    """Each window's own metrics [N], from plans [N, T]."""
     right = true == predicted
     pairs = zip(true.tolist(), predicted.tolist(), strict=True)
     return {
@@ -22,22 +22,22 @@ def by_window(true: np.ndarray, predicted: np.ndarray) -> dict[str, np.ndarray]:
 
 def measure(true: np.ndarray, ranked: np.ndarray) -> dict[str, float]:
     """`ranked` [N, T, ≤5] has each position's highest-scoring actions, the prediction first."""
-    figures = {name: float(x.mean()) for name, x in by_window(true, ranked[..., 0]).items()}
-    return figures | {
+    metrics = {name: float(x.mean()) for name, x in by_window(true, ranked[..., 0]).items()}
+    return metrics | {
         "top5_accuracy": 100 * float((ranked == true[..., None]).any(2).mean()),
         "miou_pooled": pooled_miou(true, ranked[..., 0]),
     }
 
 
 def pooled_miou(true: np.ndarray, predicted: np.ndarray, size: int = POOLED) -> float:
-    """The papers' mIoU1, which pools the actions of a batch. It rises and falls with `size`."""
+    """The papers' mIoU1, which pools the actions of a batch and therefore depends on `size`."""
     batches = [slice(start, start + size) for start in range(0, len(true), size)]
     values = [_iou(set(true[each].flat), set(predicted[each].flat)) for each in batches]
     return float(np.average(values, weights=[len(true[each]) for each in batches]))
 
 
 def interval(values: np.ndarray, video: np.ndarray) -> tuple[float, float]:
-    """95% bootstrap interval of a mean over windows. They overlap, so videos are what is drawn."""
+    """A 95% bootstrap interval of the mean. It resamples videos, because windows overlap."""
     member = np.unique(video, return_inverse=True)[1]
     sums, counts = np.bincount(member, values), np.bincount(member)
     generator = np.random.default_rng(0)
@@ -50,7 +50,7 @@ UNCERTAINTY = ("mode_precision", "mode_recall", "nll", "kl")
 
 
 def uncertainty(samples: np.ndarray, references: np.ndarray, actions: int) -> list[float]:
-    """`UNCERTAINTY` of one window's samples [S, T], against the plans [R, T] with its ends."""
+    """One window's `UNCERTAINTY` metrics: its samples [S, T] against the true plans [R, T]."""
     drawn, known = (list(map(tuple, plans.tolist())) for plans in (samples, references))
     distinct_drawn, distinct_known = set(drawn), set(known)
     log_p, log_q = (_log_distribution(plans, actions) for plans in (references, samples))

@@ -1,6 +1,6 @@
 """The temporal U-Nets of PDPP and ActionDiffusion. Inside, tensors are [B, channels, T].
 
-They compute what the papers' do, with less work. The head has only the A outputs that the
+They compute what the papers' networks do, with less work. The head has only the A outputs that the
 projection keeps. The first block's convolutions are linear, so each is split into a part for the
 condition, which sampling computes once, and a part for the plan.
 """
@@ -21,7 +21,7 @@ from rlplatform.nn.portable import exporting
 
 class Convolution(nn.Conv1d):
     def forward(self, x: Tensor) -> Tensor:
-        # The outer taps would meet only padding. Picking out the middle one pays from 8 plans on.
+        # At length 1, only the middle tap meets data. Using it alone is faster from 8 plans on.
         if x.shape[2] == 1 and self.kernel_size == (3,) and (exporting() or x.shape[0] >= 8):
             return F.linear(x[..., 0], self.weight[..., 1], self.bias)[..., None]
         return super().forward(x)
@@ -29,12 +29,12 @@ class Convolution(nn.Conv1d):
 
 class GroupNorm(nn.GroupNorm):
     def forward(self, x: Tensor) -> Tensor:
-        # torch's own refuses groups of one value, but only in a batch of one.
+        # nn.GroupNorm refuses groups of one value in a batch of one, and this function does not.
         return torch.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
 
 
 def unit(inputs: int, outputs: int, kernel: int = 3, zero: bool = False) -> nn.Sequential:
-    """Only the convolution may start at zero. With the norm's gain at zero too, neither learns."""
+    """Convolution, norm and Mish. `zero` spares the norm's gain, or neither layer would learn."""
     convolution = Convolution(inputs, outputs, kernel, padding=1)
     if zero:
         for parameter in convolution.parameters():
@@ -89,7 +89,7 @@ class FirstBlock(nn.Module):
             (3, (self.first[0], self.first_known)),
             (1, (self.shortcut, self.shortcut_known)),
         ):
-            bound = (kernel * (known + sizes.actions)) ** -0.5  # as the whole layer would start
+            bound = (kernel * (known + sizes.actions)) ** -0.5  # that of the undivided layer
             for parameter in nn.ModuleList(parts).parameters():
                 nn.init.uniform_(parameter, -bound, bound)
 
@@ -139,18 +139,17 @@ class UNet(Denoiser):
         sizes: Sizes,
         width: int,
         multipliers: Sequence[int],
-        *,
         resampling: int,
         rate: float,
         attention: bool,
     ) -> None:
         """
         Args:
-            resampling: Its kernel. PDPP's 2 shortens T by one a level; ActionDiffusion has 1.
-            rate: Of dropout on the shortcuts: 0 in PDPP, and 0.5 in ActionDiffusion.
+            resampling: The kernel size between levels: 2 in PDPP, and 1 in ActionDiffusion.
+            rate: The dropout rate on the shortcuts: 0 in PDPP, and 0.5 in ActionDiffusion.
         """
         super().__init__()
-        self.horizon, heads = sizes.horizon, 4 * attention
+        self.horizon, heads = sizes.horizon, 4 if attention else 0
         widths = [width * each for each in multipliers]
 
         def stage(inputs: int, outputs: int, heads: int = heads) -> Stage:

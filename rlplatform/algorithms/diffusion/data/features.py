@@ -1,30 +1,36 @@
-"""All videos' features as one mapped table with a row a second, and the steps' embeddings."""
+"""Every video's features in one memory-mapped table, with a row for each second."""
 
 import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import cache as once
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from rlplatform.algorithms.diffusion.data.procedures import AnnotatedVideo, Procedures, Step
+from rlplatform.algorithms.diffusion.planner import PictureEncoder
 from rlplatform.core.console import progress_bar
 from rlplatform.core.errors import InputError, brief
 from rlplatform.data.dataset import Unreadable
 from rlplatform.data.formats.files import reading
+from rlplatform.data.formats.video import Decoder, Video, index_video
 from rlplatform.data.pickles import as_array, read_numpy
 from rlplatform.storage import cache
+from rlplatform.supervised.pretrained import Backbone
 
 log = logging.getLogger(__name__)
 MOST_WIDTH = 65_536
 
 
 @dataclass(frozen=True)
-class Table:
-    folder: Path  # in the cache, and named by what it holds
-    lengths: np.ndarray  # each video's rows
+class FeatureTable:
+    folder: Path  # the cache entry, whose name is a hash of its content
+    lengths: np.ndarray  # the number of rows of each video
     width: int
 
     def open(self) -> np.ndarray:
@@ -32,7 +38,7 @@ class Table:
 
 
 def table_entry(key: Any, videos: Callable[[], Iterable[np.ndarray]]) -> cache.Entry:
-    """`videos` gives each one's rows, and is called only if the cache lacks `key`."""
+    """`videos` yields each video's rows. It is called only if the cache lacks `key`."""
 
     def fill(append: cache.Append) -> None:
         for rows in videos():
@@ -43,13 +49,13 @@ def table_entry(key: Any, videos: Callable[[], Iterable[np.ndarray]]) -> cache.E
     return cache.Entry({"seconds of": cache.digest(key)}, layout, fill)
 
 
-def build_table(key: Any, videos: Callable[[], Iterable[np.ndarray]]) -> Table:
+def build_table(key: Any, videos: Callable[[], Iterable[np.ndarray]]) -> FeatureTable:
     (entry := table_entry(key, videos)).build()
     shapes = np.array(cache.load(entry.folder)["shapes"])
-    return Table(entry.folder, shapes[:, 0], int(shapes[0, 1]))
+    return FeatureTable(entry.folder, shapes[:, 0], int(shapes[0, 1]))
 
 
-def table_of_files(files: Sequence[Path]) -> Table:
+def table_of_files(files: Sequence[Path]) -> FeatureTable:
     def videos() -> Iterable[np.ndarray]:
         width = None
         for file in progress_bar(files, "Reading features", "video"):
@@ -74,7 +80,7 @@ def digests(files: Sequence[Path]) -> list[str]:
 
 
 def read_features(file: Path) -> np.ndarray:
-    """A plain array, or a pickled dict's `frames_features`."""
+    """Read a plain array, or the `frames_features` of a pickled dict."""
     with reading(file, "features"):
         if isinstance(content := read_numpy(file), dict):
             if "frames_features" not in content:
@@ -84,7 +90,7 @@ def read_features(file: Path) -> np.ndarray:
 
 
 def read_embeddings(file: Path, count: int) -> np.ndarray:
-    """[A, D]. A dict's entries are taken in the order of their keys, as the papers' code does."""
+    """Read step embeddings [A, D]. A dict is taken in the order of its keys, as in the papers."""
     with reading(file, "embeddings"):
         if isinstance(content := read_numpy(file), dict):
             content = content.get("steps_to_embeddings", content)
@@ -108,7 +114,7 @@ def _checked(values: np.ndarray, file: Path) -> np.ndarray:
 
 
 def with_files(procedures: Procedures) -> Procedures:
-    """Without the videos that have no features, as in the papers."""
+    """Drop the videos that have no features, as the papers do."""
     videos = [video for video in procedures.videos if video.file]
     if lacking := [video.name for video in procedures.videos if not video.file]:
         if not videos:
@@ -124,7 +130,7 @@ def with_files(procedures: Procedures) -> Procedures:
 
 
 def fit_to_lengths(procedures: Procedures, lengths: np.ndarray) -> Procedures:
-    """By the papers' rules, a public video whose steps outrun its features gives no window."""
+    """Check steps against each video's length. Public videos that overrun go, as in the papers."""
     videos, dropped = [], []
     for video, length in zip(procedures.videos, lengths.tolist(), strict=True):
         late = any(step.start >= length for step in video.steps)
@@ -135,9 +141,8 @@ def fit_to_lengths(procedures: Procedures, lengths: np.ndarray) -> Procedures:
             dropped.append(video.name)
             video = replace(video, steps=[])
         videos.append(video)
-    covered = [
-        max(s.end for s in v.steps) / n for v, n in zip(videos, lengths, strict=True) if v.steps
-    ]
+    pairs = zip(videos, lengths, strict=True)
+    covered = [max(step.end for step in v.steps) / length for v, length in pairs if v.steps]
     if procedures.kind == "own" and np.median(covered) < 0.15:
         log.warning(
             "In most videos, the steps end within the first %.1f%%. Check that times are seconds, "
@@ -161,6 +166,44 @@ def _within(video: AnnotatedVideo, length: int, actions: list[str]) -> Annotated
         return replace(video, steps=video.in_minutes)
     raise InputError(
         f"The step {brief(actions[steps[0].action])} runs from {steps[0].start:g} s to "
-        f"{steps[0].end:g} s, and {video.file} is {length} s long. Mend the times, which are "
+        f"{steps[0].end:g} s, and {video.file} is {length} s long. Correct the times, which are "
         "seconds and not frames. Features need one row a second."
     )
+
+
+def middle_frames(video: Video) -> np.ndarray:
+    """For each second that the video reaches into, the frame that is showing halfway through."""
+    seconds = np.arange(math.floor(video.seconds[-1]) + 1) + 0.5
+    return video.seconds.searchsorted(seconds, side="right") - 1
+
+
+def table_of_videos(
+    files: Sequence[Path], backbone: Backbone, size: int, device: torch.device, dry_run: bool
+) -> FeatureTable:
+    """Embed one frame a second. Each video is also cached alone, so a new one is cheap to add.
+
+    In a dry run, nothing is decoded, and the returned table cannot be opened.
+    """
+    encoder = once(lambda: PictureEncoder(backbone.build(), size).to(device))
+    keys = [[digest, backbone.fingerprint, size] for digest in digests(files)]
+
+    def embed(file: Path) -> Iterable[np.ndarray]:
+        video, rows = index_video(file), []
+        frames = middle_frames(video).tolist()
+        with closing(Decoder()) as decoder:
+            for start in range(0, len(frames), 16):
+                pictures = [decoder.upright(video, frame) for frame in frames[start : start + 16]]
+                rows.append(encoder()(pictures).cpu().numpy())
+                bar.update(len(pictures))
+        yield np.concatenate(rows)
+
+    def videos() -> Iterable[np.ndarray]:
+        for file, key in zip(files, keys, strict=True):
+            yield build_table(key, lambda: embed(file)).open()  # noqa: B023
+
+    if dry_run:
+        lengths = np.array([len(middle_frames(index_video(file))) for file in files])
+        width = encoder()([np.zeros((size, size, 3), np.uint8)]).shape[1]
+        return FeatureTable(table_entry(keys, videos).folder, lengths, width)
+    with progress_bar(None, "Embedding", "frame") as bar:
+        return build_table(keys, videos)

@@ -85,7 +85,7 @@ def read_own(sheet: Path, features: str | None, labels_only: bool) -> Procedures
 
 
 def _rows(sheet: Path) -> list[_Row]:
-    """An empty video or task is the one above, as merged cells are saved."""
+    """Read the rows. An empty video or task repeats the one above, as merged cells are saved."""
     table, video, task, rows = [], "", "", []
     for line, cells in read_sheet(sheet, "dataset.path", _COLUMNS):
         video = (cells := [" ".join(cell.split()) for cell in cells])[0] or video
@@ -119,7 +119,7 @@ def _numbered(names: Iterable[str], sheet: Path) -> dict[str, tuple[int, str]]:
 def _steps(
     rows: list[_Row], actions: dict[str, tuple[int, str]], thousands: str, sheet: Path
 ) -> tuple[list[Step], list[Step] | None]:
-    """In order of time; and again, if it differs, with 1:23:00 read as the 1:23 that was typed."""
+    """Return the steps by time, and, if it differs, a second reading with 1:23:00 as 1:23."""
     plain, in_minutes = set(), set()
     for row in rows:
         times = []
@@ -134,7 +134,7 @@ def _steps(
         if end < start and short_end < short_start:
             raise InputError(
                 f"{sheet}, line {row.line}, ends at {row.end}, before it starts at {row.start}. "
-                "Mend one of the two."
+                "Correct one of the two."
             )
         plain.add(Step(start, end, actions[fold(row.step)][0]))
         in_minutes.add(Step(short_start, short_end, actions[fold(row.step)][0]))
@@ -142,13 +142,13 @@ def _steps(
 
 
 def _files(names: Iterable[str], folder: Path, sheet: Path) -> dict[str, Path]:
-    """Every video's features if all have them, and otherwise every video's frames."""
+    """Find each video's feature file, or its video file unless all videos have features."""
     if not folder.is_dir():
         raise InputError(f"dataset.features: there is no folder {folder}. Check the path.")
     names, lacking = list(dict.fromkeys(names)), []
     present = files_under(folder)
     for suffixes in ((".npy",), VIDEO_SUFFIXES):
-        index = defaultdict(list)  # by every tail of a path: `b` and `a/b` for a/b.mp4
+        index = defaultdict(list)  # by every tail of a path, so a/b.mp4 is under `b` and `a/b`
         for file in (each for each in present if each.suffix.lower() in suffixes):
             parts = _stem(file.relative_to(folder).as_posix()).split("/")
             for first in range(len(parts)):
@@ -167,7 +167,7 @@ def _files(names: Iterable[str], folder: Path, sheet: Path) -> dict[str, Path]:
     count, name, hint = min(lacking, key=lambda each: (each[0], not each[2]))
     raise InputError(
         f"{sheet} names {count} video(s) that are not under {folder}, such as {brief(name)}.{hint} "
-        "Every video needs NAME.npy, or every one a file such as NAME.mp4. Add them, mend the "
+        "Every video needs NAME.npy, or every one a file such as NAME.mp4. Add them, correct the "
         "names, or set dataset.features to their folder."
     )
 

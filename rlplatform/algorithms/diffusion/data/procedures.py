@@ -19,10 +19,10 @@ class AnnotatedVideo:
     name: str
     task: int
     steps: list[Step]
-    test: bool = False  # The dataset's own split says so.
-    file: Path | None = None  # of its features or its frames, if it is there
-    windows: list[list[Step]] | None = None  # from a window file, in place of `steps`
-    in_minutes: list[Step] | None = None  # `steps`, if a spreadsheet has made 1:23 into 1:23:00
+    test: bool = False  # True if a public dataset lists it in its test split
+    file: Path | None = None  # its features or its video, if that file exists
+    windows: list[list[Step]] | None = None  # read from a window file, and used instead of `steps`
+    in_minutes: list[Step] | None = None  # `steps`, assuming a spreadsheet turned 1:23 into 1:23:00
 
 
 @dataclass(frozen=True)
@@ -31,5 +31,5 @@ class Procedures:
     tasks: list[str]
     actions: list[str]
     videos: list[AnnotatedVideo] = field(repr=False)
-    features: Path | None = None  # the folder in which they were looked for
+    features: Path | None = None  # the folder that was searched for features
     embeddings: Path | None = None

@@ -5,7 +5,7 @@ import json
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path, PureWindowsPath
@@ -26,7 +26,7 @@ from rlplatform.data.formats.files import MOST_JSON_BYTES, inside, read_bytes, r
 from rlplatform.data.pickles import as_array, read_numpy
 
 log = logging.getLogger(__name__)
-_MARKS: dict[Kind, str] = {
+_IDENTIFYING_FILES: dict[Kind, str] = {
     "niv": "train70.json",
     "crosstask": "crosstask_release/train_list.json",
     "coin": "coin_train_70.json",
@@ -42,11 +42,12 @@ Annotations = tuple[NamesById, NamesById, list[AnnotatedVideo]]  # tasks, action
 
 
 def find_public(path: Path) -> dict[Kind, Path]:
-    """The datasets that `path` is, or holds."""
+    """Find the public datasets at `path`, or else directly under it."""
     if path.name == "crosstask_release":
         path = path.parent
     for folders in ([path], sorted(path.iterdir()) if path.is_dir() else []):
-        found = {k: each for each in folders for k, m in _MARKS.items() if (each / m).is_file()}
+        files = _IDENTIFYING_FILES.items()
+        found = {kind: x for x in folders for kind, file in files if (x / file).is_file()}
         if found:
             return found
     return {}
@@ -56,12 +57,10 @@ def read_public(
     kind: Kind, root: Path, config: ProceduresConfig, horizon: int, labels_only: bool
 ) -> Procedures:
     features = root / Path(config.features or _FEATURES[kind]).expanduser()
-    readers: dict[str, Callable[[], Annotations]] = {
-        "niv": lambda: _niv(root, features, config.windows == "released"),
-        "crosstask": lambda: _crosstask(root),
-        "coin": lambda: _coin(root),
-    }
-    tasks, actions, videos = readers[kind]()
+    if kind == "niv":
+        tasks, actions, videos = _niv(root, features, config.windows == "released")
+    else:
+        tasks, actions, videos = _crosstask(root) if kind == "crosstask" else _coin(root)
     if not videos:
         raise InputError(f"The splits in {root} list no videos. Fetch them again.")
     name, count = Counter(video.name for video in videos).most_common(1)[0]
@@ -76,14 +75,9 @@ def read_public(
         videos = [replace(v, file=_feature_file(features, v.name, kind, root)) for v in videos]
     windows = (step for video in videos for each in video.windows or () for step in each)
     used = {step.action for video in videos for step in video.steps} | {s.action for s in windows}
-    return Procedures(
-        kind,
-        _in_order(tasks, {video.task for video in videos}, "task", root),
-        _in_order(actions, used, "step", root),
-        videos,
-        features,
-        root / _EMBEDDINGS[kind],
-    )
+    task_names = _in_order(tasks, {video.task for video in videos}, "task", root)
+    step_names = _in_order(actions, used, "step", root)
+    return Procedures(kind, task_names, step_names, videos, features, root / _EMBEDDINGS[kind])
 
 
 def _niv(root: Path, features: Path, released: bool) -> Annotations:
@@ -112,7 +106,7 @@ def _crosstask(root: Path) -> Annotations:
         numbers: dict[str, dict[str, int]] = {}
         for key, action in read_numpy(file).items():
             numbers.setdefault(key.partition("_")[0], {})[key.partition("_")[2]] = int(action)
-    # Without the taxonomy, tasks are numbered as this file lists them, which is the same.
+    # Without the taxonomy, tasks are numbered in this file's order, which gives the same numbers.
     places = {name.partition("_")[0]: task for task, name in tasks.items()}
     places = places or {code: task for task, code in enumerate(numbers)}
     videos = []
@@ -138,9 +132,8 @@ def _coin(root: Path) -> Annotations:
                     start, end = each["segment"]
                     found.append(_step(start, end, int(each["id"]) - 1))
                     actions.setdefault(found[-1].action, str(each["label"]))
-                videos.append(
-                    AnnotatedVideo(f"{entry['class']}_{task}_{vid}", task, found, bool(test))
-                )
+                name = f"{entry['class']}_{task}_{vid}"
+                videos.append(AnnotatedVideo(name, task, found, bool(test)))
     return tasks, actions, videos
 
 
@@ -172,9 +165,8 @@ def _annotation(file: Path, numbers: dict[str, int]) -> list[Step]:
         rows = [row for row in csv.reader(decode(read_bytes(file, 2**24)).splitlines()) if any(row)]
         for name, *_ in rows:
             if name.strip().casefold() not in numbers:
-                hint = (
-                    suggest(name, numbers).rstrip("?").replace(" Did you mean", "; the nearest is")
-                )
+                hint = suggest(name, numbers).rstrip("?")
+                hint = hint.replace(" Did you mean", "; the nearest is")
                 raise Unreadable(file, f"has the step {brief(name)}, which its task lacks{hint}")
         return [_step(start, end, numbers[name.strip().casefold()]) for name, start, end in rows]
 
@@ -214,9 +206,8 @@ def _with_released_windows(
         listed = {video.name: video for video in videos if video.test == test}
         for name, windows in _released_windows(file).items():
             # Files that were made for the "base" features name a video without its task.
-            video = listed.get(name) or next(
-                (v for key, v in listed.items() if key.endswith(f"_{name}")), None
-            )
+            without_task = (each for key, each in listed.items() if key.endswith(f"_{name}"))
+            video = listed.get(name) or next(without_task, None)
             if not video or {len(each) for each in windows} != {horizon}:
                 cause = f"are not {horizon} long" if video else f"the {part} split does not list"
                 raise Unreadable(file, f"has windows of {name}, which {cause}")
@@ -225,7 +216,7 @@ def _with_released_windows(
 
 
 def _that_had_features(videos: list[AnnotatedVideo], folder: Path) -> list[AnnotatedVideo]:
-    """With no features at hand, the window files show which videos the papers could use."""
+    """Keep the videos that the window files list, which are those the papers had features for."""
     kept = []
     for test, part in enumerate(("train", "test")):
         listed = [video for video in videos if video.test == test]
@@ -246,7 +237,7 @@ def _feature_file(folder: Path, name: str, kind: Kind, root: Path) -> Path | Non
 
 @contextmanager
 def _json(file: Path) -> Iterator[Any]:
-    """Its content. An entry of the wrong shape, met in the block, is blamed on the file."""
+    """Yield a file's JSON. If the block meets a malformed entry, the error names the file."""
     with reading(file, "this dataset's JSON"):
         try:
             yield json.loads(read_bytes(file, MOST_JSON_BYTES))

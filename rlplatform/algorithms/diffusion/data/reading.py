@@ -1,4 +1,4 @@
-"""From `dataset.path` to annotated videos, by what the folder holds."""
+"""Detecting the layout at `dataset.path`, and reading its annotated videos."""
 
 from pathlib import Path
 
@@ -12,8 +12,8 @@ from rlplatform.storage.downloads import local_copy
 from rlplatform.storage.store import Store
 
 
-def located(location: str) -> Path:
-    """A sheet in a bucket comes with its folder, which holds the files that it names."""
+def local_path(location: str) -> Path:
+    """A local copy of the data. A CSV file in a bucket is downloaded with its whole folder."""
     if is_address(location):
         sheet = Store.open(location)
         if Path(sheet.name).suffix.lower() in own.SHEET_SUFFIXES:
@@ -22,7 +22,7 @@ def located(location: str) -> Path:
 
 
 def holds_procedures(location: str) -> bool:
-    if not (path := located(location)).is_dir():
+    if not (path := local_path(location)).is_dir():
         return path.suffix.lower() in own.SHEET_SUFFIXES
     if is_dataset(path):
         return False
@@ -31,7 +31,7 @@ def holds_procedures(location: str) -> bool:
 
 def read_procedures(config: ProceduresConfig, horizon: int, labels_only: bool) -> Procedures:
     assert config.path
-    if not (path := located(config.path)).exists():
+    if not (path := local_path(config.path)).exists():
         raise InputError(f"dataset.path: there is nothing at {path}. Check the path.")
     sheets = own.sheets_in(path) if path.is_dir() else [path]
     if found := public.find_public(path):

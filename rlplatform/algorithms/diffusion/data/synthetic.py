@@ -1,4 +1,4 @@
-"""A small synthetic set, so that the planner runs with no download. Its figures mean nothing."""
+"""A small synthetic dataset, so that the planner can be tried without a download."""
 
 import numpy as np
 
@@ -16,8 +16,8 @@ VIDEOS, WIDTH = 160, 32
 def synthesise() -> tuple[Procedures, list[np.ndarray], np.ndarray]:
     """The annotations, each video's features [L, F], and the steps' embeddings [A, F].
 
-    A video may skip a step or swap two, so that the ends do not settle a plan. A second's features
-    are a vector for the task, one for the step under way, and noise.
+    A video may skip a step or swap two, so the ends do not determine a plan. Each second's features
+    are the sum of a vector for the task, a vector for the current step, and noise.
     """
     generator = np.random.RandomState(0)  # Unlike Generator's, its stream will never change.
     recipes = [text.split(", ") for text in RECIPES.values()]

@@ -1,4 +1,4 @@
-"""Windows of consecutive steps, and which videos train, which validate and which test."""
+"""Windows of consecutive steps, and the split of videos into training, validation and test."""
 
 import math
 from collections import defaultdict
@@ -18,13 +18,13 @@ PARTS = ("train", "validation", "test")
 
 @dataclass(frozen=True)
 class Windows:
-    video: np.ndarray  # [N], a place in the list of videos
+    video: np.ndarray  # [N], an index into the list of videos
     task: np.ndarray  # [N]
     actions: np.ndarray  # [N, T]
     spans: np.ndarray  # [N, T, 2], each step's first and last second
 
     def rows(self, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Where each start and goal [N, 3] lies, in a table of all videos' seconds."""
+        """The rows [N, 3] of each window's start and goal, in the table of features."""
         length = lengths[self.video, None]
         offset = (np.cumsum(lengths) - lengths)[self.video, None]
         start = np.minimum(self.spans[:, :1, 0], length - SECONDS).clip(0)
@@ -34,7 +34,7 @@ class Windows:
 
 
 def slide(steps: list[Step], horizon: int) -> list[list[Step]]:
-    """A video with too few steps gets copies of its first in front."""
+    """Cut every window of `horizon` steps. A short video is padded with its first step."""
     padded = steps[:1] * (horizon - len(steps)) + steps
     return [padded[first : first + horizon] for first in range(len(padded) - horizon + 1)]
 
@@ -42,7 +42,7 @@ def slide(steps: list[Step], horizon: int) -> list[list[Step]]:
 def build_windows(
     videos: Sequence[AnnotatedVideo], horizon: int, lengths: np.ndarray | None
 ) -> Windows:
-    """`lengths` is each video's rows of features, if there are any."""
+    """`lengths` holds each video's number of feature rows, or None if there are no features."""
     place, task, steps = [], [], []
     for index, video in enumerate(videos):
         last = math.inf if lengths is None else lengths[index] - 1
@@ -59,16 +59,16 @@ def assign_parts(procedures: Procedures, config: ProceduresConfig) -> dict[str, 
     videos, own = procedures.videos, procedures.kind in ("own", "synthetic")
     test = _hold_out(videos, config.test, config) if own else {v.name for v in videos if v.test}
     validation = _hold_out([v for v in videos if v.name not in test], config.validation, config)
-    return {v.name: PARTS[(v.name in validation) + 2 * (v.name in test)] for v in videos}
+    parts = dict.fromkeys((video.name for video in videos), "train")
+    return parts | dict.fromkeys(validation, "validation") | dict.fromkeys(test, "test")
 
 
 def _hold_out(videos: Sequence[AnnotatedVideo], share: float, config: ProceduresConfig) -> set[str]:
-    """About the same share of every task, and never a task's last video while others have two."""
+    """Hold out a similar share of each task. A task's last video is taken only as a last resort."""
     by_task = defaultdict(list)
     for video in videos:
-        by_task[video.task].append(
-            (derive_seed(config.split_seed, "split", fold(video.name)), video.name)
-        )
+        draw = derive_seed(config.split_seed, "split", fold(video.name))
+        by_task[video.task].append((draw, video.name))
     turns = sorted(
         ((place + 1) / len(members), draw, name)
         for members in by_task.values()
