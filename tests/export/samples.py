@@ -1,17 +1,24 @@
-"""Experiments whose predictors have one oddity each, and the files as a user opens them."""
+"""Helpers that export a run and open its files, and predictors that have one oddity each."""
 
+import io
 import json
+import os
 import sys
+import tempfile
 import zipfile
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
 import rlplatform
 from examples.regression import Regression, Settings
+from rlplatform.cli import main
 from tests.helpers import ROOT, SINE
 
 
@@ -61,25 +68,62 @@ def odd(oddity=""):
     return rlplatform.run(SINE, experiment=experiment, oddity=oddity, steps=1).run
 
 
+@contextmanager
+def in_new_folder(tmp_path_factory):
+    """Give a module's fixture what every test has: an empty folder and cache of its own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("module"))
+        patch.setenv("RLPLATFORM_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+def export(run, *flags):
+    """Run the command, which must print nothing but its progress, even from C++ code."""
+    with tempfile.TemporaryFile("a+") as errors, redirect_stdout(io.StringIO()) as out:
+        original = os.dup(2)
+        os.dup2(errors.fileno(), 2)
+        try:
+            with redirect_stderr(errors), pytest.raises(SystemExit) as exit:
+                main(["export", os.fspath(run), "--json", *flags])
+        finally:
+            os.dup2(original, 2)
+            os.close(original)
+        errors.seek(0)
+        lines = errors.readlines()
+    assert exit.value.code == 0 and all(x.startswith("Making model.") for x in lines), lines
+    return Files(json.loads(out.getvalue())["out"])
+
+
 class Files:
+    """An export, opened as a user opens it."""
+
     def __init__(self, folder):
         self.folder = Path(folder)
         self.about = json.loads((self.folder / "model.json").read_text())
-        self.module = torch.export.load(self.folder / "model.pt2").module()
+        self._working_folder = Path.cwd()
 
-    def onnx(self, inputs):
+    @cached_property
+    def module(self):
+        return torch.export.load(self.folder / "model.pt2").module()
+
+    @cached_property
+    def _session(self):
         import onnxruntime
 
-        session = onnxruntime.InferenceSession(self.folder / "model.onnx")
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        return onnxruntime.InferenceSession(self.folder / "model.onnx", options)
+
+    def onnx(self, inputs):
         names = [each["name"] for each in self.about["outputs"]]
-        found = session.run(names, {name: np.asarray(x) for name, x in inputs.items()})
+        found = self._session.run(names, {name: np.asarray(x) for name, x in inputs.items()})
         return tuple(map(torch.from_numpy, found))
 
     def assert_no_paths(self):
         with zipfile.ZipFile(self.folder / "model.pt2") as archive:
             contents = [archive.read(name) for name in archive.namelist()]
         contents += [(self.folder / name).read_bytes() for name in ("model.json", "model.onnx")]
-        for place in (ROOT, sys.prefix, Path.cwd()):
+        for place in (ROOT, sys.prefix, self._working_folder):
             assert not any(f"{place}/".encode() in content for content in contents)
 
     def noise(self, batch):

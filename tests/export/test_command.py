@@ -15,13 +15,13 @@ import rlplatform
 from rlplatform.export import onnx_model, program
 from rlplatform.runs import sweep
 from rlplatform.storage.store import Store
-from tests.export.samples import odd, seeded
+from tests.export.samples import export, odd, seeded
 from tests.helpers import SINE, snapshot
 
 
 @pytest.fixture
 def run():
-    return rlplatform.run(SINE).run
+    return rlplatform.run(SINE, steps=1).run
 
 
 def names(folder):
@@ -34,6 +34,7 @@ def refused(call, *arguments):
     return error
 
 
+@pytest.mark.integration
 def test_the_command_is_quiet_and_needs_no_code_of_the_experiment_nor_ray(run):
     before = snapshot(run)
     program = (
@@ -53,7 +54,8 @@ def test_the_command_is_quiet_and_needs_no_code_of_the_experiment_nor_ray(run):
     assert torch.export.load("exports/sine/model.pt2").module()(x).equal(rlplatform.load(run)(x))
 
 
-def test_the_best_checkpoint_is_the_default(export):
+@pytest.mark.integration
+def test_the_best_checkpoint_is_the_default():
     rlplatform.run(SINE)
     run, x = rlplatform.run(SINE, steps=50, lr=10.0), torch.randn(3, 1)
     for flags, which in (((), "best"), (("--checkpoint", "last"), "last")):
@@ -63,7 +65,8 @@ def test_the_best_checkpoint_is_the_default(export):
         assert (files.about["step"] == 50) == (which == "last")
 
 
-def test_a_model_of_your_own_may_nest_its_tensors_and_draw_noise(export):
+@pytest.mark.integration
+def test_a_model_of_your_own_may_nest_its_tensors_and_draw_noise():
     files = export(run := odd(), "--onnx")
     assert [x["name"] for x in files.about["inputs"]] == ["x", "more/word"]
     x, word = torch.randn(4, 1), torch.tensor([0, 1, 2, 0])
@@ -73,14 +76,16 @@ def test_a_model_of_your_own_may_nest_its_tensors_and_draw_noise(export):
     assert_close(files.onnx({"x": x, "more/word": word, "noise": noise}), expected)
 
 
-def test_a_new_export_replaces_all_of_the_old_and_nothing_else(run, export):
+@pytest.mark.integration
+def test_a_new_export_replaces_all_of_the_old_and_nothing_else(run):
     export(run, "--onnx", "--out", "robot")
     Path("robot/drive.py").write_text("mine")
     assert "onnx" not in export(run, "--out", "robot").about
     assert names("robot") == ["drive.py", "model.json", "model.pt2"]
 
 
-def test_a_failed_export_leaves_the_old_one(run, call, export, monkeypatch):
+@pytest.mark.integration
+def test_a_failed_export_leaves_the_old_one(run, call, monkeypatch):
     export(run, "--out", "old")
     before = snapshot("old")
 
@@ -115,6 +120,7 @@ def test_a_wrong_folder_is_refused_before_any_work(out, message, run, call, monk
     assert snapshot(".") == before
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("oddity", "words"),
     [

@@ -16,21 +16,24 @@ from rlplatform.algorithms.tdmpc.policy import PlanningPolicy
 from rlplatform.envs.spaces import describe_spaces
 from rlplatform.export import check, onnx_model, program
 from rlplatform.export.signature import call_of
-from tests.export.samples import seeded
+from tests.export.samples import export, in_new_folder, seeded
 from tests.helpers import TINY, record, tdmpc_config
 
+pytestmark = pytest.mark.integration
+# A planner's graph grows with its horizon, and so does the time that exporting takes.
 PENDULUM = {"env.id": "Pendulum-v1", "env.kwargs": {}, "env.action_repeat": 2, "steps": 100}
+PENDULUM |= {"horizon": 2, "planner.uncertainty": 1.0, "model.layer_norm": True}
 ACTIONS = spaces.Box(np.float64([[-1, 0], [5, 2]]), np.float64([[3, 0.1], [6, 2]]), dtype=float)
 ALONE = """
 import json, sys
 sys.modules.update(dict.fromkeys(["rlplatform", "ray", "einops", "gymnasium", "transformers"]))
 import numpy as np, onnxruntime, torch
 
-about = json.load(open("exports/tiny/model.json"))
-model = torch.export.load("exports/tiny/model.pt2").module()
-session = onnxruntime.InferenceSession("exports/tiny/model.onnx")
+about = json.load(open("model.json"))
+model = torch.export.load("model.pt2").module()
+session = onnxruntime.InferenceSession("model.onnx")
 state, other, actions = torch.zeros(about["state_shape"]), np.zeros(about["state_shape"], "f"), []
-for step, observation in enumerate(np.load("observations.npy")):
+for step, observation in enumerate(np.load(sys.argv[1])):
     torch.manual_seed(step)
     action, state = model(torch.from_numpy(observation), state)
     torch.manual_seed(step)
@@ -52,9 +55,17 @@ def converted(model):
     return program.from_bytes(first), onnx_model.from_bytes(second)
 
 
-def test_an_episode_is_the_same_where_rlplatform_cannot_be_imported(export):
-    run = rlplatform.run(TINY, **PENDULUM)
-    files = export(run, "--onnx", "--checkpoint", "last")
+@pytest.fixture(scope="module")
+def pendulum(tmp_path_factory):
+    """The export and the policy of a short TD-MPC run."""
+    with in_new_folder(tmp_path_factory):
+        run = rlplatform.run(TINY, **PENDULUM)
+        return export(run, "--onnx", "--checkpoint", "last"), rlplatform.load(run, "last")
+
+
+def test_the_description_has_the_inputs_and_the_range_of_actions(pendulum):
+    files, _ = pendulum
+    files.assert_no_paths()
     assert (files.about["action_repeat"], files.about["state_shape"][0]) == (2, 1)
     assert (files.about["action_low"], files.about["action_high"]) == ([-2], [2])
     assert [(x["name"], x["shape"], x["dtype"]) for x in files.about["inputs"]] == [
@@ -62,28 +73,30 @@ def test_an_episode_is_the_same_where_rlplatform_cannot_be_imported(export):
         ("state", files.about["state_shape"], "float32"),
     ]
 
+
+def test_an_episode_is_the_same_where_rlplatform_cannot_be_imported(pendulum, tmp_path):
+    (files, policy), state = pendulum, None
     observations = np.random.default_rng(0).normal(size=(5, 1, 3))  # float64
     np.save("observations.npy", observations)
-    found = json.loads(subprocess.check_output([sys.executable, "-c", ALONE]))
-    policy, state = rlplatform.load(run, "last"), None
+    command = [sys.executable, "-c", ALONE, tmp_path / "observations.npy"]
+    found = json.loads(subprocess.check_output(command, cwd=files.folder))
     for step, (observation, (first, second)) in enumerate(zip(observations, found, strict=True)):
         torch.manual_seed(step)
         action, state = policy(observation, state)
         assert first == action.tolist()
         np.testing.assert_allclose(second, action, atol=1e-4)
-    files.assert_no_paths()
 
 
-def test_an_untrained_planner_exports_though_all_its_candidates_are_level(export):
-    files = export(rlplatform.run(TINY, steps=0, planner={"samples": 64}), "--onnx")
+def test_an_untrained_planner_exports_though_all_its_candidates_are_level():
+    files = export(rlplatform.run(TINY, steps=0, horizon=1, planner={"samples": 64}), "--onnx")
     assert files.about["step"] == 0
 
 
-def test_a_run_on_a_dataset_alone_crops_resizes_and_stacks_its_pictures(export):
+def test_a_run_on_a_dataset_alone_crops_resizes_and_stacks_its_pictures():
     record("set", 3, **{"env.camera": 32})
     settings = {"dataset.path": "set", "dataset.crop.pixels": [2, 0, 24, 32], "dataset.stride": 2}
     settings |= {"env.id": None, "env.kwargs": {}, "offline_steps": 10, "steps": 0}
-    run = rlplatform.run(TINY, **settings, model={"frames": 2, "image_size": 20})
+    run = rlplatform.run(TINY, **settings, horizon=1, model={"frames": 2, "image_size": 20})
     files, policy = export(run, "--onnx"), rlplatform.load(run)
     assert files.about["action_repeat"] == 2
 
@@ -106,8 +119,7 @@ def test_a_run_on_a_dataset_alone_crops_resizes_and_stacks_its_pictures(export):
         files.module(observation, state[:, 1:])
 
 
-@pytest.mark.parametrize("planner", [{"uncertainty": 1.0}, {"enabled": False}])
-def test_every_kind_of_observation_gives_the_same_actions(planner):
+def test_every_kind_of_observation_gives_the_same_actions():
     space = spaces.Dict(
         arm=spaces.Tuple([spaces.Box(-1, 1, (2, 2), np.float64), spaces.Discrete(3, start=1)]),
         state=spaces.MultiBinary(2),
@@ -116,8 +128,8 @@ def test_every_kind_of_observation_gives_the_same_actions(planner):
     )
     config = tdmpc_config(
         horizon=2,
-        model={"latent": 4, "hidden": 8, "image_size": 16, "layer_norm": "enabled" not in planner},
-        planner={"samples": 8, "policy_samples": 2, "elites": 2, "iterations": 1} | planner,
+        model={"latent": 4, "hidden": 8, "image_size": 16, "layer_norm": False},
+        planner={"enabled": False},
     )
     torch.manual_seed(0), space.seed(0)
     policy = PlanningPolicy(config, describe_spaces(space, ACTIONS, "Test-v0"))

@@ -1,6 +1,7 @@
 import shutil
 from copy import deepcopy
 
+import pytest
 import torch
 
 from rlplatform.nn.adam import Adam
@@ -27,6 +28,7 @@ def test_it_goes_on_from_torchs_state_as_torch_does_and_skips_without_a_trace():
         assert_identical(optimizer.state, torchs.state_dict()["state"])
 
 
+@pytest.mark.integration
 def test_compiled_to_real_kernels_it_takes_the_same_steps(caplog):
     torch.manual_seed(0)
     layers = [layer := torch.nn.Linear(3, 2, bias=False), deepcopy(layer)]

@@ -68,7 +68,7 @@ def test_the_wait_for_a_batch_is_timed_apart_from_the_computation(monkeypatch):
 
         return call
 
-    monkeypatch.setattr(module, "AHEAD", 0)
+    monkeypatch.setattr(module, "PREFETCH", 0)
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
     with trainer(passing(5, load), passing(2, lambda model, batch: model(batch["x"]))) as each:
         metrics = each.update()

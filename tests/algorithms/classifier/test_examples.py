@@ -12,11 +12,14 @@ from PIL import Image
 
 from rlplatform import InputError
 from rlplatform.algorithms.classifier import latency
-from rlplatform.algorithms.classifier.classes import Examples
 from rlplatform.algorithms.classifier.config import LabelledConfig
-from rlplatform.algorithms.classifier.examples import open_examples
+from rlplatform.algorithms.classifier.examples import Examples, open_examples
 from rlplatform.algorithms.classifier.plots import worst_first
-from rlplatform.algorithms.classifier.sampling import Sampler, boundary, split_by_episode
+from rlplatform.algorithms.classifier.sampling import (
+    BalancedSampler,
+    boundary_frames,
+    split_by_episode,
+)
 from rlplatform.algorithms.classifier.scores import choose_threshold, measure
 from rlplatform.data.pictures import read_picture
 from rlplatform.data.sheets import whole_number
@@ -30,7 +33,7 @@ def read(**settings):
         return examples
 
 
-def made(*episodes):
+def examples_of(*episodes):
     label = np.concatenate(episodes)
     episode = np.concatenate([[index] * len(each) for index, each in enumerate(episodes)])
     return Examples("", (), (), ("0", "1"), 1, label, episode, np.zeros(len(label), int))
@@ -121,7 +124,7 @@ def test_subfolders_and_copies_stay_on_one_side_of_the_split():
 @given(st.lists(st.booleans(), min_size=8, max_size=20), st.integers(0, 99))
 def test_a_split_takes_whole_episodes_and_every_part_has_every_class(succeeds, seed):
     assume(sum(succeeds) >= 3)
-    examples = made(*([0, 0, int(each)] for each in succeeds))
+    examples = examples_of(*([0, 0, int(each)] for each in succeeds))
     parts = vars(split_by_episode(examples, LabelledConfig(), seed)).values()
     assert sorted(np.concatenate(list(parts))) == list(range(3 * len(succeeds)))
     assert sum(len(set(examples.episode[part])) for part in parts) == len(succeeds)
@@ -129,12 +132,12 @@ def test_a_split_takes_whole_episodes_and_every_part_has_every_class(succeeds, s
 
 
 def test_batches_are_balanced_and_a_shift_says_nothing_of_the_label():
-    examples = made(*[[0] * 48 + [1] * 2] * 4)
-    near, train = boundary(examples), np.arange(150)
-    assert (near % 50).tolist() == [46, 47, 48, 49] * 4
-    chosen, view = Sampler(examples.label, train, near, 3, 0).draw(0, 20_000)
+    examples = examples_of(*[[0] * 48 + [1] * 2] * 4)
+    boundary, train = boundary_frames(examples), np.arange(150)
+    assert (boundary % 50).tolist() == [46, 47, 48, 49] * 4
+    chosen, view = BalancedSampler(examples.label, train, boundary, 3, 0).draw(0, 20_000)
     label = examples.label[chosen]
-    assert (chosen.max(), set(chosen[view > 0]) <= set(near)) == (149, True)
+    assert (chosen.max(), set(chosen[view > 0]) <= set(boundary)) == (149, True)
     assert label.mean() == pytest.approx(0.5, abs=0.02)
     assert label[view > 0].mean() == pytest.approx(0.5, abs=0.03)
 
@@ -147,12 +150,12 @@ def test_the_threshold_has_the_most_recall_that_the_rate_allows(pairs, rate):
         t for t in np.arange(-9.5, 10) if (score[~positive] > t).sum() <= rate * (~positive).sum()
     ]
     best = max(((score[positive] > t).sum(), -(score[~positive] > t).sum()) for t in allowed)
-    said = score > choose_threshold(score, positive, rate)
-    assert (said[positive].sum(), -said[~positive].sum()) == best
+    flagged = score > choose_threshold(score, positive, rate)
+    assert (flagged[positive].sum(), -flagged[~positive].sum()) == best
 
 
 def test_always_answering_no_scores_98_percent_and_nothing_else():
-    examples = made([0] * 49 + [1])
+    examples = examples_of([0] * 49 + [1])
     found = measure(torch.tensor([[1.0, 0]] * 50), examples, np.arange(50), 0)
     assert found["accuracy"] == found["majority_accuracy"] == 0.98
     assert (found["balanced_accuracy"], found["auroc"], found["average_precision"]) == (
@@ -163,11 +166,11 @@ def test_always_answering_no_scores_98_percent_and_nothing_else():
 
 
 def test_only_triggers_before_the_first_success_are_early_and_mistakes_come_first():
-    examples, said = made([0, 0, 1, 0], [0, 0, 0], [0, 1]), [0, 3, 1, 1, 1, 0, 1, 0, 1]
-    logits = torch.tensor([[0.5, x] for x in said])
+    examples, flagged = examples_of([0, 0, 1, 0], [0, 0, 0], [0, 1]), [0, 3, 1, 1, 1, 0, 1, 0, 1]
+    logits = torch.tensor([[0.5, x] for x in flagged])
     found = measure(logits, examples, np.arange(9), 0)
     assert (found["early_triggers"], found["early_trigger_episodes"]) == (1, pytest.approx(2 / 3))
-    assert worst_first(logits, examples.label, 1 * (np.array(said) > 0))[:4].tolist() == [
+    assert worst_first(logits, examples.label, 1 * (np.array(flagged) > 0))[:4].tolist() == [
         1,
         3,
         4,

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from matplotlib.figure import Figure
 from PIL import Image
 
 import rlplatform
@@ -25,13 +26,20 @@ from tests.helpers import ROOT, assert_same_run, rows, summary
 STATES = ("trainer",)
 
 
+@pytest.fixture
+def no_plots(monkeypatch):
+    """Plots take most of a short run's time, so only the tests that check them render them."""
+    monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
+
+
 def weights(run):
     return checkpoint_manager.last(Store.open(run)).read("model")["weights"]
 
 
+@pytest.mark.learning
 def test_a_small_network_learns_and_reports_more_than_accuracy(call):
     dataset()
-    result = train(steps=80, sample_pictures=30, latency=True)
+    result = train(steps=80, sample_pictures=6, eval_every=20, checkpoint_every=80, latency=True)
     test = {key.removeprefix("test/"): x for key, x in result.metrics.items() if "test/" in key}
     assert test["average_precision"] == test["auroc"] == test["balanced_accuracy"] == 1
     assert (test["majority_accuracy"], test["early_triggers"]) == (pytest.approx(8 / 11), 0)
@@ -57,17 +65,18 @@ def test_a_small_network_learns_and_reports_more_than_accuracy(call):
 
 
 @pytest.mark.parametrize("kind", ["cnn", "frozen", "fine-tuned"])
-def test_resumed_equals_uninterrupted_and_keeps_its_best(kind):
+def test_resumed_equals_uninterrupted_and_keeps_its_best(kind, no_plots):
     dataset()
     settings = {"model.backbone": "cnn" if kind == "cnn" else backbone(), "accumulate": 2}
     settings |= {
         "model.fine_tune": kind == "fine-tuned",
         "precision": "fp16" if kind == "frozen" else "fp32",
     }
-    whole = train(name="whole", steps=30, **settings)
-    train(steps=10, **settings)
+    settings |= {"log_every": 2, "eval_every": 4, "checkpoint_every": 4}
+    whole = train(name="whole", steps=12, **settings)
+    train(steps=4, **settings)
     shutil.rmtree("backbone", ignore_errors=True)  # The run has its own copy.
-    result = train(steps=30, **settings)
+    result = train(steps=12, **settings)
     assert_same_run(result, whole, STATES)
     torch.testing.assert_close(weights(result), weights(whole), atol=0, rtol=0)
     assert result.metrics == whole.metrics
@@ -78,7 +87,7 @@ def test_resumed_equals_uninterrupted_and_keeps_its_best(kind):
     assert len(list(Path(result).glob("replay/*"))) == (kind != "cnn")
 
 
-def test_a_resume_refuses_other_settings_and_other_labels():
+def test_a_resume_refuses_other_settings_and_other_labels(no_plots):
     dataset()
     train(steps=0)
     with pytest.raises(InputError, match=r"model\.hidden was 16"):
@@ -89,10 +98,10 @@ def test_a_resume_refuses_other_settings_and_other_labels():
 
 
 @pytest.mark.parametrize("kind", ["resnet", "convnext", "vit", "dinov2"])
-def test_a_loaded_model_sees_what_training_saw_and_needs_no_network(kind, monkeypatch):
+def test_a_loaded_model_sees_what_training_saw_and_needs_no_network(kind, monkeypatch, no_plots):
     dataset()
     framing = {"dataset.crop.top": [0, 16, 40, 48], "model.backbone": backbone(kind)}
-    result = train(**framing)
+    result = train(steps=2, **framing)
     shutil.rmtree("backbone")
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("It left the machine."))
     model = rlplatform.load(result)
@@ -105,7 +114,7 @@ def test_a_loaded_model_sees_what_training_saw_and_needs_no_network(kind, monkey
         model({CAMERA: frames[:, :40]})
 
 
-def test_each_frame_is_embedded_once_for_every_seed_and_run(call, monkeypatch):
+def test_each_frame_is_embedded_once_for_every_seed_and_run(call, monkeypatch, no_plots):
     dataset()
     embed, counts = embedding._embed, []
     monkeypatch.setattr(embedding, "_embed", lambda *a: counts.append(len(a[2])) or embed(*a))
@@ -117,7 +126,7 @@ def test_each_frame_is_embedded_once_for_every_seed_and_run(call, monkeypatch):
     assert len(counts) == 2
 
 
-def test_a_pretrained_backbone_keeps_its_batch_statistics_even_when_it_is_fine_tuned():
+def test_a_fine_tuned_backbone_keeps_its_batch_statistics(no_plots):
     dataset()
     settings = {"model.backbone": backbone(), "model.fine_tune": True}
     before, after = (weights(train(name=f"{n}", steps=n, **settings)) for n in (0, 5))
@@ -126,7 +135,7 @@ def test_a_pretrained_backbone_keeps_its_batch_statistics_even_when_it_is_fine_t
     assert any(not torch.equal(before[key], after[key]) for key in before if "convolution" in key)
 
 
-def test_cameras_are_found_by_name_in_whatever_order_they_come():
+def test_cameras_are_found_by_name_in_whatever_order_they_come(no_plots):
     root = dataset()
     wrist = files.encoded(files.picture(0))
     files.edit_rows(
@@ -142,9 +151,10 @@ def test_cameras_are_found_by_name_in_whatever_order_they_come():
     )
 
 
-def test_three_classes_may_be_floats_with_gaps():
+@pytest.mark.learning
+def test_three_classes_may_be_floats_with_gaps(no_plots):
     dataset(label=lambda frame: [-1, 2, 7][frame // 4])
-    result = train(steps=100, **{"dataset.success": 2})
+    result = train(steps=100, eval_every=25, checkpoint_every=100, **{"dataset.success": 2})
     model = rlplatform.load(result)
     assert (model.classes, model.success_class) == (("-1", "2", "7"), "2")
     assert result.metrics["test/average_precision"] > 0.9
@@ -157,6 +167,9 @@ def test_folders_of_pictures_are_a_dataset():
     result = train()
     model = rlplatform.load(result)
     assert (result.metrics["test/accuracy"], model.success_class) == (1, "success")
+    assert [x.name.partition("-")[2] for x in Path(result).glob("media/step*")] == [
+        "precision_recall.png"
+    ]
     assert model.is_success({"image": np.full((99, 70, 3), (200, 20, 20), np.uint8)})
     (root / "trying/3.JPG").write_bytes(b"cut short")
     with pytest.raises(InputError, match=r"trying/3\.JPG cannot be read"):
@@ -223,7 +236,7 @@ def test_real_datasets_that_cannot_work_are_refused_by_cause(name, message, monk
         rlplatform.run("classifier", dataset={"path": path})
 
 
-def test_no_episode_that_was_trained_on_is_ever_scored():
+def test_no_episode_that_was_trained_on_is_ever_scored(no_plots):
     def parts(run):
         return checkpoint_manager.last(Store.open(run)).read("model")["parts"]
 
@@ -239,7 +252,7 @@ def test_no_episode_that_was_trained_on_is_ever_scored():
     )
 
 
-def test_other_data_may_be_all_failures_and_needs_labels_of_its_own():
+def test_other_data_may_be_all_failures_and_needs_labels_of_its_own(no_plots):
     dataset()
     Path("a.csv").write_text("episode,frame\n" + "".join(f"{e},8\n" for e in range(10)))
     result = train(steps=0, **{"dataset.labels": "a.csv"})
@@ -252,7 +265,7 @@ def test_other_data_may_be_all_failures_and_needs_labels_of_its_own():
     assert found["eval/false_positive_rate"] == 1 - found["eval/accuracy"]
 
 
-def test_frames_can_be_embedded_before_they_have_labels(call, monkeypatch):
+def test_frames_can_be_embedded_before_they_have_labels(call, monkeypatch, no_plots):
     files.edit_rows(dataset() / DATA, lambda x: [row.pop("next.reward") for row in x])
     assert (
         call("data", "embed", "set", f"model.backbone={backbone()}", "model.image_size=32")[0] == 0

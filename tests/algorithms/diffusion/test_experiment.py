@@ -1,5 +1,6 @@
 import json
 import random
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +11,7 @@ from torch import nn
 
 import rlplatform
 from rlplatform import InputError
-from rlplatform.algorithms.diffusion.config import EMAConfig
-from rlplatform.algorithms.diffusion.experiment import ProcedurePlanning, follow, learning_rate
+from rlplatform.algorithms.diffusion.experiment import ProcedurePlanning, learning_rate
 from rlplatform.algorithms.diffusion.noise import Gaussian
 from rlplatform.config import presets
 from rlplatform.experiment.request import resolve
@@ -30,40 +30,60 @@ from tests.algorithms.diffusion.samples import (
     train,
     with_generated_features,
 )
+from tests.export.samples import in_new_folder
 from tests.helpers import assert_identical, assert_same_run, checkpoints, rows, summary
 
 LONGER = {"steps": 150, "eval_every": 50, "checkpoint_every": 150, "lr": 0.01}
 LONGER |= {"classifier_lr": 0.01}
 MASKED = {"model.denoiser": "actiondiffusion", "model.attention": True, "noise.mask": "multi"}
-MASKED |= {"model.multipliers": [1, 2], "model.width": 64}
+MASKED |= {"model.multipliers": [1, 1], "model.width": 32}
+# Sampling takes most of a short run's time.
+LITTLE_SAMPLING = {"sampler.steps": 2, "uncertainty.windows": 1, "train_windows": 4}
+
+
+@pytest.fixture(scope="module")
+def synthetic_run(tmp_path_factory):
+    with in_new_folder(tmp_path_factory):
+        return train()
+
+
+@pytest.fixture(scope="module")
+def own_run(tmp_path_factory):
+    """A run that has learned the procedures that `own` writes. Tests must not change it."""
+    with in_new_folder(tmp_path_factory):
+        return train(**LONGER | LITTLE_SAMPLING, **{"dataset.path": own()})
 
 
 def state(run, name):
     return checkpoint_manager.last(Store.open(run)).read(name)
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
         ("niv", {}),
         ("niv", {"noise.mask": "single", "noise.normalise": "zscore", "sampler.method": "ddpm"}),
         ("crosstask", {"model.denoiser": "pdpp", "model.multipliers": [1, 1], "model.width": 64}),
-        ("coin", MASKED | {"lr": 0.003, "sampler.deterministic": False}),
+        ("coin", MASKED | {"model.width": 64, "lr": 0.003, "sampler.deterministic": False}),
         ("coin", {"model.denoiser": "examples.denoiser:Attending", "model.kwargs.width": 32}),
     ],
 )
 def test_the_whole_path_learns_on_generated_features(kind, settings):
-    metrics = train(**LONGER | {"dataset.path": public(kind)} | settings).metrics
+    shorter = {"dataset.path": public(kind), "steps": 100, "uncertainty.samples": 0}
+    metrics = train(**LONGER | LITTLE_SAMPLING | shorter | settings).metrics
     assert metrics["test/task_accuracy"] == 100 and metrics["test/success_rate"] >= 75
     assert (
         metrics["test/baseline/commonest_plan"] < 40 and rows("runs/plan")[0]["eval/accuracy"] < 40
     )
 
 
+@pytest.mark.learning
 @needs_real
 def test_real_labels_are_learned_from_generated_features_and_by_the_oracle():
     larger = LONGER | {"model.width": 128, "batch_size": 64, "steps": 500, "eval_every": 250}
     larger |= {"lr": 3e-3, "model.classifier_width": 32, "classifier_lr": 3e-3}
+    larger |= {"checkpoint_every": 500, "log_every": 250, "uncertainty.samples": 0}
     metrics = train(**larger, **{"dataset.path": with_generated_features("NIV", "NIV", 64)}).metrics
     assert metrics["test/task_accuracy"] > 95 and metrics["test/success_rate"] > 50
     metrics = train("diffusion-oracle", **larger, name="o", **{"dataset.path": "NIV"}).metrics
@@ -74,7 +94,7 @@ def test_real_labels_are_learned_from_generated_features_and_by_the_oracle():
 def test_shuffling_the_test_labels_changes_no_prediction(form):
     root = public("coin")
     settings = {"dataset.path": root, "noise.mask": "multi", "noise.form": form}
-    settings |= {"sampler.deterministic": False}
+    settings |= LITTLE_SAMPLING | {"sampler.deterministic": False, "steps": 10}
     before = predictions(train(**settings))
     videos = json.loads((root / "coin_test_30.json").read_text())
     marks = [mark for video in videos for each in video.values() for mark in each["annotation"]]
@@ -97,17 +117,19 @@ def test_shuffling_the_test_labels_changes_no_prediction(form):
 
 @pytest.mark.parametrize("settings", [{}, MASKED | {"noise.form": "released"}])
 def test_resumed_equals_uninterrupted_with_the_average_the_schedule_and_the_best(settings):
-    settings = settings | {"halve_every": 5, "ema.start": 12, "dataset.path": public("coin")}
-    whole = train(**settings, name="whole", steps=30)
-    train(**settings, steps=10)
-    result = train(**settings, steps=30)
-    assert (result.resumed_from, result.metrics) == (10, whole.metrics)
+    settings = settings | LITTLE_SAMPLING | {"dataset.path": public("coin"), "batch_size": 4}
+    settings |= {"warmup": 2, "halve_every": 2, "ema.start": 5}
+    settings |= {"log_every": 1, "eval_every": 4, "checkpoint_every": 4}
+    whole = train(**settings, name="whole", steps=8)
+    train(**settings, steps=4)
+    result = train(**settings, steps=8)
+    assert (result.resumed_from, result.metrics) == (4, whole.metrics)
     assert_same_run(result, whole, STATES)
     assert predictions(result) == predictions(whole)
 
 
 def test_accumulating_changes_no_draw():
-    settings = MASKED | {"lr": 1e-5, "steps": 10, "dataset.path": public("coin")}
+    settings = MASKED | LITTLE_SAMPLING | {"lr": 1e-5, "steps": 5, "dataset.path": public("coin")}
     whole, parted = train(**settings), train(**settings, name="parted", accumulate=3)
     assert rows(parted)[-1]["train/loss"] == pytest.approx(rows(whole)[-1]["train/loss"], rel=1e-3)
 
@@ -115,7 +137,7 @@ def test_accumulating_changes_no_draw():
 def test_noise_is_fresh_for_every_update_and_sample(monkeypatch):
     seen, draw = [], Gaussian.__call__
     monkeypatch.setattr(Gaussian, "__call__", lambda *a: seen.append(draw(*a)) or seen[-1])
-    train(steps=6, accumulate=2, **{"dataset.validation": 0})
+    train(steps=6, accumulate=2, **{"dataset.validation": 0, "dataset.path": own(count=6)})
     assert len(torch.cat(seen).unique(dim=0)) == 6 * 16
 
 
@@ -126,20 +148,9 @@ def test_the_rate_warms_up_and_halves():
     assert learning_rate(config(lr=0.5), 10**6) == 0.5
 
 
-def test_the_average_copies_and_then_follows_on_its_period():
-    average, trained, found = nn.Linear(1, 1), nn.Linear(1, 1), {}
-    for update in range(380, 411):
-        trained.bias.data.fill_(update)
-        follow(average, trained, EMAConfig(), update)
-        found[update] = average.bias.item()
-    assert [found[update] for update in (389, 390, 399)] == [380, 390, 390]
-    assert found[400] == found[409] == pytest.approx(390.05)
-    assert found[410] == pytest.approx(0.995 * 390.05 + 0.005 * 410)
-
-
 def test_the_best_is_by_validation_with_ties_to_accuracy_and_the_test_is_scored_once(monkeypatch):
     script, scored = iter([(0, 0), (50, 70), (50, 80), (50, 75), (40, 99)]), []
-    names, final = ("eval/success_rate", "eval/accuracy"), ProcedurePlanning._final_figures
+    names, final = ("eval/success_rate", "eval/accuracy"), ProcedurePlanning._final_metrics
 
     def watched(self, seed):
         scored.append(self.planner.state_dict())
@@ -148,22 +159,23 @@ def test_the_best_is_by_validation_with_ties_to_accuracy_and_the_test_is_scored_
     monkeypatch.setattr(
         ProcedurePlanning, "evaluate", lambda *_: dict(zip(names, next(script), strict=True))
     )
-    monkeypatch.setattr(ProcedurePlanning, "_final_figures", watched)
-    result = train(steps=40, keep_checkpoints=2)
-    assert (summary(result)["best_step"], len(scored)) == (20, 1)
+    monkeypatch.setattr(ProcedurePlanning, "_final_metrics", watched)
+    settings = {"dataset.path": own(count=6), "ema.every": 1}
+    result = train(steps=4, eval_every=1, checkpoint_every=1, keep_checkpoints=2, **settings)
+    assert (summary(result)["best_step"], len(scored)) == (2, 1)
     assert_identical(scored[0], rlplatform.load(result).state_dict())
     assert not any(key.startswith("test/") for row in rows(result) for key in row)
     assert len(checkpoints(result)) == 3
 
 
 def test_with_no_validation_the_last_checkpoint_is_scored():
-    result = train(**{"dataset.validation": 0, "lr": 1e-9})
+    result = train(**{"dataset.path": own(count=6), "dataset.validation": 0, "lr": 1e-9})
     assert summary(result)["best_step"] == 20 and "test/success_rate" in result.metrics
     assert not any(key.startswith("eval/") for key in result.metrics)
 
 
-def test_every_part_has_every_figure_and_the_file_agrees_with_them():
-    metrics, table = train().metrics, predictions("runs/plan")
+def test_every_part_has_every_metric_and_the_file_agrees_with_them(synthetic_run):
+    metrics, table = synthetic_run.metrics, predictions(synthetic_run)
     names = "success_rate accuracy top5_accuracy first_accuracy last_accuracy miou miou_pooled "
     names += "task_accuracy mode_precision mode_recall nll kl"
     assert {f"{part}/{x}" for part in ("train", "eval", "test") for x in names.split()} < set(
@@ -174,19 +186,23 @@ def test_every_part_has_every_figure_and_the_file_agrees_with_them():
     assert len(table["video"]) == 149 and len(set(table["video"])) == 32
 
 
-def test_evaluation_has_no_dropout_and_scores_the_average():
+def test_evaluation_has_no_dropout():
     small = {"dataset.path": public("coin"), "dataset.validation": 0, "steps": 4}
-    planner, x = rlplatform.load(train(**MASKED | small)), torch.randn(4, 48)
+    planner, x = rlplatform.load(train(**MASKED | LITTLE_SAMPLING | small)), torch.randn(4, 48)
     one, other = (planner._predict(torch.arange(4) % 2, x, x, None) for _ in range(2))
     assert torch.equal(one, other) and one.std(0).min() > 0
-    result = train(name="mlp")
+
+
+def test_evaluation_scores_the_average(synthetic_run):
+    result = synthetic_run
     again, drawn = (evaluate(result, {"sampler.deterministic": x}).metrics for x in (True, False))
     for key in ("train/accuracy", "eval/accuracy", "test/accuracy"):
         assert again[key] == result.metrics[key] != drawn[key]
-    frozen = train(**{"name": "frozen", "ema.every": 1000})
+    frozen = train(steps=5, **{"dataset.path": own(count=6), "ema.every": 1000})
     assert rows(frozen)[0]["eval/loss"] == rows(frozen)[-1]["eval/loss"]
 
 
+@pytest.mark.integration
 def test_an_oracle_and_synthetic_data_say_so_everywhere(call):
     words = [f"{key}={value}" for key, value in QUICK.items() if key != "tracking.uri"]
     status, out, error = call("run", "diffusion-oracle", *words, "--json")
@@ -209,9 +225,9 @@ def test_an_oracle_and_synthetic_data_say_so_everywhere(call):
     assert "rlplatform.oracle" in copy.tags and {"test/nll", "train/nll"} < set(copy.metrics)
 
 
-def test_init_from_starts_from_the_average_and_keeps_the_split():
-    root = own()
-    first = train(**LONGER, **{"dataset.path": root})
+def test_init_from_starts_from_the_average_and_keeps_the_split(own_run):
+    root, first = own(), own_run
+    shutil.copytree(first, "runs/plan")
     lines = (root / "steps.csv").read_text().splitlines()
     (root / "toast.csv").write_text("\n".join(x for x in lines if ",Tea," not in x))
     settings = {"dataset.path": root / "toast.csv", "init_from": first.run, "dataset.split_seed": 9}
@@ -229,15 +245,15 @@ def test_init_from_starts_from_the_average_and_keeps_the_split():
         with pytest.raises(InputError, match=message):
             train(**settings | change, name="third")
     with pytest.raises(InputError, match="not those that this run was trained on"):
-        train(**LONGER | {"dataset.path": root / "toast.csv", "steps": 200})
+        train(**LONGER | LITTLE_SAMPLING | {"dataset.path": root / "toast.csv", "steps": 200})
 
 
-def test_predict_takes_features_in_each_shape_and_names_what_is_wrong(call):
-    result = train(**LONGER, **{"dataset.path": own()})
-    planner, seconds = rlplatform.load(result), np.load("own/features/clip2.npy")
+def test_predict_takes_features_in_each_shape_and_names_what_is_wrong(own_run, call):
+    own(count=3)
+    planner, seconds = rlplatform.load(own_run), np.load("own/features/clip2.npy")
     for start, goal in [(seconds[:3], seconds[9:12]), (seconds[:3].ravel(), seconds[10])]:
         np.save("a.npy", start), np.save("b.npy", goal)
-        answer = json.loads(call("predict", "plan", "a.npy", "b.npy", "top=1", "--json")[1])
+        answer = json.loads(call("predict", own_run.run, "a.npy", "b.npy", "top=1", "--json")[1])
         assert [plan["steps"] for plan in answer["plans"]] == [["boil", "pour", "steep"]]
     found = planner(seconds[None, :3], torch.from_numpy(seconds[None, 9:12]).flatten(1))
     assert [planner.steps[each] for each in found[0]] == ["boil", "pour", "steep"]
@@ -258,10 +274,11 @@ def test_predict_takes_features_in_each_shape_and_names_what_is_wrong(call):
         (["a.npy", "b.npy", "samples=0"], "samples is '0'"),
         (["a.npy", "b.npy", "samples=9999999"], "Give 1 to 100000"),
     ]:
-        status, _, error = call("predict", "plan", *words)
+        status, _, error = call("predict", own_run.run, *words)
         assert status == 2 and message in error
 
 
+@pytest.mark.integration
 @needs_real
 def test_an_oracle_takes_a_steps_name_within_its_task():
     settings = {"dataset.path": REAL / "coin", "steps": 0, "uncertainty.samples": 0}
@@ -305,11 +322,13 @@ def test_bad_settings_are_refused_before_anything_is_written(settings, message):
     assert not Path("runs").exists()
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", [x for x in presets.names() if x.startswith(("pdpp", "action"))])
 def test_the_papers_presets_train_when_made_narrow(name):
     root = public(name.split("-")[1])
     if name.endswith("base"):
         (root / "processed_data").rename(root / "crosstask_features")
-    result = train(name, **{"dataset.path": root, "steps": 2, "model.classifier_width": None})
+    settings = {"dataset.path": root, "steps": 2, "batch_size": 2, "model.classifier_width": None}
+    result = train(name, **settings | LITTLE_SAMPLING | {"sampler.steps": 1})
     assert result.status == "finished" and not result.caveats
     assert np.isfinite(rows(result)[-1]["train/loss"])

@@ -36,7 +36,8 @@ def pair(request):
     torch.manual_seed(0)
     torch.set_default_dtype(torch.float64)
     name, attention = request.param
-    settings = config(**{"model.denoiser": name, "model.attention": attention, "model.width": 64})
+    model = {"denoiser": name, "attention": attention, "width": 64, "multipliers": [1, 1, 2]}
+    settings = config(**{f"model.{key}": value for key, value in model.items()})
     networks, other = build_networks(settings, SMALL), twin(settings, SMALL)
     for parameter in networks.parameters():  # Nothing may be zero, and hide a difference.
         parameter.data += 0.05 * torch.randn_like(parameter)
@@ -80,7 +81,7 @@ def test_the_savings_give_the_plain_loss_and_gradients(pair):
     theirs = plain.loss(other, x0, level, epsilon, condition, 50, drop)
     alpha_bar = torch.tensor(process.cosine_schedule(50))[level]
     x = process.add_noise(x0[:, :, ACTIONS], alpha_bar, epsilon[:, :, ACTIONS])
-    predicted = networks(x, level, *condition, ShardedNoise(0, 8, CPU))[0]
+    predicted = networks(x, level, condition, ShardedNoise(0, 8, CPU))[0]
     ours = process.weighted_loss(predicted, x0[:, :, ACTIONS], 10).sum()
     (ours + theirs).backward()
     torch.testing.assert_close(ours, theirs)
@@ -93,14 +94,19 @@ def test_the_savings_give_the_plain_loss_and_gradients(pair):
 @pytest.mark.parametrize("method", ["ddim", "ddpm"])
 def test_the_savings_give_the_plain_samples_and_clamping_is_a_choice(pair, method):
     settings, networks, other, (task, start, goal) = pair
-    found, draws = {}, torch.randn(25, 8, 3, 18)
+    levels, steps = (25, 10) if method == "ddim" else (4, 1)
+    found, draws = {}, torch.randn(levels, 8, 3, 18)
     for clamp in (False, True):
-        settings = config(**{"sampler.method": method, "sampler.clamp": clamp, "noise.levels": 25})
+        settings = config(
+            sampler={"method": method, "clamp": clamp, "steps": steps}, noise={"levels": levels}
+        )
         planner = Planner(settings, networks, SMALL, [], [], {})
         with torch.no_grad():
             normal = iter(draws[..., ACTIONS]).__next__
             found[clamp] = planner._sample(task.argmax(1), start, goal, normal)
-        theirs = plain.sample(other, iter(draws).__next__, (task, start, goal), 25, method, clamp)
+        theirs = plain.sample(
+            other, iter(draws).__next__, (task, start, goal), levels, method, clamp
+        )
         torch.testing.assert_close(found[clamp], theirs[:, :, ACTIONS])
     assert found[True].abs().max() == 1 < found[False].abs().max()
 
@@ -111,21 +117,24 @@ def test_the_narrowest_u_net_treats_one_plan_as_it_does_two():
     networks = build_networks(config(**settings, horizon=2), Sizes(2, 7, 2, 9))
     for parameter in networks.parameters():
         parameter.data += 0.05 * torch.randn_like(parameter)
-    inputs = torch.randn(2, 2, 7), torch.arange(2), torch.rand(2, 2), *torch.randn(2, 2, 9)
-    alone = networks(*(each[:1] for each in inputs), None)[0]
-    torch.testing.assert_close(alone, networks(*inputs, None)[0][:1], atol=1e-3, rtol=0)
+    x, level = torch.randn(2, 2, 7), torch.arange(2)
+    condition = torch.rand(2, 2), *torch.randn(2, 2, 9)
+    alone = networks(x[:1], level[:1], [each[:1] for each in condition], None)[0]
+    together = networks(x, level, condition, None)[0]
+    torch.testing.assert_close(alone, together[:1], atol=1e-3, rtol=0)
 
 
 def test_attention_starts_as_the_identity_and_then_all_of_it_learns():
     torch.manual_seed(0)
     settings = {"model.denoiser": "actiondiffusion", "model.attention": True, "oracle": "task"}
-    networks = build_networks(config(**settings, **{"model.width": 64}), SMALL)
-    attention, x = networks.denoiser.middle.attention, torch.randn(4, 256, 3)
+    settings |= {"model.width": 64, "model.multipliers": [1, 1]}
+    networks = build_networks(config(**settings), SMALL)
+    attention, x = networks.denoiser.middle.attention, torch.randn(4, 64, 3)
     assert torch.equal(attention(x), x)
     optimizer = torch.optim.AdamW(networks.parameters(), 1e-3)
     for _ in range(4):
         optimizer.zero_grad()
-        inputs = torch.randn(4, 3, 7), torch.arange(4), torch.rand(4, 2), *torch.randn(2, 4, 9)
+        inputs = torch.randn(4, 3, 7), torch.arange(4), (torch.rand(4, 2), *torch.randn(2, 4, 9))
         (networks(*inputs, None)[0] - 1).square().sum().backward()
         optimizer.step()
     assert [key for key, each in networks.named_parameters() if not each.grad.any()] == []

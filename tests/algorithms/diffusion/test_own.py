@@ -12,15 +12,7 @@ import rlplatform
 from rlplatform import InputError
 from rlplatform.algorithms.diffusion.planner import PictureEncoder
 from tests.algorithms.classifier.samples import backbone
-from tests.algorithms.diffusion.samples import (
-    data,
-    own,
-    own_videos,
-    picture,
-    sheet,
-    train,
-    write,
-)
+from tests.algorithms.diffusion.samples import data, own, own_videos, picture, sheet, train, write
 
 CLEAN = sheet(6)
 HEADER, *ROWS = CLEAN.splitlines()
@@ -102,6 +94,7 @@ def test_a_mistake_is_refused_with_its_place(old, new, message):
         data("own")
 
 
+@pytest.mark.learning
 def test_videos_go_through_embed_run_and_predict(call, monkeypatch):
     own_videos()
     model = {"model.backbone": backbone(), "model.image_size": 32}

@@ -15,7 +15,7 @@ from rlplatform import InputError
 from rlplatform.algorithms.diffusion.data import features as reader
 from rlplatform.algorithms.diffusion.data.procedures import AnnotatedVideo, Step
 from rlplatform.algorithms.diffusion.data.windows import build_windows
-from rlplatform.algorithms.diffusion.examples import Observations, batch_of
+from rlplatform.algorithms.diffusion.examples import Observations, batch_indices
 from tests.algorithms.diffusion.samples import (
     REAL,
     STEPS,
@@ -39,18 +39,21 @@ CLOCKS = {"repot_0003": 25 / 30, "repot_0008": 25 / 30, "repot_0010": 25 / 30}
 CLOCKS |= {"repot_0019": 24 / 30, "repot_0021": 24 / 30, "repot_0004": 24 / 25}
 
 
+@pytest.mark.integration
 @needs_real
 @pytest.mark.parametrize(("folder", "horizon"), [(k, t) for k in COUNTS for t in COUNTS[k]])
 def test_windows_have_the_papers_counts_and_equal_the_released_files(folder, horizon):
     found = data(REAL / folder, horizon=horizon, **LABELS)
     windows, names = found.windows, list(found.parts)
-    assert (len(found.chosen("train")), len(found.chosen("test"))) == COUNTS[folder][horizon]
+    assert (len(found.windows_in("train")), len(found.windows_in("test"))) == COUNTS[folder][
+        horizon
+    ]
     sizes = {"NIV": (48, 5), "crosstask": (105, 18), "coin": (778, 180)}
     assert found.sizes[1:3] == sizes[folder]
     for file in (REAL / folder).rglob(f"*_split_T{horizon}.json"):
         released = [each["id"] for each in json.loads(file.read_text())]
         chosen, ranges = (
-            found.chosen(file.name.partition("_")[0]),
+            found.windows_in(file.name.partition("_")[0]),
             [x["legal_range"] for x in released],
         )
         video, ours, theirs = windows.video[chosen], windows.spans[chosen], np.array(ranges)
@@ -66,6 +69,7 @@ def test_windows_have_the_papers_counts_and_equal_the_released_files(folder, hor
         assert (abs(ours - theirs[..., :2]) <= (clock != 1)).all()
 
 
+@pytest.mark.integration
 @needs_real
 @pytest.mark.parametrize("name", ["niv", "crosstask", "coin"])
 def test_the_released_window_files_and_embeddings_are_read_from_the_datasets_parent(name):
@@ -206,7 +210,7 @@ def test_windows_slide_pad_and_read_rows_of_their_own_video(times, horizon, leng
 
 @given(st.integers(1, 40), st.integers(1, 100), st.integers(0, 5))
 def test_every_pass_is_a_fresh_shuffle_even_if_a_batch_is_larger_than_the_data(count, size, seed):
-    drawn = np.concatenate([batch_of(step, size, count, seed) for step in range(3 * count)])
+    drawn = np.concatenate([batch_indices(step, size, count, seed) for step in range(3 * count)])
     passes = drawn.reshape(-1, count)
     assert (np.sort(passes) == np.arange(count)).all()
     assert count < 10 or len(np.unique(passes, axis=0)) > 2

@@ -95,6 +95,7 @@ def test_the_baselines_by_hand():
     assert found.tolist() == [[0, 6, 6, 3], [2, 1, 3, 4]]
 
 
+@pytest.mark.integration
 @needs_real
 @pytest.mark.parametrize(
     ("folder", "commonest", "lookup"),
@@ -102,7 +103,7 @@ def test_the_baselines_by_hand():
 )
 def test_the_baselines_are_within_their_ties_of_the_known_ones(folder, commonest, lookup):
     found = data(REAL / folder, **{"oracle": "ends", "dataset.validation": 0})
-    windows, train, test = found.windows, found.chosen("train"), found.chosen("test")
+    windows, train, test = found.windows, found.windows_in("train"), found.windows_in("test")
     counted, true = (windows.task[train], windows.actions[train]), windows.actions[test]
     released = json.loads(next((REAL / folder).rglob("*_mlp_T3.json")).read_text())
     guesses = (
