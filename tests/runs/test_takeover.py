@@ -18,18 +18,20 @@ SETTINGS |= {"planner.enabled": False, "eval_every": 1000, "eval_episodes": 0}
 
 
 @pytest.mark.integration
-def test_a_process_paused_before_any_write_or_delete_damages_nothing(monkeypatch):
-    """At that point another takes the run over and ends it. Then the first goes on as it was."""
+def test_a_process_paused_before_any_write_or_delete_damages_nothing(monkeypatch, copy_of_run):
+    """During the pause another process takes over and finishes. Then the first one goes on."""
     monkeypatch.setattr(driver, "learning_curve", lambda *arguments: b"")
     monkeypatch.setattr(attempts, "is_live", lambda run, record: False)
     monkeypatch.setattr(attempts, "HEARTBEAT_SECONDS", 1e6)
+    start = SETTINGS | {"steps": 80}  # Every run continues a copy of this one.
+    copy_of_run(TINY, name="whole", **start)
     whole, pending, kinds = rlplatform.run(TINY, name="whole", **SETTINGS), {}, []
 
     def watched(method):
         def wrapper(store, name, *data):
             kind = method.__name__, name.split("/")[0], name.endswith("manifest.json")
-            late = has_checkpoint(store.root, 100) and name != "log.txt"
-            if late and pending.get("name") and kind not in kinds:
+            is_new = pending and kind not in kinds and name != "log.txt"
+            if is_new and has_checkpoint(store.root, 110):
                 kinds.append(kind)
                 rlplatform.run(TINY, name=pending.pop("name"), **SETTINGS)
             method(store, name, *data)
@@ -39,7 +41,8 @@ def test_a_process_paused_before_any_write_or_delete_damages_nothing(monkeypatch
     for name in ("write", "append", "delete"):
         monkeypatch.setattr(Store, name, watched(getattr(Store, name)))
     while True:
-        pending["name"] = name = f"n{len(kinds)}"
+        copy_of_run(TINY, name=(name := f"n{len(kinds)}"), **start)
+        pending["name"] = name
         with suppress(attempts.Superseded):
             rlplatform.run(TINY, name=name, **SETTINGS)
         if pending:
