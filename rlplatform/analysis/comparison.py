@@ -10,7 +10,7 @@ from typing import Any
 
 from rlplatform.analysis.reading import ComparedRun, read_runs
 from rlplatform.core.errors import InputError, brief, suggest
-from rlplatform.runs.score import default_last, score
+from rlplatform.runs.metrics import default_last, score
 
 
 @dataclass(frozen=True)

@@ -34,12 +34,12 @@ def files_under(folder: Path) -> list[Path]:
     found = [
         path
         for path in folder.rglob("*")
-        if not any(map(is_litter, path.relative_to(folder).parts)) and not path.is_dir()
+        if not any(map(is_system_file, path.relative_to(folder).parts)) and not path.is_dir()
     ]
     return sorted(found, key=lambda path: natural_order(str(path)))
 
 
-def is_litter(name: str) -> bool:
+def is_system_file(name: str) -> bool:
     return name.startswith((".", "__", "@")) or name.lower() in ("thumbs.db", "desktop.ini")
 
 

@@ -68,7 +68,7 @@ def execute(
     from rlplatform.runtime.executor import Executor  # It imports torch, which a bad config skips.
 
     config = spec.config
-    run = spec.run.patient(config._recovery().storage_seconds)
+    run = spec.run.with_retries(config._recovery().storage_seconds)
     records = folder.read_attempts(run)
     if records:
         attempts.refuse_if_live(run, records[-1])

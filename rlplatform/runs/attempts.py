@@ -164,7 +164,7 @@ class Attempt:
         self.id, self.record = name, record
 
     def _beat(self) -> None:
-        run = self._run.patient(0)
+        run = self._run.with_retries(0)
         while not self._ended.wait(HEARTBEAT_SECONDS):
             with suppress(OSError):  # The next beat may get through.
                 run.write_json(f"attempts/{self.id}.heartbeat", {"time": time.time()})

@@ -1,4 +1,4 @@
-"""A run's folder as a whole: opening it, and summing it up as `run.json`."""
+"""A run's folder as a whole: opening it, summarising it as `run.json`, and copying into it."""
 
 import os
 from dataclasses import dataclass, field
@@ -11,8 +11,10 @@ from rlplatform.config.settings import validate
 from rlplatform.core.errors import InputError
 from rlplatform.experiment import registry
 from rlplatform.runs import attempts, checkpoint_manager, sweep
-from rlplatform.runs.checkpoint import FORMAT_VERSION, check_version
+from rlplatform.runs.checkpoint import FORMAT_VERSION, check_version, read_checked
 from rlplatform.storage.store import Store
+
+_OF_ONE_ATTEMPT = ("id", "status", "started", "ended", "process", "error", "test", "renews")
 
 
 @dataclass(frozen=True)
@@ -121,3 +123,26 @@ def refresh_summary(run: Store) -> dict[str, Any]:
     if run.read_json("run.json") != summary:
         run.write_json("run.json", summary)
     return summary
+
+
+def adopt(run: Store, donor: Store) -> None:
+    """For PBT: continue `run` from the donor's last checkpoint. It keeps its metrics and best."""
+    theirs, ours = (checkpoint_manager.require(checkpoint_manager.last(x), x) for x in (donor, run))
+    fields = {k: x for k, x in attempts.records(run)[-1].items() if k not in _OF_ONE_ATTEMPT}
+    change = {"step": theirs.step, "key": "checkpoint", "from": None, "to": donor.name}
+    attempt = attempts.Attempt(run, attempts.ids(run), fields | {"changes": [change]})
+    try:
+        keep = fields["config"]["keep_checkpoints"]
+        writer = checkpoint_manager.CheckpointWriter(run, attempt.id, ours, keep)
+        copy = writer.begin(theirs.step)
+        for path, expected in theirs.manifest["files"].items():
+            # Shards keep their names, which the saved state refers to.
+            here = path.replace(f"checkpoints/{theirs.name}/", f"checkpoints/{copy.name}/")
+            run.write(here, read_checked(donor, path, expected))
+            copy.manifest["files"][here] = expected
+        position = theirs.manifest["position"] | {"seconds": ours.manifest["position"]["seconds"]}
+        kept = {key: ours.manifest[key] for key in ("best", "metrics")}
+        writer.commit(copy, kept | {"position": position})
+    finally:
+        attempt.end("stopped", step=theirs.step)
+    refresh_summary(run)

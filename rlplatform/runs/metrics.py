@@ -1,4 +1,4 @@
-"""`metrics.jsonl`, and the segments that it is rebuilt from.
+"""A run's metrics: writing and reading `metrics.jsonl`, and reducing it to one score.
 
 Each checkpoint commits the rows logged since the one before, as a segment. A continued run
 rebuilds the file from its checkpoint's segments, which drops the rows of work that was lost.
@@ -7,8 +7,9 @@ rebuilds the file from its checkpoint's segments, which drops the rows of work t
 import json
 import logging
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from contextlib import suppress
+from statistics import fmean
 from typing import Any
 
 from rlplatform.runs import checkpoint_manager
@@ -41,6 +42,22 @@ def refresh_view(run: Store) -> None:
 def finite_or_none(metrics: Mapping[str, float]) -> dict[str, float | None]:
     """Replace NaN and infinity with None, since JSON has neither."""
     return {key: value if math.isfinite(value) else None for key, value in metrics.items()}
+
+
+def default_last(settings: Container[str]) -> int | None:
+    """In RL, the best of many noisy evaluations is mostly luck, so the last ones are averaged."""
+    return 3 if "env" in settings else None
+
+
+def score(rows: Sequence[Row], metric: str, mode: str, last: int | None) -> float | None:
+    """Average the `last` evaluations, or take the best. Return None if there is no finite one."""
+    rows = [row for row in rows if metric in row]
+    values = [row[metric] for row in rows if row["step"] or len(rows) == 1]  # not step 0
+    if not values or None in values[-(last or 1) :]:
+        return None
+    if last:
+        return fmean(values[-last:])
+    return (max if mode == "max" else min)(value for value in values if value is not None)
 
 
 class MetricsLog:

@@ -58,7 +58,7 @@ class Bucket(Store):
         key = self._address.key.rpartition("/")[0] or self._address.bucket
         return Bucket(self._address.at(key), self._retries)
 
-    def patient(self, seconds: float) -> "Bucket":
+    def with_retries(self, seconds: float) -> "Bucket":
         return Bucket(self._address, _Retries(seconds))
 
     def path(self, name: str) -> str:

@@ -70,11 +70,11 @@ def _bring_up_to_date(source: Bucket, wanted: Listing, home: Path) -> None:
         needed = sum(wanted[name][0] for name in missing)
         cache.require_free_bytes(needed)
         log.info("Downloading %d file(s), %.3g MB, of %s.", len(missing), needed / 1e6, source.root)
-        patient = source.patient(RETRY_SECONDS)
+        retrying = source.with_retries(RETRY_SECONDS)
 
         def fetch(name: str) -> str:
             draft = drafts / cache.digest(name)
-            patient.download(name.partition("/")[2], draft)
+            retrying.download(name.partition("/")[2], draft)
             (files / name).parent.mkdir(parents=True, exist_ok=True)
             draft.replace(files / name)
             return name

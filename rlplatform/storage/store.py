@@ -44,7 +44,7 @@ class Store:
     def parent(self) -> "Store":
         return Store(self.root.rpartition("/")[0] or "/")
 
-    def patient(self, seconds: float) -> "Store":
+    def with_retries(self, seconds: float) -> "Store":
         """Return the same store, set to retry failed requests for this long. A disk needs none."""
         return self
 

@@ -15,7 +15,7 @@ from rlplatform.core.stopping import Stop
 from rlplatform.experiment import changes, registry
 from rlplatform.experiment.interface import Metric
 from rlplatform.launch.spec import RunSpec, prepare
-from rlplatform.runs.score import default_last
+from rlplatform.runs.metrics import default_last
 from rlplatform.storage.store import Store
 from rlplatform.sweeps import search
 from rlplatform.sweeps.config import MAX_TRIALS, ConfirmConfig, Objective, SweepConfig

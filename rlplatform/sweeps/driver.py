@@ -15,8 +15,7 @@ from rlplatform.core.importing import defined_here
 from rlplatform.core.stopping import Stop
 from rlplatform.experiment.request import ConfigSource
 from rlplatform.runs import attempts, checkpoint_manager, sweep
-from rlplatform.runs.adoption import adopt
-from rlplatform.runs.folder import read_attempts, stored_config
+from rlplatform.runs.folder import adopt, read_attempts, stored_config
 from rlplatform.runs.logs import LogFile, logging_to_console
 from rlplatform.runs.tracker import Tracker
 from rlplatform.storage.store import Store
@@ -84,7 +83,7 @@ def plan_sweep(source: ConfigSource, overrides: Mapping[str, Any]) -> SweepPlan:
     for trial in state.trials:
         if not started or trial.status == "running" or _was_repaired(trial, state, folder):
             trial.status = "pending"
-    folder = folder.patient(checked.examples[0]._recovery().storage_seconds)
+    folder = folder.with_retries(checked.examples[0]._recovery().storage_seconds)
     return SweepPlan(folder, seen, stored, checked, state)
 
 

@@ -21,8 +21,7 @@ from rlplatform.launch.spec import spec_for_run
 from rlplatform.runs import sweep
 from rlplatform.runs.attempts import Busy
 from rlplatform.runs.logs import logging_to_console
-from rlplatform.runs.metrics import read_rows
-from rlplatform.runs.score import score
+from rlplatform.runs.metrics import read_rows, score
 from rlplatform.storage.buckets import Unreachable
 from rlplatform.storage.store import Store
 from rlplatform.sweeps.config import Objective

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks import luck
-from rlplatform.runs.score import score
+from rlplatform.runs.metrics import score
 from rlplatform.sweeps.definition import define
 from rlplatform.sweeps.state import SegmentResult, SweepState
 from tests.sweeps.samples import height, hill

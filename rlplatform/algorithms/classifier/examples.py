@@ -139,7 +139,7 @@ def _cameras(stats: DatasetStats, config: ClassifierConfig) -> list[Input]:
 
 def _class_folders(root: Path) -> dict[str, list[Path]]:
     """Each subfolder's files, by its name. It is empty if no subfolder holds a picture."""
-    folders = [x for x in root.iterdir() if x.is_dir() and not pictures.is_litter(x.name)]
+    folders = [x for x in root.iterdir() if x.is_dir() and not pictures.is_system_file(x.name)]
     if any(map(is_dataset, folders)):
         return {}
     names = sorted((folder.name for folder in folders), key=pictures.natural_order)

@@ -13,7 +13,7 @@ import numpy as np
 from rlplatform.core.errors import brief
 from rlplatform.data.dataset import Unreadable
 
-MOST_JSON_BYTES = 256 * 2**20
+MAX_JSON_BYTES = 256 * 2**20
 MAX_PIXELS = 8192 * 8192
 MAX_EPISODES = 10_000_000
 DEPTH = "holds depth, which is not an RGB picture"
@@ -50,7 +50,7 @@ def read_bytes(path: Path, most: int) -> bytes:
 
 def read_json(path: Path) -> dict[str, Any]:
     with reading(path, "JSON"):
-        value = json.loads(read_bytes(path, MOST_JSON_BYTES))
+        value = json.loads(read_bytes(path, MAX_JSON_BYTES))
     if not isinstance(value, dict):
         raise Unreadable(path, f"holds {brief(value)}, where a JSON object belongs")
     return value
@@ -58,7 +58,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_json_lines(path: Path) -> list[dict[str, Any]]:
     with reading(path, "JSON lines"):
-        data = read_bytes(path, MOST_JSON_BYTES)
+        data = read_bytes(path, MAX_JSON_BYTES)
         lines = data.decode(json.detect_encoding(data), "replace").split("\n")
         return [dict(json.loads(line)) for line in lines if line.strip()]
 

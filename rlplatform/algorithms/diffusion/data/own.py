@@ -16,7 +16,7 @@ from rlplatform.algorithms.diffusion.data.procedures import (
 )
 from rlplatform.core.errors import InputError, brief, fold, suggest
 from rlplatform.data.formats.video import VIDEO_SUFFIXES
-from rlplatform.data.pictures import files_under, is_litter, natural_order
+from rlplatform.data.pictures import files_under, is_system_file, natural_order
 from rlplatform.data.sheets import NoHeader, read_sheet, seconds, whole_number
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class _Row(NamedTuple):
 
 def sheets_in(folder: Path) -> list[Path]:
     found = (each for each in folder.iterdir() if each.suffix.lower() in SHEET_SUFFIXES)
-    return sorted(each for each in found if not is_litter(each.name) and each.is_file())
+    return sorted(each for each in found if not is_system_file(each.name) and each.is_file())
 
 
 def has_the_columns(sheet: Path) -> bool:

@@ -22,7 +22,7 @@ from rlplatform.algorithms.diffusion.data.procedures import (
 from rlplatform.config.text import decode
 from rlplatform.core.errors import InputError, brief, suggest
 from rlplatform.data.dataset import Unreadable
-from rlplatform.data.formats.files import MOST_JSON_BYTES, inside, read_bytes, reading
+from rlplatform.data.formats.files import MAX_JSON_BYTES, inside, read_bytes, reading
 from rlplatform.data.pickles import as_array, read_numpy
 
 log = logging.getLogger(__name__)
@@ -240,6 +240,6 @@ def _json(file: Path) -> Iterator[Any]:
     """Yield a file's JSON. If the block meets a malformed entry, the error names the file."""
     with reading(file, "this dataset's JSON"):
         try:
-            yield json.loads(read_bytes(file, MOST_JSON_BYTES))
+            yield json.loads(read_bytes(file, MAX_JSON_BYTES))
         except KeyError as error:
             raise Unreadable(file, f"needs {error}, which it or the taxonomy lacks") from None
