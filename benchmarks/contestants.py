@@ -40,11 +40,10 @@ def shaken(module: torch.nn.Module) -> torch.nn.Module:
 def ours(case: str) -> dict[str, Callable[[], Work]]:
     from gymnasium.spaces import Box, Dict
 
-    from rlplatform.algorithms.tdmpc.agent import Agent
-    from rlplatform.algorithms.tdmpc.batch import Batch
-    from rlplatform.algorithms.tdmpc.policy import PlanningPolicy
     from rlplatform.envs.spaces import describe_spaces
     from rlplatform.experiment.request import resolve
+    from rlplatform.rl.agent import Batch
+    from rlplatform.tdmpc import TDMPC, FOWMAgent
 
     settings = {"env.id": "none", "planner.int8": case == "plan_int8"}
     config = resolve("tdmpc2" if case == "plan2" else "fowm-paper", settings).config
@@ -52,18 +51,18 @@ def ours(case: str) -> dict[str, Callable[[], Work]]:
     spaces = seen, Box(-1, 1, (ACTIONS,))
     if case == "plan2":
         spaces = Box(-1, 1, (WALKER_STATE,)), Box(-1, 1, (WALKER_ACTIONS,))
-    policy = shaken(PlanningPolicy(config, describe_spaces(*spaces, "none")))
+    policy = shaken(TDMPC.make_policy(config, describe_spaces(*spaces, "none")))
     if case != "update":
         samples = [policy.batch_of_one(spaces[0].sample()) for _ in range(envs_in(case))]
         batch = {key: torch.cat([each[key] for each in samples]) for key in samples[0]}
         observation = batch.get("observation", batch)
         return {"default": lambda: lambda: policy(observation)}
-    agent, yes = Agent(config, policy.model), torch.ones(HORIZON, BATCH, dtype=torch.bool)
+    agent, yes = FOWMAgent(config, policy), torch.ones(HORIZON, BATCH, dtype=torch.bool)
     images = torch.randint(256, (HORIZON + 1, BATCH, *IMAGE), dtype=torch.uint8)
     observations = {"image0": images, "state": torch.rand(HORIZON + 1, BATCH, STATE)}
     steps = torch.rand(HORIZON, BATCH, ACTIONS), torch.rand(HORIZON, BATCH)
     windows = Batch(observations, *steps, ~yes, yes, torch.ones(BATCH))
-    return {"default": lambda: lambda: agent.update(windows, 0, 0).read()}
+    return {"default": lambda: lambda: agent.update(windows, 0, 0).read_metrics()}
 
 
 def envs_in(case: str) -> int:

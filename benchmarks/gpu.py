@@ -18,13 +18,13 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # The project need not be installed.
 
-from rlplatform.algorithms.tdmpc.agent import Agent
-from rlplatform.algorithms.tdmpc.batch import Batch
+from rlplatform.algorithms.tdmpc.fowm_agent import FOWMAgent
 from rlplatform.algorithms.tdmpc.policy import PlanningPolicy
-from rlplatform.algorithms.tdmpc.tdmpc2_agent import Agent2
+from rlplatform.algorithms.tdmpc.tdmpc2_agent import TDMPC2Agent
 from rlplatform.core.spaces import Input, Spaces
 from rlplatform.nn.graphs import WARM_UP_CALLS
 from rlplatform.nn.transfer import Upload
+from rlplatform.rl.agent import Batch
 
 # Reading a preset takes pydantic and YAML, so these repeat them. A test keeps the two equal.
 FOWM = {
@@ -59,12 +59,11 @@ MODES = {
 
 
 def as_config(settings: dict) -> SimpleNamespace:
-    config = SimpleNamespace(env=SimpleNamespace(id="none", action_repeat=1))
-    for key, value in (settings | {"model.image_size": None}).items():
+    config = SimpleNamespace(steps_per_decision=1, largest_image_side=None)
+    for key, value in settings.items():
         section, _, name = key.rpartition(".")
         owner = vars(config).setdefault(section, SimpleNamespace()) if section else config
         setattr(owner, name, value)
-    config._noise_scale = lambda: 1.0 if config.variant == "tdmpc2" else config.policy_std
     return config
 
 
@@ -74,11 +73,13 @@ def works(preset: str, settings: dict, device: torch.device, calls: int) -> dict
     inputs = [Input(("state",), "state", (S,), "float32")]
     inputs += [Input(("image",), "image", image, "uint8", "c h w", 0, 255)] if image else []
     torch.manual_seed(0)
-    policy = PlanningPolicy(config, Spaces(tuple(inputs), (A,), "float32", (-1,) * A, (1,) * A))
+    kind = {"fowm": FOWMAgent, "tdmpc2": TDMPC2Agent}[config.variant]
+    spaces = Spaces(tuple(inputs), (A,), "float32", (-1,) * A, (1,) * A)
+    policy = PlanningPolicy(config, spaces, kind.make_model)
     for parameter in policy.parameters():  # so that no head is all zeros
         parameter.data += 0.01 * torch.randn_like(parameter)
     policy.to(device)
-    agent = (Agent2 if config.variant == "tdmpc2" else Agent)(config, policy.model)
+    agent = kind(config, policy)
 
     H, B, random = config.horizon, config.batch_size, np.random.default_rng(0)
     seen = {"state": random.random((1, H + 1, B, S), "f")}
@@ -94,14 +95,14 @@ def works(preset: str, settings: dict, device: torch.device, calls: int) -> dict
         for _ in range(calls):
             noise = torch.randn(1, policy.noise_size, generator=generator).to(device)
             there = {key: x.to(device) for key, x in observation.items()}
-            action, state = policy.decide(there, state, noise, explore=False)
+            action, state, _ = policy.decide(there, state, noise, explore=False)
             first = action[0, 0].item()  # An environment waits for each action.
         return first
 
     def update() -> float:
         batches = (Batch(*Upload(arrays, device).batch(0)) for _ in range(calls))
         started = [agent.update(batch, 0, seed) for seed, batch in enumerate(batches)]
-        return [each.read() for each in started][-1][1]["loss"]
+        return [each.read_metrics() for each in started][-1]["loss"]
 
     return {"plan": plan, "update": update}
 

@@ -44,7 +44,7 @@ def tdmpc_config(**overrides):
 
 def record(out, episodes=6, config=TINY, **overrides):
     """A dataset of random actions, by default in the environment of `TINY`."""
-    actor = recording.untrained_actor("random", config, overrides)
+    actor = recording.untrained_source("random", config, overrides)
     return recording.record(actor, Path(out).absolute(), episodes, 0, None, Stop())["dataset"]
 
 

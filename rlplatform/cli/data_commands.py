@@ -56,10 +56,10 @@ def record(arguments: argparse.Namespace, overrides: Mapping[str, Any]) -> Answe
 
     out, stop = Path(arguments.out).expanduser().absolute(), Stop()
     if untrained:
-        actor = recording.untrained_actor(policy, arguments.config, overrides)
+        source = recording.untrained_source(policy, arguments.config, overrides)
     else:
-        actor = recording.trained_actor(policy, arguments.checkpoint, overrides)
-    made = recording.record(actor, out, arguments.episodes, arguments.noise, arguments.task, stop)
+        source = recording.trained_source(policy, arguments.checkpoint, overrides)
+    made = recording.record(source, out, arguments.episodes, arguments.noise, arguments.task, stop)
     text = (
         f"Recorded {made['episodes']} episode(s) and {made['frames']} frames in {out}. "
         f"Their mean return is {number(made['return'])}."

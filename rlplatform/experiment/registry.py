@@ -35,6 +35,12 @@ BUILT_IN = {
 }
 
 
+def name_of(experiment: type) -> str:
+    """A run stores a built-in's short name, so that its class is free to move."""
+    path = f"{experiment.__module__}:{experiment.__qualname__}"
+    return next((name for name, (_, built_in) in BUILT_IN.items() if built_in == path), path)
+
+
 def config_class(name: str) -> type[Config]:
     if name in BUILT_IN:
         return import_object(BUILT_IN[name][0], "experiment")

@@ -86,7 +86,7 @@ def _open(source: ConfigSource) -> tuple[dict[str, Any], Path | None]:
 def _model(trees: list[dict[str, Any]], file: Path | None) -> type[Config]:
     for tree in reversed(trees):
         if isinstance(named := tree.get("experiment"), type):
-            tree["experiment"] = f"{named.__module__}:{named.__qualname__}"
+            tree["experiment"] = registry.name_of(named)
         if named is not None:
             return registry.config_class(str(tree["experiment"]))
     keys = [str(key) for tree in trees for key in tree]

@@ -31,6 +31,10 @@ def prepared_shapes(spaces: Spaces, image_size: int | None) -> dict[str, tuple[i
     return shapes
 
 
+def observation_bytes(shapes: dict[str, tuple[int, ...]]) -> int:
+    return sum(math.prod(shape) * (4 if key == "state" else 1) for key, shape in shapes.items())
+
+
 def prepared_sides(image: Input, image_size: int | None) -> tuple[int, int]:
     whole = image.crop[2:] if image.crop else image.picture_shape[1:]
     scale = min(1.0, (image_size or math.inf) / max(whole))

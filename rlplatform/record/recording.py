@@ -50,15 +50,15 @@ class RecordingConfig(Section):
 
 @dataclass(frozen=True)
 class PolicySource:
-    """Who acts, and where."""
+    """What acts in a recording: a trained policy, a function, or chance."""
 
     name: str
-    settings: RecordingConfig
+    config: RecordingConfig
     policy: Policy | None
     script: Callable[[Any], Any] | None = None  # With neither, it acts at random.
 
 
-def untrained_actor(name: str, config: str | None, overrides: Mapping[str, Any]) -> PolicySource:
+def untrained_source(name: str, config: str | None, overrides: Mapping[str, Any]) -> PolicySource:
     """`name` is `random`, or a function from an observation to an action, as `module:name`."""
     if config is None:
         settings = validate(RecordingConfig, read_layer(RecordingConfig, overrides, Path.cwd()))
@@ -70,7 +70,7 @@ def untrained_actor(name: str, config: str | None, overrides: Mapping[str, Any])
     return PolicySource(name, settings, None, script)
 
 
-def trained_actor(
+def trained_source(
     run: str, checkpoint: Literal["best", "last"], overrides: Mapping[str, Any]
 ) -> PolicySource:
     store = folder.open_run(run)
@@ -79,7 +79,7 @@ def trained_actor(
     refuse_fixed(stored, config, remedy, allow=("seed", "env"))
     settings, policy = _settings_of(config, run), predictor(store, config, checkpoint)
     if not isinstance(policy, Policy):
-        raise InputError(f"{run} has no policy that acts. Give a run of tdmpc, or `random`.")
+        raise InputError(f"{run} has no policy that acts. Give an agent's run, or `random`.")
     torch.set_num_threads(config.threads)
     return PolicySource(
         f"{config.name} ({checkpoint})", settings, policy.to(choose_device(config.device))
@@ -87,10 +87,10 @@ def trained_actor(
 
 
 def record(
-    actor: PolicySource, out: Path, episodes: int, noise: float, task: str | None, stop: Stop
+    source: PolicySource, out: Path, episodes: int, noise: float, task: str | None, stop: Stop
 ) -> dict[str, Any]:
     """A stop keeps the episodes that are complete."""
-    config = actor.settings.env
+    config = source.config.env
     _refuse_bad_request(config, out, episodes, noise)
     factory, returns, successes = EnvFactory.resolve(config), [], []
     with ExitStack() as stack:
@@ -99,18 +99,18 @@ def record(
             env = RobotEnv(factory, render=False) if config.exclusive else factory.make()
         stack.enter_context(stop.listening())
         stack.callback(env.close)
-        traits = factory.describe(env)
-        spaces = traits.spaces
-        if actor.policy:
-            timing = traits.rates, config.action_repeat
-            actor.policy.spaces = adopt(actor.policy.spaces, spaces, factory.id, *timing)
-        if not traits.rates:
+        env_info = factory.describe(env)
+        spaces = env_info.spaces
+        if source.policy:
+            timing = env_info.rates, config.action_repeat
+            source.policy.spaces = adopt(source.policy.spaces, spaces, factory.id, *timing)
+        if not env_info.rates:
             log.warning("%s gives no rate, so the dataset says 30 fps. env.fps sets it.", config.id)
         origin = {
             "rlplatform": __version__,
-            "policy": actor.name,
+            "policy": source.name,
             "noise": noise,
-            **actor.settings.model_dump(
+            **source.config.model_dump(
                 mode="json", include={"seed": True, "env": {"id", "action_repeat"}}
             ),
             "action_low": spaces.action_low,
@@ -121,13 +121,13 @@ def record(
                 if each.kind == "category"
             },
         }
-        writer = LeRobotWriter(out, round((*traits.rates, 30)[0], 6), task or factory.id, origin)
+        writer = LeRobotWriter(out, round((*env_info.rates, 30)[0], 6), task or factory.id, origin)
         on_exit.callback(writer.close)
         for number in progress_bar(range(episodes), "Recording", "episode"):
-            seed, total, success = derive_seed(actor.settings.seed, "recording", number), 0.0, False
+            seed, total, success = derive_seed(source.config.seed, "recording", number), 0.0, False
             with seeded(seed):
                 for frame in _play(
-                    env, factory, spaces, _decider(actor, spaces, noise, seed), seed
+                    env, factory, spaces, _decider(source, spaces, noise, seed), seed
                 ):
                     if stop.requested and not frame["next.done"]:
                         break
@@ -150,9 +150,9 @@ def record(
     }
 
 
-def _settings_of(config: Any, source: str) -> RecordingConfig:
+def _settings_of(config: Any, origin: str) -> RecordingConfig:
     if not isinstance(getattr(config, "env", None), EnvConfig):
-        raise InputError(f"{source} has no environment. Give a run or a config of tdmpc.")
+        raise InputError(f"{origin} has no environment. Give an agent's run or config.")
     return RecordingConfig(env=config.env, seed=config.seed)
 
 
@@ -171,25 +171,28 @@ def _refuse_bad_request(config: EnvConfig, out: Path, episodes: int, noise: floa
 
 
 def _decider(
-    actor: PolicySource, spaces: Spaces, noise: float, seed: int
+    source: PolicySource, spaces: Spaces, noise: float, seed: int
 ) -> Callable[[Any], np.ndarray]:
     """From one episode's observations to the actions that the environment takes."""
     generator = torch.Generator().manual_seed(derive_seed(seed, "policy"))
-    policy, size = actor.policy, spaces.action_size
+    policy, size = source.policy, spaces.action_size
     state = torch.zeros(1, policy.state_size if policy else 0)
 
+    @torch.no_grad()
     def decide(observation: Any) -> np.ndarray:
         nonlocal state
         if policy:
-            seen = policy.prepare(policy.batch_of_one(observation))
-            device = next(iter(seen.values())).device
+            prepared = policy.prepare(policy.batch_of_one(observation))
+            device = next(iter(prepared.values())).device
             draws = torch.randn(1, policy.noise_size, generator=generator).to(device)
-            action, state = policy.decide(seen, state.to(device), draws, explore=False)
-        elif actor.script:
+            action, state, _ = policy.decide(prepared, state.to(device), draws, explore=False)
+        elif source.script:
             low, high = np.array([spaces.action_low, spaces.action_high])
-            wanted = np.ravel(actor.script(observation))
+            wanted = np.ravel(source.script(observation))
             if wanted.size != size or wanted.dtype.kind not in "iuf":
-                raise InputError(f"{actor.name} returned {brief(wanted)}. Return {size} number(s).")
+                raise InputError(
+                    f"{source.name} returned {brief(wanted)}. Return {size} number(s)."
+                )
             action = torch.tensor(to_unit_range(wanted, low, high))[None]
         else:
             action = 2 * torch.rand(1, size, generator=generator) - 1

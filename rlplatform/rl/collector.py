@@ -12,16 +12,16 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from rlplatform.core.errors import InputError
+from rlplatform.core.errors import InputError, brief
 from rlplatform.core.seeding import derive_seed, seeded
 from rlplatform.core.spaces import Spaces, to_unit_range
 from rlplatform.envs.factory import EnvFactory
 from rlplatform.envs.info import executed_action, success_in
-from rlplatform.rl.episode import Episode
+from rlplatform.rl.policy import Decision, Policy
+from rlplatform.rl.replay import Episode
 
 if TYPE_CHECKING:
     from rlplatform.envs.video import VideoRecorder
-    from rlplatform.rl.policy import Policy
     from rlplatform.rl.reward_model import RewardModel
 
 Mode = Literal["random", "explore", "evaluate"]
@@ -36,7 +36,9 @@ class EpisodeResult:
     total_reward: float = 0.0
     max_reward: float = -math.inf
     success: bool | None = None  # at any step; None if the environment never says
-    judged: float | None = None  # the return from a classifier, if any; 0 if it saw no success
+    classifier_return: float | None = (
+        None  # the return from a classifier, if any; 0 if it saw no success
+    )
     overridden: int | None = None  # steps that ran another action; None if it never says
     latencies: list[float] = field(default_factory=list)  # seconds, for each planned decision
     episode: Episode | None = None  # left out in evaluation
@@ -51,64 +53,69 @@ class Collector:
         make_policy: Callable[[], Policy],
         device: str,
         threads: int,
-        judge: RewardModel | None = None,
-        only: gym.Env[Any, Any] | None = None,
+        reward_model: RewardModel | None = None,
+        robot: gym.Env[Any, Any] | None = None,
     ) -> None:
-        """It builds environments as it needs them, unless it is given the `only` one."""
+        """It builds environments as it needs them, unless it is given a robot."""
         torch.set_num_threads(threads)
-        self._factory, self._judge, self._only = factory, judge, only
+        self._factory, self._reward_model, self._robot = factory, reward_model, robot
         self._device = torch.device(device)
-        if judge:
-            judge.model.to(self._device)
+        if reward_model:
+            reward_model.model.to(self._device)
         with seeded(0):  # These weights are always replaced.
-            self._policy = make_policy().to(self._device)
+            self._policy = make_policy().to(self._device).eval()
         self._envs: dict[str, gym.Env[Any, Any]] = {}
 
     def set_weights(self, weights: dict[str, np.ndarray]) -> None:
         self._policy.load_state_dict({key: torch.tensor(value) for key, value in weights.items()})
 
-    def play(self, seeds: Sequence[int], mode: Mode, film: bool = False) -> list[EpisodeResult]:
-        """Play one episode for each seed, side by side. With `film`, record the first."""
-        assert len(seeds) == 1 or not self._only
+    def play(
+        self, seeds: Sequence[int], mode: Mode, record_video: bool = False
+    ) -> list[EpisodeResult]:
+        """Play one episode for each seed, side by side. A video shows only the first."""
+        assert len(seeds) == 1 or not self._robot
         role = "evaluation" if mode == "evaluate" else "collection"
-        envs = [self._env(f"{role} {i}", render=film and i == 0) for i in range(len(seeds))]
+        envs = [self._env(f"{role} {i}", render=record_video and i == 0) for i in range(len(seeds))]
         # Seeding the global generators too makes an environment that uses them repeatable.
         with seeded(seeds[0]):
             rollouts = [
                 _Rollout(env, seed, self._factory, self._policy.spaces)
                 for env, seed in zip(envs, seeds, strict=True)
             ]
-            if film:
+            if record_video:
                 rollouts[0].start_video()
-            self._roll(rollouts, mode)
-        return [rollout.conclude(keep=mode != "evaluate") for rollout in rollouts]
+            self._run(rollouts, mode)
+        return [rollout.finish(keep=mode != "evaluate") for rollout in rollouts]
 
     def close(self) -> None:
         while self._envs:
             self._envs.popitem()[1].close()
 
     def _env(self, name: str, render: bool) -> gym.Env[Any, Any]:
-        if self._only:
-            return self._only
+        if self._robot:
+            return self._robot
         if name not in self._envs:
             with seeded(0):  # Every instance is built alike, whenever and wherever it is built.
                 self._envs[name] = self._factory.make(render=render)
         return self._envs[name]
 
-    def _roll(self, rollouts: list[_Rollout], mode: Mode) -> None:
+    @torch.no_grad()
+    def _run(self, rollouts: list[_Rollout], mode: Mode) -> None:
         policy, device = self._policy, self._device
         state = torch.zeros(len(rollouts), policy.state_size, device=device)
-        judging = 0.0
+        classifying = 0.0
         while rollouts:
-            began = time.perf_counter() - judging  # Both keep a robot waiting.
-            seen = policy.prepare(self._stack(rollouts))
+            began = time.perf_counter() - classifying  # A robot waits for that time too.
+            prepared = policy.prepare(self._stack(rollouts))
             if mode != "evaluate":
                 for index, rollout in enumerate(rollouts):
-                    rollout.seen.append({k: v[index].cpu().numpy() for k, v in seen.items()})
+                    rollout.observations.append(
+                        {k: v[index].cpu().numpy() for k, v in prepared.items()}
+                    )
             if any(rollout.done for rollout in rollouts):
                 going = [index for index, rollout in enumerate(rollouts) if not rollout.done]
                 rollouts, state = [rollouts[index] for index in going], state[going]
-                seen = {key: value[going] for key, value in seen.items()}
+                prepared = {key: value[going] for key, value in prepared.items()}
                 if not rollouts:
                     break
             if mode == "random":
@@ -119,18 +126,22 @@ class Collector:
                 size = policy.noise_size
                 draws = [torch.randn(size, generator=each.generator) for each in rollouts]
                 noise = torch.stack(draws).to(device)
-                actions, state = policy.decide(seen, state, noise, explore=mode == "explore")
+                decision = policy.decide(prepared, state, noise, explore=mode == "explore")
+                actions, state, extras = _checked(decision, policy, len(rollouts))
+                for index, rollout in enumerate(rollouts):
+                    rollout.extras.append({k: x[index].cpu().numpy() for k, x in extras.items()})
             commands = policy.to_environment(actions.cpu())
-            latency = [time.perf_counter() - began] * (mode != "random")
+            latency = time.perf_counter() - began
             for rollout, action, command in zip(rollouts, actions.cpu(), commands, strict=True):
-                rollout.outcome.latencies += latency
+                if mode != "random":
+                    rollout.result.latencies.append(latency)
                 rollout.step(action.numpy(), command.numpy())
-            if self._judge:
+            if self._reward_model:
                 began = time.perf_counter()
-                verdicts = self._judge.sees_success([each.observation for each in rollouts])
+                verdicts = self._reward_model.sees_success([each.observation for each in rollouts])
                 for rollout, verdict in zip(rollouts, verdicts, strict=True):
-                    rollout.take_verdict(verdict, self._judge)
-                judging = time.perf_counter() - began
+                    rollout.take_verdict(verdict, self._reward_model)
+                classifying = time.perf_counter() - began
 
     def _stack(self, rollouts: list[_Rollout]) -> dict[str, np.ndarray]:
         stacked = {}
@@ -155,8 +166,9 @@ class _Rollout:
     seed: int
     factory: EnvFactory
     spaces: Spaces
-    outcome: EpisodeResult = field(default_factory=EpisodeResult)
-    seen: list[dict[str, np.ndarray]] = field(default_factory=list)
+    result: EpisodeResult = field(default_factory=EpisodeResult)
+    extras: list[dict[str, np.ndarray]] = field(default_factory=list)
+    observations: list[dict[str, np.ndarray]] = field(default_factory=list)
     actions: list[np.ndarray] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
     terminated: bool = False
@@ -169,38 +181,38 @@ class _Rollout:
 
     def step(self, action: np.ndarray, command: np.ndarray) -> None:
         """Hold one action, given in [-1, 1] for the record and as the environment takes it."""
-        outcome, total, executed = self.outcome, 0.0, []
+        result, total, executed = self.result, 0.0, []
         for _ in range(self.factory.config.action_repeat):
             sent = command[()] if self.spaces.choices else command.copy()
             self.observation, reward, terminated, truncated, info = self.env.step(sent)
             reward = float(np.asarray(reward).item())
-            outcome.steps += 1
+            result.steps += 1
             if not math.isfinite(reward):
                 raise self.error(f"gave the reward {reward}")
             total += reward
-            outcome.max_reward = max(outcome.max_reward, reward)
+            result.max_reward = max(result.max_reward, reward)
             if (success := success_in(info)) is not None:
-                outcome.success = outcome.success or success
+                result.success = result.success or success
             executed.append(self._executed(info.get("executed_action"), action, command))
             self.terminated, self.done = bool(terminated), bool(terminated or truncated)
             if self.done:
                 break
-        outcome.total_reward += total
+        result.total_reward += total
         unchanged = all(each is action for each in executed)
         self.actions.append(action if unchanged else np.array(executed, np.float32).mean(0))
         self.rewards.append(total)
-        self.film()
-        if outcome.steps > LONGEST_EPISODE and not self.factory.time_limit:
+        self._add_frame()
+        if result.steps > LONGEST_EPISODE and not self.factory.time_limit:
             raise InputError(
                 f"An episode of {self.factory.config.id} has not ended after {LONGEST_EPISODE} "
                 "steps. Set env.max_episode_steps."
             )
 
-    def take_verdict(self, success: bool, judge: RewardModel) -> None:
-        """It replaces the last decision's reward. The outcome keeps the environment's own."""
-        self.rewards[-1] = judge.reward * success
-        self.outcome.judged = (self.outcome.judged or 0) + self.rewards[-1]
-        if success and judge.terminate:
+    def take_verdict(self, success: bool, reward_model: RewardModel) -> None:
+        """It replaces the last decision's reward. The result keeps the environment's own."""
+        self.rewards[-1] = reward_model.reward * success
+        self.result.classifier_return = (self.result.classifier_return or 0) + self.rewards[-1]
+        if success and reward_model.terminate:
             self.terminated = self.done = True
 
     def _executed(self, reported: Any, action: np.ndarray, command: np.ndarray) -> np.ndarray:
@@ -209,7 +221,7 @@ class _Rollout:
             return action
         reported = executed_action(reported, command, self.factory.id)
         overridden = not np.array_equal(reported, command)
-        self.outcome.overridden = (self.outcome.overridden or 0) + overridden
+        self.result.overridden = (self.result.overridden or 0) + overridden
         low, high = np.array([self.spaces.action_low, self.spaces.action_high])
         return to_unit_range(reported.ravel(), low, high) if overridden else action
 
@@ -219,30 +231,58 @@ class _Rollout:
         if self.env.render_mode == "rgb_array":
             fps = self.env.metadata.get("render_fps") or 30
             self.video = VideoRecorder(fps / self.factory.config.action_repeat)
-            self.film()
+            self._add_frame()
 
-    def film(self) -> None:
+    def _add_frame(self) -> None:
         try:
             if self.video:
                 self.video.add(np.asarray(self.env.render()))
         except Exception as error:  # No display or no graphics library: the score still counts.
-            self.video, self.outcome.video_error = None, f"{type(error).__name__}: {error}"
+            self.video, self.result.video_error = None, f"{type(error).__name__}: {error}"
 
-    def conclude(self, keep: bool) -> EpisodeResult:
+    def finish(self, keep: bool) -> EpisodeResult:
         if self.video:
-            self.outcome.video = self.video.finish()
+            self.result.video = self.video.finish()
         if keep:
-            observations = {
-                key: np.stack([each[key] for each in self.seen]) for key in self.seen[0]
-            }
             rewards = np.array(self.rewards, np.float32)
-            self.outcome.episode = Episode(
-                observations, np.stack(self.actions), rewards, self.terminated
+            self.result.episode = Episode(
+                _stacked(self.observations),
+                np.stack(self.actions),
+                rewards,
+                self.terminated,
+                _stacked(self.extras),
             )
-        return self.outcome
+        return self.result
 
     def error(self, problem: str) -> RuntimeError:
         return RuntimeError(
-            f"{self.factory.config.id} {problem}, at step {self.outcome.steps} of the episode "
+            f"{self.factory.config.id} {problem}, at step {self.result.steps} of the episode "
             f"that reset(seed={self.seed}) starts."
         )
+
+
+def _stacked(steps: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    return {key: np.stack([step[key] for step in steps]) for key in steps[0]} if steps else {}
+
+
+def _checked(decision: Decision, policy: Policy, count: int) -> Decision:
+    """A mistake in a user's policy is named here, before it can reach an environment."""
+    name = f"{type(policy).__name__}.decide"
+    if not isinstance(decision, Decision):
+        raise TypeError(f"{name} must return rl.Decision(action, state), not {brief(decision)}.")
+    shapes = {"action": (policy.spaces.action_size,), "state": (policy.state_size,)}
+    expected = {key: [count, *shape] for key, shape in {**shapes, **policy.extra_shapes}.items()}
+    tensors = {"action": decision.action, "state": decision.state, **decision.extras}
+    if (found := {key: list(x.shape) for key, x in tensors.items()}) != expected:
+        raise ValueError(
+            f"{name} returned the shapes {found}. By the action space, `state_size` and "
+            f"`extra_shapes`, they have to be {expected}."
+        )
+    if not decision.action.isfinite().all():
+        raise FloatingPointError(
+            f"{name} returned an action that is NaN or infinite, and it was not sent to the "
+            "environment. Training has probably diverged, so lower `lr`."
+        )
+    if policy.spaces.choices:
+        return decision
+    return decision._replace(action=decision.action.clamp(-1, 1))

@@ -1,13 +1,11 @@
-"""All that comes before Ray starts: checking the environment and the dataset against each other."""
+"""Opening the environment and the dataset, and checking that they fit each other."""
 
 import logging
-import math
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rlplatform.algorithms.tdmpc.config import TDMPCConfig
 from rlplatform.core import machine
 from rlplatform.core.errors import InputError
 from rlplatform.core.spaces import Spaces
@@ -16,9 +14,12 @@ from rlplatform.data.sources import Target
 from rlplatform.envs.factory import EnvFactory, EnvInfo
 from rlplatform.envs.robot import RobotEnv
 from rlplatform.experiment.interface import StartInfo
-from rlplatform.nn.prepare import prepared_shapes
+from rlplatform.nn.prepare import observation_bytes, prepared_shapes
+from rlplatform.rl.config import OffPolicyConfig
 from rlplatform.rl.reward_model import RewardModel
-from rlplatform.rl.transitions import Transitions, prepare_transitions
+
+if TYPE_CHECKING:
+    from rlplatform.rl.transitions import Transitions
 
 log = logging.getLogger(__name__)
 
@@ -28,94 +29,88 @@ class TaskInputs:
     """What the agent learns from: an environment, a dataset, or both."""
 
     spaces: Spaces
+    shapes: dict[str, tuple[int, ...]]  # of a prepared observation, as a policy has them
     factory: EnvFactory | None
-    traits: EnvInfo | None
+    env_info: EnvInfo | None
     robot: RobotEnv | None
-    dataset: Transitions | None
-    judge: RewardModel | None
+    dataset: "Transitions | None"
+    reward_model: RewardModel | None
 
 
 @contextmanager
-def open_world(config: TDMPCConfig, start: StartInfo) -> Iterator[TaskInputs]:
-    weights, evaluating = start.checkpoint, start.purpose == "evaluate"
-    spaces = Spaces.from_state_dict(weights.read("policy")["spaces"]) if weights else None
-    progress = weights.read("progress") if weights and start.resumed else None
+def open_task(config: OffPolicyConfig, start: StartInfo) -> Iterator[TaskInputs]:
+    checkpoint, evaluating = start.checkpoint, start.purpose == "evaluate"
+    spaces = Spaces.from_state_dict(checkpoint.read("policy")["spaces"]) if checkpoint else None
+    progress = checkpoint.read("progress") if checkpoint and start.resumed else None
     if progress:
-        _refuse_another_history(config, progress)
+        _refuse_changed_phases(config, progress)
     if evaluating and config.env.id and not config.eval_episodes:
         raise InputError("This run has eval_episodes=0. Say how many to play with --episodes N.")
 
-    judge = _judge(config, start)
+    reward_model = _load_reward_model(config, start)
 
     with ExitStack() as stack:
-        factory = traits = robot = dataset = None
+        factory = env_info = robot = dataset = None
         if config.env.id:
             factory = EnvFactory.resolve(config.env)
             if config.env.exclusive:
-                film = config.eval_video and config.eval_episodes > 0
-                robot = stack.enter_context(closing(RobotEnv(factory, render=film)))
-                traits = factory.describe(robot)
+                video = config.eval_video and config.eval_episodes > 0
+                robot = stack.enter_context(closing(RobotEnv(factory, render=video)))
+                env_info = factory.describe(robot)
             else:
-                traits = factory.check()
-            timing = traits.rates, config.env.action_repeat
-            spaces = adopt(spaces, traits.spaces, factory.id, *timing) if spaces else traits.spaces
+                env_info = factory.check()
+            timing = env_info.rates, config.env.action_repeat
+            spaces = (
+                adopt(spaces, env_info.spaces, factory.id, *timing) if spaces else env_info.spaces
+            )
 
-            if judge:
-                judge = judge.in_environment(traits.spaces, factory.id)
+            if reward_model:
+                reward_model = reward_model.in_environment(env_info.spaces, factory.id)
 
         if config.dataset.path and not (evaluating and factory):
+            from rlplatform.rl.transitions import prepare_transitions  # It loads every reader.
+
             target = Target("the stored model", spaces, stored=True) if spaces else None
-            if factory and traits and spaces:
-                target = Target(factory.id, spaces, weights is not None, *timing, traits.spaces)
+            if factory and env_info and spaces:
+                target = Target(
+                    factory.id, spaces, checkpoint is not None, *timing, env_info.spaces
+                )
             dataset = prepare_transitions(
                 config.dataset,
                 target,
                 config.model.image_size,
                 config.reward_shift,
-                judge=judge,
+                reward_model=reward_model,
                 expected=progress and progress["dataset"],
                 build=start.purpose != "check",
             )
             spaces = dataset.spaces
             if evaluating and not dataset.held_out:
                 raise InputError("This run has no held-out episodes. Evaluate it with an env.id.")
-            if config.reward_scale == "return_range" and not dataset.return_range:
-                raise InputError(
-                    "reward_scale is return_range, and every episode of the dataset has the same "
-                    "return. Use a number, or auto."
-                )
         assert spaces
+        shapes = prepared_shapes(spaces, config.model.image_size)
         if not evaluating:
-            _warn_of_budget(config, spaces)
-        yield TaskInputs(spaces, factory, traits, robot, dataset, judge)
+            _warn_of_budget(config, observation_bytes(shapes))
+        yield TaskInputs(spaces, shapes, factory, env_info, robot, dataset, reward_model)
 
 
-def observation_bytes(config: TDMPCConfig, spaces: Spaces) -> int:
-    shapes = prepared_shapes(spaces, config.model.image_size)
-    return sum(math.prod(shape) * (4 if key == "state" else 1) for key, shape in shapes.items())
-
-
-def _judge(config: TDMPCConfig, start: StartInfo) -> RewardModel | None:
-    each = config.classifier
-    judge = (
-        RewardModel.load(each.run, each.reward, each.terminate, each.cameras) if each.run else None
-    )
+def _load_reward_model(config: OffPolicyConfig, start: StartInfo) -> RewardModel | None:
+    reward_model = RewardModel.load(config.classifier) if config.classifier.run else None
     if start.checkpoint and (start.resumed or start.purpose == "evaluate"):
         before = start.checkpoint.read("progress").get("classifier")
-        if before != (judge and judge.fingerprint):
-            message = (
-                f"classifier.run: this run learned from {'another' if before else 'no'} classifier."
-            )
+        if before != (reward_model and reward_model.fingerprint):
+            which = "another" if before else "no"
+            message = f"classifier.run: this run learned from {which} classifier."
             if start.resumed:
                 raise InputError(
-                    f"{message} One that is trained further is another. Give a copy of the old "
-                    "one, or start a run of another name with init_from."
+                    f"{message} One that was trained further counts as another. Give a copy "
+                    "of the old one, or start a run of another name with init_from."
                 )
             log.warning("%s", message)
-    return judge
+    return reward_model
 
 
-def _refuse_another_history(config: TDMPCConfig, progress: dict[str, Any]) -> None:
+def _refuse_changed_phases(config: OffPolicyConfig, progress: dict[str, Any]) -> None:
     if bool(config.dataset.path) != bool(progress.get("dataset")):
         was = f"the one in {progress['dataset'][1]}" if progress.get("dataset") else "none"
         raise InputError(
@@ -131,7 +126,7 @@ def _refuse_another_history(config: TDMPCConfig, progress: dict[str, Any]) -> No
         )
 
 
-def _warn_of_budget(config: TDMPCConfig, spaces: Spaces) -> None:
+def _warn_of_budget(config: OffPolicyConfig, row_bytes: int) -> None:
     if not config.env.id:
         log.info("There is no env.id, so the run ends after offline_steps, and `steps` is unused.")
         return
@@ -141,7 +136,7 @@ def _warn_of_budget(config: TDMPCConfig, spaces: Spaces) -> None:
             "may end before it has learned anything."
         )
     rows = min(config.replay.capacity, config.steps // config.env.action_repeat)
-    needed, memory = rows * observation_bytes(config, spaces), machine.memory()
+    needed, memory = rows * row_bytes, machine.memory()
     if needed > memory:
         log.warning(
             f"Replay will grow to {needed / 1e9:.0f} GB, and this machine has "

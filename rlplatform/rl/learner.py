@@ -1,4 +1,4 @@
-"""Feeding the agent from the replay worker, with the next batches always on their way."""
+"""The learner feeds the agent from the replay worker, and keeps the next batches on their way."""
 
 import math
 import time
@@ -9,176 +9,203 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlplatform.algorithms.tdmpc.agent import Agent
-from rlplatform.algorithms.tdmpc.batch import Batch
 from rlplatform.core.means import Means
 from rlplatform.core.schedule import value_at
 from rlplatform.core.seeding import derive_seed
 from rlplatform.experiment.interface import Future, Worker
+from rlplatform.nn.prepare import observation_bytes
 from rlplatform.nn.transfer import Upload
+from rlplatform.rl.agent import Agent, Batch, Update
+from rlplatform.rl.replay import EXTRA, Writes
 
-CHUNK_UPDATES = 16  # batches fetched in one call,
-CHUNK_BYTES = 8 * 2**20  # or as many as fit in this
-MOST_SKIPS = 100  # in a row
+# One call to replay fetches a chunk of this many batches, or as many as fit in these bytes.
+CHUNK_UPDATES, CHUNK_BYTES = 16, 8 * 2**20
+MOST_FAILURES = 100  # updates in a row that are not finite, after which the run has diverged
 HELD_OUT_WINDOWS = 1024
-Priorities = tuple[np.ndarray, np.ndarray]  # rows, and their new values
 
 
 class Chunk:
-    """Batches on their way: from replay, and then to the device."""
+    """Several batches on their way from replay to the device."""
 
-    def __init__(self, drawn: Future, device: torch.device) -> None:
-        self._drawn, self._device = drawn, device
+    def __init__(self, sample: Future, device: torch.device) -> None:
+        self.sample, self._device = sample, device
 
     @cached_property
-    def arrived(self) -> tuple[np.ndarray, Upload]:
-        """The windows' rows in replay [batches, B], and the batches."""
-        arrays = self._drawn.result()
-        wanted = {key: arrays[key] for key in Batch._fields if key in arrays}
-        return arrays.get("row"), Upload(wanted, self._device)
+    def arrays(self) -> dict[str, Any]:
+        return self.sample.result()
+
+    @cached_property
+    def upload(self) -> Upload:
+        return Upload({k: self.arrays[k] for k in Batch._fields if k in self.arrays}, self._device)
 
     def batch(self, k: int) -> Batch:
-        return Batch(**self.arrived[1].batch(k))
+        return Batch(**self.upload.batch(k))
+
+    def writes(self, k: int, update: Update) -> Writes:
+        """What the update on batch `k` changes in replay."""
+        first, mask, writes = self.arrays["row"][k], self.arrays["mask"][k], {}
+        if update.priorities is not None:
+            # A window whose priority reached 0 would never be drawn again.
+            priorities = update.priorities.detach().reshape(first.shape).clamp(min=1e-6)
+            writes["priority"] = first, priorities.cpu().numpy()
+        rows = first + np.arange(len(mask))[:, None]  # [H, B]
+        for name, values in update.extras.items():
+            writes[EXTRA + name] = rows[mask], values.detach().cpu().numpy()[mask]
+        return writes
 
 
 class Learner:
     """Runs updates in chunks. Chunk c+1 is drawn while chunk c trains.
 
-    So c+1 sees the priorities from c-1 and not those from c. This lag is the same in both runtimes
-    and across a pause, which is what makes their results equal.
+    So c+1 sees what the updates of c-1 wrote to replay, and not what those of c write. This lag is
+    the same in both runtimes and across a pause, which is what makes their results equal.
     """
 
-    def __init__(self, agent: Agent, replay: Worker, observation_bytes: int) -> None:
-        self.agent, self.replay, self.config = agent, replay, agent.config
-        window = self.config.horizon + self.config.model.frames
-        batch_bytes = self.config.batch_size * window * observation_bytes
-        self.chunk = max(1, min(CHUNK_UPDATES, CHUNK_BYTES // batch_bytes))
-        self.owed = 0.0  # updates that collected decisions have earned
-        self.updates = self.skips_in_a_row = 0
-        self.unsent: Priorities | None = None  # from the last whole chunk
-        self.recent: Priorities | None = None  # from the chunk in progress
-        self._clock = 0.0  # when the wait for the next chunk began
+    def __init__(self, agent: Agent, replay: Worker, stopping: Callable[[], bool]) -> None:
+        self.agent, self.replay, self.config, self._stopping = agent, replay, agent.config, stopping
+        window = self.config.horizon + agent.policy.frames
+        batch_bytes = self.config.batch_size * window * observation_bytes(agent.policy.shapes)
+        self.chunk_size = max(1, min(CHUNK_UPDATES, CHUNK_BYTES // batch_bytes))
+        self.pending_updates = 0.0  # that collected decisions have earned, by `utd`
+        self._failures_in_a_row = 0
+        self._queued_writes: Writes = {}  # from the last whole chunk, and not yet sent to replay
+        self._chunk_writes: Writes = {}  # from the chunk in progress
+        self._waiting_since = 0.0
 
-    def pretrain(self, target: int, means: Means, stopping: Callable[[], bool]) -> None:
-        """Update on the dataset until there have been `target` updates, or pause early.
+    def train_offline(self, target: int, means: Means) -> None:
+        """Update on the dataset until there have been `target` updates, or until a stop.
 
-        Where it pauses changes nothing: a chunk that is left halfway is drawn again.
+        Where it pauses changes nothing, because a chunk that is left halfway is drawn again.
         """
-        size, upcoming, self._clock = self.config.batch_size, None, time.perf_counter()
-        while self.updates < target:
-            first = self.updates - self.updates % self.chunk
-            stop = min(first + self.chunk, target)
-            whole = stop == first + self.chunk
-            current = upcoming or self._request(first, self.chunk, size)
-            sent = self._send_priorities() if whole else None
-            upcoming = self._request(stop, self.chunk, size) if stop < target else None
-            batches = range(self.updates - first, stop - first)
-            self._train(current, upcoming, sent, batches, None, means)
+        size, demos, upcoming = self.chunk_size, self.config.batch_size, None
+        self._waiting_since = time.perf_counter()
+        while (done := self.agent.updates) < target:
+            first = done - done % size
+            stop = min(first + size, target)
+            whole = stop == first + size
+            current = upcoming or self._request(first, size, demos)
+            sent = self._send_writes() if whole else None
+            upcoming = self._request(stop, size, demos) if stop < target else None
+            self._train(current, range(done - first, stop - first), upcoming, sent, None, means)
             if whole:
-                self.unsent, self.recent = self.recent, None
-            if stopping():
+                self._end_chunk()
+            if self._stopping():
                 return
 
-    def end_pretraining(self) -> None:
-        for _ in range(2):
-            if sent := self._send_priorities():
-                sent.result()
-            self.unsent, self.recent = self.recent, None
+    def train_online(self, step: int, means: Means) -> bool:
+        """Make the pending updates and return True, or return False if a stop comes first."""
+        config, demos, self._waiting_since = self.config, None, time.perf_counter()
+        if config.replay.balanced:
+            demos = math.floor(value_at(config.replay.demo_share, step) * config.batch_size + 1e-9)
 
-    def catch_up(self, step: int, means: Means, stopping: Callable[[], bool]) -> bool:
-        """Run the updates that are owed, and return True, or pause early and return False."""
-        config, self._clock = self.config, time.perf_counter()
-        share = value_at(config.replay.demo_share, step)
-        demos = math.floor(share * config.batch_size + 1e-9) if config.replay.balanced else None
+        def request(first: int, pending: float) -> Chunk | None:
+            count = min(self.chunk_size, int(pending))
+            return self._request(first, count, demos) if count else None
 
-        def request(update: int, owed: float) -> Chunk | None:
-            return self._request(update, min(self.chunk, int(owed)), demos) if owed >= 1 else None
-
-        upcoming = request(self.updates, self.owed)
+        upcoming = request(self.agent.updates, self.pending_updates)
         while upcoming:
-            count = min(self.chunk, math.floor(self.owed))
-            current, sent = upcoming, self._send_priorities()
-            upcoming = request(self.updates + count, self.owed - count)
-            self._train(current, upcoming, sent, range(count), step, means)
-            self.owed, self.unsent, self.recent = self.owed - count, self.recent, None
-            if upcoming and stopping():
+            count = min(self.chunk_size, int(self.pending_updates))
+            current, sent = upcoming, self._send_writes()
+            upcoming = request(self.agent.updates + count, self.pending_updates - count)
+            self._train(current, range(count), upcoming, sent, step, means)
+            self.pending_updates -= count
+            self._end_chunk()
+            if upcoming and self._stopping():
                 return False
-        if sent := self._send_priorities():
-            sent.result()
+        self.flush_writes()
         return True
+
+    def flush_writes(self) -> None:
+        """Bring replay up to date with every update so far."""
+        while self._queued_writes or self._chunk_writes:
+            if sent := self._send_writes():
+                sent.result()
+            self._end_chunk()
 
     def held_out_losses(self, step: int, seed: int) -> dict[str, float]:
         means, size = Means(), min(self.config.batch_size, HELD_OUT_WINDOWS)
         for number in range(min(16, HELD_OUT_WINDOWS // size)):
             draw = derive_seed(seed, "held out", number)
-            batch = Chunk(self.replay.call("sample_held_out", draw, size), self.agent.device).batch(
-                0
-            )
-            means.add({f"eval/{k}": v for k, v in self.agent.losses(batch, step, draw).items()})
-        return means.pop()
+            chunk = Chunk(self.replay.call("sample_held_out", draw, size), self.agent.device)
+            means.add(self.agent.held_out_losses(chunk.batch(0), step, draw))
+        return {f"eval/{name}": value for name, value in means.pop().items()}
 
     def state_dict(self) -> dict[str, Any]:
-        keys = ("owed", "updates", "skips_in_a_row", "unsent", "recent")
-        return {key: getattr(self, key) for key in keys}
+        """The keys are part of the run format, which holds the priorities apart from the extras."""
+        state: dict[str, Any] = {"owed": self.pending_updates, "updates": self.agent.updates}
+        for key, writes in (("unsent", self._queued_writes), ("recent", self._chunk_writes)):
+            extras = dict(writes)
+            state |= {key: extras.pop("priority", None), f"{key}_extras": extras}
+        return state | {"skips_in_a_row": self._failures_in_a_row}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for key in self.state_dict().keys() & state.keys():
-            setattr(self, key, state[key])
+        def writes(key: str) -> Writes:
+            priorities = {"priority": state[key]} if state.get(key) else {}
+            return priorities | state.get(f"{key}_extras", {})
 
-    def _request(self, update: int, count: int, demos: int | None) -> Chunk:
-        seed = derive_seed(self.config.seed, "replay", update)
+        self.pending_updates, self.agent.updates = state["owed"], state["updates"]
+        self._failures_in_a_row = state["skips_in_a_row"]
+        self._queued_writes, self._chunk_writes = writes("unsent"), writes("recent")
+
+    def _request(self, first_update: int, count: int, demos: int | None) -> Chunk:
+        """Ask for `count` batches, each with `demos` windows of the dataset if there is one."""
+        seed = derive_seed(self.config.seed, "replay", first_update)
         mixing = [demos] if self.config.dataset.path else []
-        drawn = self.replay.call("sample", seed, count, self.config.batch_size, *mixing)
-        return Chunk(drawn, self.agent.device)
+        sample = self.replay.call("sample", seed, count, self.config.batch_size, *mixing)
+        return Chunk(sample, self.agent.device)
 
-    def _send_priorities(self) -> Future | None:
-        unsent, self.unsent = self.unsent, None
-        return self.replay.call("set_priorities", *unsent) if unsent else None
+    def _send_writes(self) -> Future | None:
+        writes, self._queued_writes = self._queued_writes, {}
+        return self.replay.call("write", writes) if writes else None
+
+    def _end_chunk(self) -> None:
+        self._queued_writes, self._chunk_writes = self._chunk_writes, {}
 
     def _train(
         self,
         chunk: Chunk,
+        batches: range,
         upcoming: Chunk | None,
         sent: Future | None,
-        batches: range,
         step: int | None,
         means: Means,
     ) -> None:
-        """Update on some of a chunk's batches. Offline, each update is a step of its own."""
-        config, (drawn, _), started = self.config, chunk.arrived, []
+        """Update on some of a chunk's batches. With no `step`, each update is a step of its own."""
+        agent, updates, _ = self.agent, {}, chunk.upload
         arrived = time.perf_counter()
         for k in batches:
-            seed = derive_seed(config.seed, "update", self.updates)
-            at = self.updates if step is None else step
-            started.append((drawn[k], at, self.agent.update(chunk.batch(k), at, seed)))
-            self.updates += 1
-        if upcoming and self.agent.device.type == "cuda":
-            _ = upcoming.arrived  # It is copied while the device works through those updates.
-        rows, priorities = [], []
-        for row, at, update in started:
-            priority, metrics = update.read()
-            self.skips_in_a_row = self.skips_in_a_row + 1 if priority is None else 0
-            if priority is not None:
-                rows.append(row)
-                priorities.append(priority)
-                if config.variant == "fowm":
-                    metrics["expectile"] = value_at(config.loss.expectile, at)
-                if config.dataset.path:
-                    metrics["demo_batch_size"] = int((row < 0).sum())
-                means.add({f"train/{name}": value for name, value in metrics.items()})
-        if rows:
-            new = np.concatenate(rows), torch.cat(priorities).cpu().numpy()
-            old = self.recent or (new[0][:0], new[1][:0])
-            self.recent = np.concatenate([old[0], new[0]]), np.concatenate([old[1], new[1]])
-        computed = time.perf_counter() - arrived
+            seed = derive_seed(self.config.seed, "update", agent.updates)
+            updates[k] = agent.update(chunk.batch(k), agent.updates if step is None else step, seed)
+            agent.updates += 1
+        if upcoming and agent.device.type == "cuda":
+            _ = upcoming.upload  # It is copied while the device works through those updates.
+        for k, update in updates.items():
+            self._record(chunk, k, update, means)
+        computing = time.perf_counter() - arrived
         if sent:
             sent.result()
         now = time.perf_counter()
-        waited, self._clock = now - self._clock - computed, now
-        means.add({"time/wait": waited / len(batches), "time/update": computed / len(batches)})
-        if self.skips_in_a_row >= MOST_SKIPS:
+        waiting, self._waiting_since = now - self._waiting_since - computing, now
+        means.add({"time/wait": waiting / len(batches), "time/update": computing / len(batches)})
+        if self._failures_in_a_row >= MOST_FAILURES:
             raise FloatingPointError(
-                f"Training has diverged: the last {self.skips_in_a_row} updates had a loss or a "
-                "gradient that was not finite. Lower `lr`, or set reward_scale=auto and "
-                "model.normalize_states=true."
+                f"Training has diverged: the last {self._failures_in_a_row} updates had a loss, a "
+                "gradient or a metric that was not finite. Lower `lr`, or scale the rewards and "
+                "states down. In TD-MPC, reward_scale=auto and model.normalize_states=true do that."
             )
+
+    def _record(self, chunk: Chunk, k: int, update: Update, means: Means) -> None:
+        """Log an update's metrics, and keep what it has to write to replay."""
+        if not isinstance(update, Update):
+            raise TypeError(f"update must return rl.Update(metrics), and returned {update!r}.")
+        metrics = update.read_metrics() if update.applied else {}
+        means.add({f"train/{name}": value for name, value in metrics.items()})
+        if not (update.applied and all(map(math.isfinite, metrics.values()))):
+            self._failures_in_a_row += 1
+            return
+        self._failures_in_a_row = 0
+        if self.config.dataset.path:
+            means.add({"train/demo_batch_size": int((chunk.arrays["row"][k] < 0).sum())})
+        for column, (rows, values) in chunk.writes(k, update).items():
+            earlier = self._chunk_writes.get(column, (rows[:0], values[:0]))
+            self._chunk_writes[column] = np.r_[earlier[0], rows], np.r_[earlier[1], values]

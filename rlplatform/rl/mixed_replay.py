@@ -1,12 +1,14 @@
 """Replay of a dataset beside the episodes that a run collects."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rlplatform.rl.replay import Replay
-from rlplatform.rl.transitions import Transitions
+from rlplatform.rl.replay import Replay, Writes
+
+if TYPE_CHECKING:
+    from rlplatform.rl.transitions import Transitions
 
 _BLOCK = 16_384  # rows
 
@@ -14,12 +16,13 @@ _BLOCK = 16_384  # rows
 class MixedReplay(Replay):
     """The dataset's N rows are numbered -N to -1. They stay on disk, and are never dropped."""
 
-    def __init__(self, transitions: Transitions, balanced: bool, *settings: Any) -> None:
+    def __init__(self, transitions: "Transitions", balanced: bool, *settings: Any) -> None:
         """Unless it is `balanced`, the two parts are one buffer, with one scale of priorities."""
         super().__init__(*settings)
-        self._balanced = balanced
+        self._balanced, self._return_range = balanced, transitions.return_range
         self._stored = transitions.load()
         self._size = len(self._stored["remaining"])
+        self._stored |= self._blank_extras(self._size)
         self._stored_priority = (self._stored["remaining"] > 0).astype(np.float32)
         held_out = np.zeros(self._size, bool)
         for start, stop in transitions.held_out:
@@ -51,14 +54,17 @@ class MixedReplay(Replay):
         row = np.random.default_rng(seed).choice(self._held_out, (1, size))
         return self._windows(row, np.ones(row.shape, np.float32))
 
-    def set_priorities(self, rows: np.ndarray, priorities: np.ndarray) -> None:
-        self._stored_priority[rows[rows < 0]] = priorities[rows < 0]
-        super().set_priorities(rows, priorities)
+    def write(self, writes: Writes) -> None:
+        for key, (rows, values) in writes.items():
+            column = self._stored_priority if key == "priority" else self._stored[key]
+            column[rows[rows < 0]] = values[rows < 0]
+        super().write(writes)
 
-    def statistics(self) -> dict[str, np.ndarray]:
+    def statistics(self) -> dict[str, Any]:
         """The scale of the dataset's states and rewards, without the held-out episodes."""
         count = np.count_nonzero(self._stored_priority)
         found = {
+            "return_range": self._return_range,
             "reward_rms": np.sqrt(sum((x**2).sum() for x in self._blocks("reward")) / count),
             "reward_max": max(np.abs(x).max(initial=0) for x in self._blocks("reward")),
         }
@@ -69,11 +75,14 @@ class MixedReplay(Replay):
         return found
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"dataset_priority": self._stored_priority.copy()}
+        extras = {f"dataset_{key}": self._stored[key].copy() for key in self._extra_shapes}
+        return super().state_dict() | extras | {"dataset_priority": self._stored_priority.copy()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._stored_priority[:] = state["dataset_priority"]
+        for key in self._extra_shapes:
+            self._stored[key][:] = state[f"dataset_{key}"]
 
     def _stored_starts(self) -> tuple[np.ndarray, np.ndarray]:
         starts = np.flatnonzero(self._stored_priority)

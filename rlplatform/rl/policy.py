@@ -1,7 +1,9 @@
-"""What lies between an environment and any agent: observations in, bounded actions out."""
+"""The acting half of an agent: observations in, bounded actions out."""
 
 from abc import abstractmethod
-from typing import Any
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,39 +21,57 @@ from rlplatform.nn.prepare import (
 )
 
 
+class Decision(NamedTuple):
+    """What a policy decides for a batch of B environments."""
+
+    action: Tensor  # [B, A], in [-1, 1]
+    state: Tensor  # [B, state_size], which the next decision is given
+    extras: Mapping[str, Tensor] = MappingProxyType({})  # each [B, ...], stored in replay
+
+
 class Policy(Portable):
     """A policy as a robot uses it: raw observations in, the environment's actions out.
 
     A subclass supplies `decide`, a deterministic function of the noise that it is given.
     """
 
-    state_size: int  # what it remembers from one decision to the next
-    noise_size: int  # standard normal draws for one decision
+    state_size = 0  # numbers that it remembers from one decision to the next
+    frames = 1  # images that it stacks in its state, and that a batch therefore has to reach back
+    extra_shapes: Mapping[str, tuple[int, ...]] = {}  # of one decision's extras
 
-    def __init__(self, spaces: Spaces, image_size: int | None, action_repeat: int) -> None:
+    def __init__(self, config: Any, spaces: Spaces) -> None:
         super().__init__()
-        self.spaces, self.action_repeat = spaces, action_repeat
-        self.shapes = prepared_shapes(spaces, image_size)
+        self.spaces, self.action_repeat = spaces, config.steps_per_decision
+        self.shapes = prepared_shapes(spaces, config.largest_image_side)
+        self.noise_size = spaces.action_size  # standard normal draws that one decision is given
         self.reset()
 
     @abstractmethod
     def decide(
-        self, seen: Observation, state: Tensor, noise: Tensor, explore: bool
-    ) -> tuple[Tensor, Tensor]:
-        """Actions [B, A] in [-1, 1], and the next state. An episode starts from a zero state."""
+        self, observation: Observation, state: Tensor, noise: Tensor, explore: bool
+    ) -> Decision:
+        """Act on a batch of prepared observations. An episode starts from a state of zeros."""
 
+    def set_step(self, step: int) -> None:
+        """Follow the run's step. Collectors see only what is kept in parameters and buffers."""
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    @torch.no_grad()
     def forward(self, observation: Any, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """One decision for a batch of observations. Hold it for `action_repeat` steps.
 
         Pass the returned state to the next call; None or zeros start an episode.
         """
-        seen = self.prepare(observation)
-        some = next(iter(seen.values()))
+        prepared = self.prepare(observation)
+        some = next(iter(prepared.values()))
         if state is None:
             state = torch.zeros(some.shape[0], self.state_size, device=some.device)
         noise = torch.randn(some.shape[0], self.noise_size, device=some.device)
-        action, state = self.decide(seen, state, noise, explore=False)
-        return self.to_environment(action), state
+        decision = self.decide(prepared, state, noise, explore=False)
+        return self.to_environment(decision.action), decision.state
 
     def reset(self) -> None:
         """Start an episode for `act`."""
@@ -69,9 +89,9 @@ class Policy(Portable):
         return {each.name: as_tensor(each.pick(observation))[None] for each in self.spaces.inputs}
 
     def prepare(self, observation: Any) -> Observation:
-        device = next(self.parameters()).device
-        states = []
-        seen: Observation = {}
+        """From a batch of raw observations to a state vector and images, as in `shapes`."""
+        device, states = self.device, []
+        prepared: Observation = {}
         for each in self.spaces.inputs:
             x = as_tensor(each.pick(observation)).to(device)
             if x.ndim != len(each.shape) + 1 or tuple(x.shape[1:]) != each.shape:
@@ -81,11 +101,11 @@ class Policy(Portable):
                     "model takes a batch."
                 )
             if each.kind == "image":
-                key = f"image{len(seen)}"
-                seen[key] = prepare_image(x, each, self.shapes[key][1:])
+                key = f"image{len(prepared)}"
+                prepared[key] = prepare_image(x, each, self.shapes[key][1:])
             else:
                 states.append(prepare_state(x, each))
-        return seen | ({"state": torch.cat(states, 1)} if states else {})
+        return prepared | ({"state": torch.cat(states, 1)} if states else {})
 
     def to_environment(self, action: Tensor) -> Tensor:
         return to_environment(action, self.spaces)

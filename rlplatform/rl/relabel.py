@@ -18,15 +18,17 @@ if TYPE_CHECKING:
 
 class Relabeller:
     def __init__(
-        self, survey: DatasetStats, judge: "RewardModel", digest_of: Callable[[Path], str]
+        self, stats: DatasetStats, reward_model: "RewardModel", digest_of: Callable[[Path], str]
     ) -> None:
-        self._survey, self._judge = survey, judge
+        self._stats, self._reward_model = stats, reward_model
         self.names = list(
-            survey.cameras_for(
-                judge.model._inputs, judge.given, "classifier.cameras.CAMERA=NAME"
+            stats.cameras_for(
+                reward_model.model._inputs,
+                reward_model.camera_names,
+                "classifier.cameras.CAMERA=NAME",
             ).values()
         )
-        self.cameras = [CameraFrames(survey, name, digest_of) for name in self.names]
+        self.cameras = [CameraFrames(stats, name, digest_of) for name in self.names]
 
     def verdicts(self, kept: Mapping[int, np.ndarray]) -> dict[int, np.ndarray]:
         """For each episode, whether each of its `kept` frames shows a success."""
@@ -37,12 +39,12 @@ class Relabeller:
             frames = zip(*streams, strict=False)
             with progress_bar(None, "Relabelling", "frame", sum(counts)) as bar:
                 while batch := list(islice(frames, 16)):
-                    append("success", self._judge.sees_success_in(batch))
+                    append("success", self._reward_model.sees_success_in(batch))
                     bar.update(len(batch))
-            self._survey.refuse_faults(self.names)
+            self._stats.refuse_faults(self.names)
 
         rows = cache.digest([(index, frames.tolist()) for index, frames in kept.items()])
-        key = {"classifier": self._judge.fingerprint, "rows": rows}
+        key = {"classifier": self._reward_model.fingerprint, "rows": rows}
         sources = {"sources": [camera.fingerprint for camera in self.cameras]}
         entry = cache.Entry(key | sources, {"success": ((sum(counts),), "bool")}, fill)
         entry.build()

@@ -1,20 +1,40 @@
 """Prioritised replay (Schaul et al., 2016) of windows of consecutive transitions."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from rlplatform.data.dataset import Columns
-from rlplatform.rl.episode import Episode
+from rlplatform.experiment.interface import Checkpoint, Worker
 
-_OBSERVATION = "observation/"
+_OBSERVATION, EXTRA = "observation/", "extra/"  # prefixes of columns' names
+SHARD_BYTES = 64 * 2**20
+Shard = tuple[int, int, str]  # its first row, the row after its last, and its key in a checkpoint
+Writes = dict[str, tuple[np.ndarray, np.ndarray]]  # for `priority` or an extra: rows, new values
+
+
+@dataclass(frozen=True)
+class Episode:
+    """T decisions, and the T+1 observations around them."""
+
+    observations: dict[str, np.ndarray]  # each [T+1, ...]
+    actions: np.ndarray  # [T, A], in [-1, 1]
+    rewards: np.ndarray  # [T], summed over a repeated action
+    terminated: bool  # False if it was cut short, so that its last state still has a value
+    extras: dict[str, np.ndarray] = field(default_factory=dict)  # each [T, ...], from the policy
+
+    def __len__(self) -> int:
+        return len(self.actions)
 
 
 def as_rows(episode: Episode) -> Columns:
     count = len(episode)
     elapsed = np.arange(count + 1, dtype=np.int32)
-    return {_OBSERVATION + key: value for key, value in episode.observations.items()} | {
+    return {
+        **{_OBSERVATION + key: x for key, x in episode.observations.items()},
+        **{EXTRA + key: np.concatenate([x, x[-1:]]) for key, x in episode.extras.items()},
         "action": np.pad(episode.actions, ((0, 1), (0, 0))).astype(np.float32),
         "reward": np.pad(episode.rewards, (0, 1)).astype(np.float32),
         "terminated": (elapsed == count - 1) & episode.terminated,
@@ -26,16 +46,24 @@ def as_rows(episode: Episode) -> Columns:
 class Replay:
     """A ring of rows. Each holds an observation and the action and reward that followed it.
 
-    An episode of T decisions takes T+1 rows. Rows are numbered from the run's start and never
-    change, so a checkpoint stores only those that are new. `first` to `end` are still held.
+    An episode of T decisions takes T+1 rows. Rows are numbered from the run's start, and `first`
+    to `end` are still held. Only their priorities and extras ever change. A checkpoint therefore
+    stores those whole, and of the other columns only the rows that are new.
     """
 
     def __init__(
-        self, capacity: int, horizon: int, alpha: float, beta: float, frames: int = 1
+        self,
+        capacity: int,
+        horizon: int,
+        alpha: float,
+        beta: float,
+        frames: int = 1,
+        extra_shapes: Mapping[str, tuple[int, ...]] | None = None,
     ) -> None:
         """Each image of a window comes with the `frames - 1` before it."""
         self.capacity, self.horizon, self.frames = capacity, horizon, frames
         self.alpha, self.beta = alpha, beta
+        self._extra_shapes = {EXTRA + name: x for name, x in (extra_shapes or {}).items()}
         self.first = self.end = 0
         self._columns: Columns = {}
         self._priority = np.zeros(0, np.float32)  # 0 where no window starts
@@ -60,11 +88,15 @@ class Replay:
         generator = np.random.default_rng(seed)
         return self._windows(*self._draw(*self._starts(), generator, (batches, size)))
 
-    def set_priorities(self, rows: np.ndarray, priorities: np.ndarray) -> None:
-        held = rows >= self.first
-        self._priority[rows[held] % self.capacity] = priorities[held]
+    def write(self, writes: Writes) -> None:
+        """Change priorities and extras. Rows that have been dropped meanwhile are passed over."""
+        for key, (rows, values) in writes.items():
+            held = rows >= self.first
+            if held.any():
+                column = self._priority if key == "priority" else self._columns[key]
+                column[rows[held] % self.capacity] = values[held]
 
-    def statistics(self) -> dict[str, np.ndarray]:
+    def statistics(self) -> dict[str, Any]:
         """The scale of the states and rewards that it holds."""
         rows = np.arange(self.first, self.end)
         reward = self._take("reward", rows)[self._take("remaining", rows) > 0].astype(np.float64)
@@ -75,13 +107,19 @@ class Replay:
         return found
 
     def state_dict(self) -> dict[str, Any]:
-        """What changes, which leaves out the rows themselves."""
-        priority = self._priority[np.arange(self.first, self.end) % self.capacity]
-        row_bytes = sum(column[0].nbytes for column in self._columns.values())
-        return {"first": self.first, "end": self.end, "priority": priority, "row_bytes": row_bytes}
+        """All that can change, which leaves out the columns that `read` gives."""
+        rows = np.arange(self.first, self.end)
+        extras = {key: self._take(key, rows) for key in self._columns if key in self._extra_shapes}
+        return extras | {
+            "first": self.first,
+            "end": self.end,
+            "priority": self._priority[rows % self.capacity],
+            "row_bytes": sum(column[0].nbytes for column in self._columns.values()),
+        }
 
     def read(self, start: int, stop: int) -> Columns:
-        return {key: self._take(key, np.arange(start, stop)) for key in self._columns}
+        fixed = [key for key in self._columns if key not in self._extra_shapes]
+        return {key: self._take(key, np.arange(start, stop)) for key in fixed}
 
     def restore_rows(self, start: int, rows: Columns) -> None:
         """Put back what `read` gave, oldest first. `load_state_dict` comes after the last."""
@@ -90,7 +128,12 @@ class Replay:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.first, self.end = state["first"], state["end"]
-        self._priority[np.arange(self.first, self.end) % self.capacity] = state["priority"]
+        rows, keys = np.arange(self.first, self.end), ["priority", *self._extra_shapes]
+        self.write({key: (rows, state[key]) for key in keys if key in state})
+
+    def _blank_extras(self, count: int) -> Columns:
+        """Rows from random actions or from a dataset have zeros for their extras."""
+        return {k: np.zeros((count, *shape), np.float32) for k, shape in self._extra_shapes.items()}
 
     def _largest_priority(self) -> float:
         return self._priority.max(initial=0) or 1
@@ -125,7 +168,8 @@ class Replay:
             key.removeprefix(_OBSERVATION): self._take(key, with_history if c.ndim == 4 else window)
             for key, c in self._observation_columns().items()
         }
-        return {
+        extras = {k.removeprefix(EXTRA): self._take(k, window[:, :-1]) for k in self._extra_shapes}
+        return ({"extras": extras} if extras else {}) | {
             "observations": observations,
             **{key: self._take(key, window[:, :-1]) for key in ("action", "reward", "terminated")},
             "mask": np.arange(self.horizon)[:, None] < remaining,
@@ -140,6 +184,7 @@ class Replay:
         return self._columns[key].take(rows % self.capacity, axis=0)
 
     def _append(self, rows: Columns, priority: np.ndarray) -> None:
+        rows = self._blank_extras(len(priority)) | rows
         slots = np.arange(self.end, self.end + len(priority))[-self.capacity :] % self.capacity
         self.end += len(priority)
         self.first = max(self.first, self.end - self.capacity)
@@ -153,3 +198,26 @@ class Replay:
         for key, values in rows.items():
             self._columns[key][slots] = values[-self.capacity :]
         self._priority[slots] = priority[-self.capacity :]
+
+
+def save_replay(replay: Worker, checkpoint: Checkpoint, shards: list[Shard]) -> list[Shard]:
+    """Write the rows that `shards` lack, and return the shards that this checkpoint lists."""
+    state = replay.call("state_dict").result()
+    shards = [shard for shard in shards if shard[1] > state["first"]]
+    for _, _, key in shards:
+        checkpoint.keep_shard(key)
+    per_shard = max(1, SHARD_BYTES // max(1, state["row_bytes"]))
+    for start in range(shards[-1][1] if shards else state["first"], state["end"], per_shard):
+        stop = min(start + per_shard, state["end"])
+        rows = replay.call("read", start, stop).result()
+        shards.append((start, stop, checkpoint.write_shard(f"replay-{start}", rows)))
+    checkpoint.write("replay", state | {"shards": shards})
+    return shards
+
+
+def load_replay(replay: Worker, checkpoint: Checkpoint) -> list[Shard]:
+    state = checkpoint.read("replay")
+    for start, _, key in state["shards"]:
+        replay.call("restore_rows", start, checkpoint.read_shard(key)).result()
+    replay.call("load_state_dict", state).result()
+    return state["shards"]

@@ -12,6 +12,7 @@ from rlplatform.core.spaces import Input, Spaces
 from rlplatform.data.matching import match_cameras
 from rlplatform.data.stats import named
 from rlplatform.nn.prepare import as_tensor, prepare_image
+from rlplatform.rl.config import RewardModelConfig
 from rlplatform.runs import checkpoint_manager, folder
 from rlplatform.runs.loading import predictor_of
 
@@ -22,15 +23,13 @@ class RewardModel:
     fingerprint: str  # of its weights, preprocessing and threshold
     reward: float
     terminate: bool
-    given: Mapping[str, str]  # the user's pairing of its cameras with those at hand
+    camera_names: Mapping[str, str]  # as `classifier.cameras` pairs its cameras with others
     inputs: tuple[Input, ...] = ()  # where an environment's observation has each camera
 
     @classmethod
-    def load(
-        cls, run: str, reward: float, terminate: bool, given: Mapping[str, str]
-    ) -> "RewardModel":
+    def load(cls, settings: RewardModelConfig) -> "RewardModel":
         try:
-            store = folder.open_run(run)
+            store = folder.open_run(str(settings.run))
             config, best = folder.stored_config(store), checkpoint_manager.best(store)
         except InputError as error:
             raise InputError(f"classifier.run: {error}") from None
@@ -39,7 +38,13 @@ class RewardModel:
                 f"classifier.run is a run of {config.experiment}. Give a classifier's."
             )
         fingerprint = best.manifest["files"][best.file("model")][:32]
-        return cls(predictor_of(config, best), fingerprint, reward, terminate, given)
+        return cls(
+            predictor_of(config, best),
+            fingerprint,
+            settings.reward,
+            settings.terminate,
+            settings.cameras,
+        )
 
     def in_environment(self, spaces: Spaces, env_id: str) -> "RewardModel":
         keys = {each.name: each for each in spaces.inputs if each.kind == "image"}
@@ -47,7 +52,7 @@ class RewardModel:
             named(camera, self.model.cameras, "classifier.cameras"): keys[
                 named(key, keys, "classifier.cameras")
             ]
-            for camera, key in self.given.items()
+            for camera, key in self.camera_names.items()
         }
         remedy = "Pair them as classifier.cameras.CAMERA=KEY, or add one with env.camera"
         pairs: dict[str, Input] = {}

@@ -21,9 +21,8 @@ from rlplatform.data.outline import Outline, outline
 from rlplatform.data.sources import Target, as_input, joined
 from rlplatform.data.stats import DatasetStats
 from rlplatform.nn.prepare import as_tensor, prepare_state, prepared_shapes
-from rlplatform.rl.episode import Episode
 from rlplatform.rl.relabel import Relabeller
-from rlplatform.rl.replay import as_rows
+from rlplatform.rl.replay import Episode, as_rows
 from rlplatform.storage import cache
 
 if TYPE_CHECKING:
@@ -58,7 +57,7 @@ def prepare_transitions(
     image_size: int | None,
     reward_shift: float,
     *,
-    judge: "RewardModel | None" = None,
+    reward_model: "RewardModel | None" = None,
     expected: tuple[str, str] | None = None,
     build: bool = True,
 ) -> Transitions:
@@ -66,21 +65,21 @@ def prepare_transitions(
 
     Args:
         reward_shift: Added to each decision's reward.
-        judge: Gives the rewards, in place of any that the dataset has.
+        reward_model: Gives the rewards, in place of any that the dataset has.
         expected: The fingerprint that it must have, and where the data that had it was.
         build: False stops short of decoding, and so of the faults that only decoding finds.
     """
     with open_dataset(config) as dataset:
-        survey, digest_of = DatasetStats(dataset, config), lru_cache(None)(cache.file_digest)
-        found = map_columns(survey, config, target, judged=judge is not None)
-        images = [each for each in found.spaces.inputs if each.kind == "image"]
-        names = [found.inputs[each.name][0].name for each in images]
-        cameras = [CameraFrames(survey, name, digest_of) for name in names]
-        relabeller = Relabeller(survey, judge, digest_of) if judge else None
-        survey.refuse_faults([*found.columns, *(relabeller.names if relabeller else ())])
+        stats, digest_of = DatasetStats(dataset, config), lru_cache(None)(cache.file_digest)
+        mapping = map_columns(stats, config, target, judged=reward_model is not None)
+        images = [each for each in mapping.spaces.inputs if each.kind == "image"]
+        names = [mapping.inputs[each.name][0].name for each in images]
+        cameras = [CameraFrames(stats, name, digest_of) for name in names]
+        relabeller = Relabeller(stats, reward_model, digest_of) if reward_model else None
+        stats.refuse_faults([*mapping.columns, *(relabeller.names if relabeller else ())])
         read = cameras + (relabeller.cameras if relabeller else [])
 
-        source = [[e.index, e.frames, *map(digest_of, e.files)] for e in survey.episodes]
+        source = [[e.index, e.frames, *map(digest_of, e.files)] for e in stats.episodes]
         fingerprint = cache.digest([source, [camera.fingerprint for camera in read]])
         if expected and expected[0] != fingerprint:
             raise InputError(
@@ -88,18 +87,20 @@ def prepare_transitions(
                 f"this run was trained on {expected[0]}, then in {expected[1]}. Point dataset.path "
                 "at those files, or start a run of another name with init_from."
             )
-        outlines = _outlines(survey, found, read, config.stride)
-        if judge and relabeller and build:
+        outlines = _outlines(stats, mapping, read, config.stride)
+        if reward_model and relabeller and build:
             verdicts = relabeller.verdicts({index: each.frames for index, each in outlines.items()})
             for index, successes in verdicts.items():
-                outlines[index] = outlines[index].judged(successes, judge.reward, judge.terminate)
+                outlines[index] = outlines[index].judged(
+                    successes, reward_model.reward, reward_model.terminate
+                )
         kept = {index: each.frames for index, each in outlines.items()}
-        shapes = prepared_shapes(found.spaces, image_size)
+        shapes = prepared_shapes(mapping.spaces, image_size)
         entries = {}
         for number, (image, name, camera) in enumerate(zip(images, names, cameras, strict=True)):
-            stored = replace(as_input(survey, name, found.inputs[image.name]), crop=image.crop)
+            stored = replace(as_input(stats, name, mapping.inputs[image.name]), crop=image.crop)
             entries[f"image{number}"] = camera.entry(stored, shapes[f"image{number}"][1:], kept)
-        table = _table(survey, found, config, outlines, reward_shift, fingerprint)
+        table = _table(stats, mapping, config, outlines, reward_shift, fingerprint)
         cache.require_space([table, *entries.values()])
         if build:
             for entry in (table, *entries.values()):
@@ -108,54 +109,54 @@ def prepare_transitions(
     held_out = _hold_out(
         list(outlines), config.holdout, has_env=bool(target and target.action_repeat)
     )
-    _report(survey, found, outlines, held_out)
+    _report(stats, mapping, outlines, held_out)
     ends = dict(
         zip(outlines, np.cumsum([len(each) for each in kept.values()]).tolist(), strict=True)
     )
     return Transitions(
         fingerprint,
         str(dataset.root),
-        found.spaces,
+        mapping.spaces,
         table.folder,
         {key: entry.folder for key, entry in entries.items()},
         [(ends[index] - len(kept[index]), ends[index]) for index in held_out],
-        float(np.ptp(_returns(survey, found, config, outlines))),
+        float(np.ptp(_returns(stats, mapping, config, outlines))),
     )
 
 
 def _each_episode(
-    survey: DatasetStats, found: ColumnMapping
+    stats: DatasetStats, mapping: ColumnMapping
 ) -> Iterator[tuple[RecordedEpisode, Columns]]:
     """With D4RL's `next_observations` supplying the final observation."""
-    for episode in progress_bar(survey.episodes, "Reading", "episode"):
+    for episode in progress_bar(stats.episodes, "Reading", "episode"):
         try:
             columns = episode.read()
         except Unreadable as error:
             raise InputError(f"{error}. It changed while it was being read: try again.") from None
-        for name in found.columns & columns.keys():
+        for name in mapping.columns & columns.keys():
             following = columns.get(f"next_{name}")
             usable = following is not None and following.shape == columns[name].shape
             if following is not None and usable and np.isfinite(following[-1]).all():
                 columns[name] = np.concatenate([columns[name], following[-1:]])
-        if found.reward:  # Minari's infos also have a first row, from the reset.
-            columns[found.reward] = columns[found.reward][-episode.frames :]
+        if mapping.reward:  # Minari's infos also have a first row, from the reset.
+            columns[mapping.reward] = columns[mapping.reward][-episode.frames :]
         yield episode, columns
 
 
 def _outlines(
-    survey: DatasetStats, found: ColumnMapping, cameras: list[CameraFrames], stride: int
+    stats: DatasetStats, mapping: ColumnMapping, cameras: list[CameraFrames], stride: int
 ) -> dict[int, Outline]:
     outlines = {}
-    names = {source.name for sources in found.inputs.values() for source in sources}
-    for episode, columns in _each_episode(survey, found):
+    names = {source.name for sources in mapping.inputs.values() for source in sources}
+    for episode, columns in _each_episode(stats, mapping):
         counts = [len(columns[name]) for name in names if name in columns]
         counts += [camera.counts[episode.index] for camera in cameras]
-        if found.terminal:
-            terminated = columns[found.terminal].ravel()[-1] != 0
-        elif not found.success:
+        if mapping.terminal:
+            terminated = columns[mapping.terminal].ravel()[-1] != 0
+        elif not mapping.success:
             terminated = False
         else:  # `next.done` cannot tell, as it is also set when time runs out.
-            success = columns[found.success].ravel()
+            success = columns[mapping.success].ravel()
             terminated = success[-1] != 0 and not success[:-1].any()
         each = outline(episode.frames, min(counts), bool(terminated), stride)
         if len(each.steps) > 1:
@@ -163,63 +164,63 @@ def _outlines(
     if not outlines:
         raise InputError(
             f"With dataset.stride={stride}, no episode is long enough for one transition: the "
-            f"longest has {max(e.frames for e in survey.episodes)} frame(s). Lower it, or use "
+            f"longest has {max(e.frames for e in stats.episodes)} frame(s). Lower it, or use "
             "longer episodes."
         )
     return outlines
 
 
 def _table(
-    survey: DatasetStats,
-    found: ColumnMapping,
+    stats: DatasetStats,
+    mapping: ColumnMapping,
     config: DatasetConfig,
     outlines: dict[int, Outline],
     reward_shift: float,
     fingerprint: str,
 ) -> cache.Entry:
-    make = partial(_rows, found, config, reward_shift)
+    make = partial(_rows, mapping, config, reward_shift)
     count = sum(len(each.steps) for each in outlines.values())
     layout = {
-        "action": ((count, found.spaces.action_size), "float32"),
+        "action": ((count, mapping.spaces.action_size), "float32"),
         "reward": ((count,), "float32"),
         **dict.fromkeys(("terminated", "unseen"), ((count,), "bool")),
         **dict.fromkeys(("elapsed", "remaining"), ((count,), "int32")),
     }
-    if state := prepared_shapes(found.spaces, None).get("state"):
+    if state := prepared_shapes(mapping.spaces, None).get("state"):
         layout["state"] = ((count, *state), "float32")
 
     def fill(append: cache.Append) -> None:
-        for episode, columns in _each_episode(survey, found):
+        for episode, columns in _each_episode(stats, mapping):
             if episode.index in outlines:
                 for name, rows in make(columns, outlines[episode.index]).items():
                     append(name.removeprefix("observation/"), rows)
 
     settings = config.model_dump(include={"stride", "reward_scale", "reward_shift"})
-    key = {"source": fingerprint, "fit": asdict(found), "shift": reward_shift, **settings}
-    if not found.reward:
+    key = {"source": fingerprint, "fit": asdict(mapping), "shift": reward_shift, **settings}
+    if not mapping.reward:
         judged = [(x.terminated, np.asarray(x.rewards).tolist()) for x in outlines.values()]
         key["judged"] = cache.digest(judged)
     return cache.Entry(key, layout, fill)
 
 
 def _rows(
-    found: ColumnMapping,
+    mapping: ColumnMapping,
     config: DatasetConfig,
     reward_shift: float,
     columns: Columns,
     outline: Outline,
 ) -> Columns:
     states = []
-    for each in found.spaces.inputs:
+    for each in mapping.spaces.inputs:
         if each.kind != "image":
-            values = joined(found.inputs[each.name], columns)[outline.frames]
+            values = joined(mapping.inputs[each.name], columns)[outline.frames]
             states.append(prepare_state(as_tensor(values.reshape(-1, *each.shape)), each).numpy())
     starts, stop = outline.steps[:-1], outline.steps[-1]
-    low, high = np.array([found.action_low, found.action_high])
-    actions = joined(found.action, columns)[:stop].clip(low, high)
+    low, high = np.array([mapping.action_low, mapping.action_high])
+    actions = joined(mapping.action, columns)[:stop].clip(low, high)
     actions = np.add.reduceat(actions, starts) / np.diff(outline.steps)[:, None]
     if (rewards := outline.rewards) is None:
-        rewards = columns[str(found.reward)].ravel()[:stop].astype(np.float64)
+        rewards = columns[str(mapping.reward)].ravel()[:stop].astype(np.float64)
         rewards = np.add.reduceat(config.reward_scale * rewards + config.reward_shift, starts)
     if not np.abs(rewards + reward_shift).max() < 1e30:
         raise InputError("The dataset has a reward above 1e30. Lower dataset.reward_scale.")
@@ -235,14 +236,12 @@ def _rows(
 
 
 def _returns(
-    survey: DatasetStats, found: ColumnMapping, config: DatasetConfig, outlines: dict[int, Outline]
+    stats: DatasetStats, mapping: ColumnMapping, config: DatasetConfig, outlines: dict[int, Outline]
 ) -> list[float]:
-    if not found.reward:
+    if not mapping.reward:
         return [0 if each.rewards is None else each.rewards.sum() for each in outlines.values()]
-    sums, scale = survey.columns[found.reward].sums, config.reward_scale
-    return [
-        scale * sums[each.index] + config.reward_shift * each.frames for each in survey.episodes
-    ]
+    sums, scale = stats.columns[mapping.reward].sums, config.reward_scale
+    return [scale * sums[each.index] + config.reward_shift * each.frames for each in stats.episodes]
 
 
 def _hold_out(episodes: list[int], share: float | None, has_env: bool) -> list[int]:
@@ -259,16 +258,16 @@ def _hold_out(episodes: list[int], share: float | None, has_env: bool) -> list[i
 
 
 def _report(
-    survey: DatasetStats, found: ColumnMapping, outlines: dict[int, Outline], held_out: list[int]
+    stats: DatasetStats, mapping: ColumnMapping, outlines: dict[int, Outline], held_out: list[int]
 ) -> None:
-    unread = set(survey.dataset.cameras) - set(survey.cameras)
-    survey.warn(found.columns | unread)
-    if found.reward and (reward := survey.columns[found.reward]).low == reward.high:
-        log.warning(f"{found.reward} is {reward.low.item():g} throughout, so it shows no goal.")
+    unread = set(stats.dataset.cameras) - set(stats.cameras)
+    stats.warn(mapping.columns | unread)
+    if mapping.reward and (reward := stats.columns[mapping.reward]).low == reward.high:
+        log.warning(f"{mapping.reward} is {reward.low.item():g} throughout, so it shows no goal.")
     if paid := [each.rewards.any() for each in outlines.values() if each.rewards is not None]:
         level = logging.INFO if any(paid) else logging.WARNING
         log.log(level, f"The classifier finds a success in {sum(paid)} of {len(paid)} episodes.")
-    pairs = {key: " + ".join(map(str, sources)) for key, sources in found.inputs.items()}
+    pairs = {key: " + ".join(map(str, sources)) for key, sources in mapping.inputs.items()}
     log.info(
         "Dataset: %d transitions in %d episodes, of which %d terminate. The agent sees %s.%s",
         sum(len(each.steps) - 1 for each in outlines.values()),

@@ -12,10 +12,10 @@ from torch.testing import assert_close
 
 import rlplatform
 from rlplatform.algorithms.baselines.policy import BaselinePolicy
-from rlplatform.algorithms.tdmpc.policy import PlanningPolicy
 from rlplatform.envs.spaces import describe_spaces
 from rlplatform.export import check, onnx_model, program
 from rlplatform.export.signature import call_of
+from rlplatform.tdmpc import TDMPC
 from tests.export.samples import export, in_new_folder, seeded
 from tests.helpers import TINY, record, tdmpc_config
 
@@ -132,7 +132,7 @@ def test_every_kind_of_observation_gives_the_same_actions():
         planner={"enabled": False},
     )
     torch.manual_seed(0), space.seed(0)
-    policy = PlanningPolicy(config, describe_spaces(space, ACTIONS, "Test-v0"))
+    policy = TDMPC.make_policy(config, describe_spaces(space, ACTIONS, "Test-v0"))
     for parameter in policy.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
     module, session = converted(policy)

@@ -4,6 +4,7 @@ import json
 from itertools import count
 from pathlib import Path
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,33 +18,36 @@ from rlplatform.rl.learner import Learner
 from tests.helpers import TINY, rows
 
 
+class Rollout(SimpleNamespace):
+    __hash__ = object.__hash__
+
+
 class Clockwork:
-    """Collectors whose plays take given times, on a clock that each look moves on."""
+    """Collectors whose rollouts take given times, on a simulated clock."""
 
     def __init__(self, size, duration):
         self.size, self.duration, self.now = size, duration, 0
 
     def start(self, collector, policy, seeds, mode):
-        end = self.now + self.duration(collector)
+        return Rollout(collector=collector, seeds=seeds, end=self.now + self.duration(collector))
 
-        def done():
-            self.now += 10
-            return self.now >= end
+    def first_done(self, requests):
+        first = min(requests, key=lambda request: request.end)
+        self.now = max(self.now, first.end) + 1
+        return first
 
-        return type("Play", (), {"collector": collector, "seeds": seeds, "done": done})
-
-    def finish(self, play):
-        return play.seeds
+    def finish(self, request):
+        return request.seeds
 
 
 @given(st.integers(1, 5), st.integers(1, 3), st.integers(0, 99))
-def test_no_play_is_taken_later_than_the_bound_or_twice(workers, max_age, seed):
+def test_no_rollout_is_taken_later_than_the_bound_or_twice(workers, max_age, seed):
     lengths, numbers, taken = Random(seed), count(), []
     pool = Clockwork(workers, lambda collector: lengths.choice([0, 0, 0, 60]))
-    stream = AsyncCollection(pool, max_age)
+    collection = AsyncCollection(pool, max_age)
     for turn in range(20):
-        stream.fill(torch.nn.Identity(), turn, lambda: [next(numbers)], "explore")
-        seeds, began = stream.take()
+        collection.start_idle(torch.nn.Identity(), turn, lambda: [next(numbers)], "explore")
+        seeds, began = collection.take()
         taken += seeds
         assert turn - began <= max_age * workers
     assert len(set(taken)) == 20
@@ -51,26 +55,27 @@ def test_no_play_is_taken_later_than_the_bound_or_twice(workers, max_age, seed):
 
 def test_a_slow_collector_holds_the_others_up_only_at_the_bound():
     pool = Clockwork(2, lambda collector: 10**3 * (collector == 0))
-    stream, numbers, order = AsyncCollection(pool, 3), count(), []
+    collection, numbers, order = AsyncCollection(pool, 3), count(), []
     for _ in range(6):
-        stream.fill(torch.nn.Identity(), 0, lambda: [next(numbers)], "explore")
-        order += stream.take()[0]
+        collection.start_idle(torch.nn.Identity(), 0, lambda: [next(numbers)], "explore")
+        order += collection.take()[0]
     assert order == [1, 2, 3, 4, 5, 0]
 
 
-def test_collectors_act_while_the_learner_trains_and_the_ratio_holds(monkeypatch):
-    catch_up, acting = Learner.catch_up, []
-    fill = AsyncCollection.fill
+@pytest.mark.integration
+def test_collectors_act_while_the_learner_trains_and_the_ratio_holds(ray, monkeypatch):
+    train_online, acting = Learner.train_online, []
+    start_idle = AsyncCollection.start_idle
     monkeypatch.setattr(
-        AsyncCollection, "fill", lambda self, *a: acting.append(self) or fill(self, *a)
+        AsyncCollection, "start_idle", lambda self, *a: acting.append(self) or start_idle(self, *a)
     )
     under_way = []
 
     def counting(self, *arguments):
-        under_way.append(sum(not each.play.done() for each in acting[-1]._flights))
-        return catch_up(self, *arguments)
+        under_way.append(sum(not each.calls[-1].done() for each in acting[-1]._running))
+        return train_online(self, *arguments)
 
-    monkeypatch.setattr(Learner, "catch_up", counting)
+    monkeypatch.setattr(Learner, "train_online", counting)
     env = {"id": "tests.envs.samples:Slow", "kwargs": {"seconds": 0.005, "varied": True}}
     settings = {"asynchronous": True, "workers": 2, "env": env, "log_every": 1}
     first = rlplatform.run(TINY, runtime="ray", steps=300, **settings)

@@ -4,41 +4,41 @@ import av
 import numpy as np
 import pytest
 
-from rlplatform.algorithms.tdmpc.policy import PlanningPolicy
 from rlplatform.envs.factory import EnvFactory
 from rlplatform.rl.collector import Collector
+from rlplatform.tdmpc import TDMPC
 from tests.helpers import tdmpc_config
 
 
 def collector(id="tests.envs.samples:Counter", **env):
     config = tdmpc_config(env={"id": id, **env}, model={"hidden": 8}, planner={"enabled": False})
     factory = EnvFactory.resolve(config.env)
-    return Collector(factory, lambda: PlanningPolicy(config, factory.check().spaces), "cpu", 1)
+    return Collector(factory, lambda: TDMPC.make_policy(config, factory.check().spaces), "cpu", 1)
 
 
 def test_a_repeated_action_sums_rewards_and_stops_at_the_end():
-    (outcome,) = collector(action_repeat=2).play([0], "random")
-    episode = outcome.episode
+    (result,) = collector(action_repeat=2).play([0], "random")
+    episode = result.episode
     assert episode.observations["state"].ravel().tolist() == [0, 2, 4, 5]
     sent = 15 + 5 * episode.actions[:, 0]
     np.testing.assert_allclose(episode.rewards, sent * [2, 2, 1], rtol=1e-6)
-    assert (outcome.steps, outcome.success, episode.terminated) == (5, True, True)
-    assert outcome.total_reward == pytest.approx(episode.rewards.sum())
-    assert outcome.max_reward == pytest.approx(sent.max())
+    assert (result.steps, result.success, episode.terminated) == (5, True, True)
+    assert result.total_reward == pytest.approx(episode.rewards.sum())
+    assert result.max_reward == pytest.approx(sent.max())
 
 
 def test_a_time_limit_is_not_a_termination():
-    (outcome,) = collector(max_episode_steps=1).play([0], "explore")
-    assert (outcome.steps, outcome.success, outcome.episode.terminated) == (1, False, False)
+    (result,) = collector(max_episode_steps=1).play([0], "explore")
+    assert (result.steps, result.success, result.episode.terminated) == (1, False, False)
 
 
 def test_an_episode_depends_on_its_seed_and_not_on_its_neighbours():
     worker = collector("examples.reach:Reach-v0", kwargs={"radius": 0.7})
     together = worker.play(range(8), "random")
-    assert len({outcome.steps for outcome in together}) > 2
-    for seed, outcome in enumerate(together):
+    assert len({result.steps for result in together}) > 2
+    for seed, result in enumerate(together):
         (alone,) = worker.play([seed], "random")
-        np.testing.assert_equal(vars(alone.episode), vars(outcome.episode))
+        np.testing.assert_equal(vars(alone.episode), vars(result.episode))
 
 
 def test_an_environment_that_uses_global_generators_repeats_too():
@@ -62,15 +62,17 @@ def test_nan_is_reported_with_its_episode(fault):
 
 def test_the_video_has_every_decision():
     worker = collector("examples.reach:Reach-v0", kwargs={"radius": 0}, max_episode_steps=6)
-    filmed, other = worker.play([0, 1], "evaluate", film=True)
+    filmed, other = worker.play([0, 1], "evaluate", record_video=True)
     frames = list(av.open(io.BytesIO(filmed.video)).decode(video=0))
     assert (len(frames), other.video) == (7, None)
     assert frames[0].to_ndarray(format="rgb24")[..., 0].max() > 200  # the red puck
 
 
 def test_a_failure_to_render_costs_only_the_video():
-    (outcome,) = collector("tests.envs.samples:CannotRender").play([0], "evaluate", film=True)
-    assert (outcome.steps, outcome.video, outcome.video_error) == (5, None, "OSError: no display")
+    (result,) = collector("tests.envs.samples:CannotRender").play(
+        [0], "evaluate", record_video=True
+    )
+    assert (result.steps, result.video, result.video_error) == (5, None, "OSError: no display")
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from rlplatform.rl.episode import Episode
 from rlplatform.rl.mixed_replay import MixedReplay
+from rlplatform.rl.replay import Episode
 from tests.data import files
 
 
@@ -41,7 +41,7 @@ def test_windows_of_either_part_stay_within_an_episode(seed):
 def test_each_part_has_its_own_priorities_and_weights():
     replay = mixed()
     collect(replay)
-    replay.set_priorities(np.array([-24, 0]), np.array([1000.0, 4.0]))
+    replay.write({"priority": (np.array([-24, 0]), np.array([1000.0, 4.0]))})
     collect(replay)  # It takes the 4, and not the 1000.
     batch = replay.sample(0, 1, 20_000, 10_000)
     row, weight = batch["row"][0], batch["weight"][0]
@@ -52,7 +52,7 @@ def test_each_part_has_its_own_priorities_and_weights():
 
 def test_without_balance_it_is_one_buffer():
     replay = mixed(balanced=False)
-    replay.set_priorities(np.array([-24]), np.array([3.0]))
+    replay.write({"priority": (np.array([-24]), np.array([3.0]))})
     collect(replay)
     assert (replay.sample(0, 1, 20_000)["row"] >= 0).mean() == pytest.approx(15 / 37, abs=0.01)
 

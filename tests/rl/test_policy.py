@@ -4,8 +4,8 @@ import torch
 from gymnasium import spaces
 
 from rlplatform import InputError
-from rlplatform.algorithms.tdmpc.policy import PlanningPolicy
 from rlplatform.envs.spaces import describe_spaces
+from rlplatform.tdmpc import TDMPC
 from tests.helpers import tdmpc_config
 
 ACTIONS = spaces.Box(np.float32([[-1, 0], [5, 2]]), np.float32([[3, 0.1], [6, 2]]))
@@ -18,7 +18,7 @@ def policy(observation_space, repeat=1, **model):
         planner={"samples": 8, "policy_samples": 2, "elites": 2, "iterations": 1},
         env={"action_repeat": repeat},
     )
-    return PlanningPolicy(config, describe_spaces(observation_space, ACTIONS, "Test-v0"))
+    return TDMPC.make_policy(config, describe_spaces(observation_space, ACTIONS, "Test-v0"))
 
 
 def test_actions_span_exactly_the_bounds():

@@ -3,9 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlplatform.experiment.local_worker import LocalWorker
-from rlplatform.rl import shards
-from rlplatform.rl.episode import Episode
-from rlplatform.rl.replay import Replay
+from rlplatform.rl.replay import Episode, Replay, load_replay, save_replay
 from rlplatform.runs import checkpoint_manager
 from rlplatform.storage.store import Store
 
@@ -50,7 +48,7 @@ def test_a_window_is_consecutive_and_stays_in_its_episode(shapes, capacity, hori
 
 def test_draws_and_weights_follow_the_priorities():
     replay, priority = filled([(4, False)]), np.array([1, 2, 4, 8], np.float32)
-    replay.set_priorities(np.arange(4), priority)
+    replay.write({"priority": (np.arange(4), priority)})
     chunk = replay.sample(seed=0, batches=1, size=100_000)
     P = priority**0.6 / (priority**0.6).sum()
     np.testing.assert_allclose(np.bincount(chunk["row"][0]) / 100_000, P, atol=0.005)
@@ -67,7 +65,7 @@ def test_uniform_replay_still_skips_the_rows_that_start_no_window():
 def test_new_data_gets_the_largest_current_priority():
     replay = filled([(2, False)])
     assert replay.state_dict()["priority"].tolist() == [1, 1, 0]
-    replay.set_priorities(np.arange(2), np.array([0.25, 0.5]))
+    replay.write({"priority": (np.arange(2), np.array([0.25, 0.5]))})
     replay.add([episode(1, 1)])
     assert replay.state_dict()["priority"].tolist() == [0.25, 0.5, 0, 0.5, 0]
 
@@ -79,7 +77,7 @@ def test_statistics_leave_out_the_padding():
 
 
 def test_a_restored_buffer_samples_alike_and_no_row_is_written_twice(tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "SHARD_BYTES", 400)
+    monkeypatch.setattr("rlplatform.rl.replay.SHARD_BYTES", 400)
     run, random = Store.open(tmp_path), np.random.default_rng(0)
     run.write_json("attempts/0001-aa.json", {})
     writer = checkpoint_manager.CheckpointWriter(run, "0001-aa", None, keep=2)
@@ -87,15 +85,18 @@ def test_a_restored_buffer_samples_alike_and_no_row_is_written_twice(tmp_path, m
     for step in range(25):
         replay.add([episode(step, random.integers(1, 40)) for _ in range(random.integers(4))])
         if replay.end:
-            replay.set_priorities(replay.sample(step, 1, 8)["row"][0], random.random(8) + 0.1)
+            replay.write(
+                {"priority": (replay.sample(step, 1, 8)["row"][0], random.random(8) + 0.1)}
+            )
         checkpoint = writer.begin(step)
-        listed = shards.save_replay(LocalWorker(replay), checkpoint, "replay", listed)
+        listed = save_replay(LocalWorker(lambda held: held, replay), checkpoint, listed)
         writer.commit(checkpoint, {"best": None, "metrics": {}})
         written |= set(listed)
 
         twin = Replay(64, 3, 0.6, 0.4, 2)
         assert (
-            shards.load_replay(LocalWorker(twin), checkpoint_manager.last(run), "replay") == listed
+            load_replay(LocalWorker(lambda held: held, twin), checkpoint_manager.last(run))
+            == listed
         )
         if replay.end:
             np.testing.assert_equal(twin.sample(1, 2, 32), replay.sample(1, 2, 32))

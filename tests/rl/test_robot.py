@@ -9,12 +9,12 @@ import pytest
 
 import rlplatform
 from rlplatform import InputError
-from rlplatform.algorithms.tdmpc.agent import Agent
 from rlplatform.envs.config import EnvConfig
 from rlplatform.envs.factory import EnvFactory
 from rlplatform.envs.robot import RobotEnv
 from rlplatform.runs import checkpoint_manager
 from rlplatform.storage.store import Store
+from rlplatform.tdmpc import FOWMAgent
 from tests.helpers import TINY, assert_same_run, record, rows, summary
 
 ROBOT = "tests.envs.samples:Robot"
@@ -64,14 +64,14 @@ def test_ctrl_c_closes_it_within_a_step_and_before_the_save():
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
 def test_so_does_ctrl_c_or_an_error_while_it_learns(monkeypatch, error):
-    whole, update = train(name="a", eval_episodes=0), Agent.update
+    whole, update = train(name="a", eval_episodes=0), FOWMAgent.update
 
     def failing(*arguments):
         signal.raise_signal(signal.SIGINT) if error is KeyboardInterrupt else 1 / 0
         return update(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(error):
-        patch.setattr(Agent, "update", failing)
+        patch.setattr(FOWMAgent, "update", failing)
         train(eval_episodes=0)
     assert events()[-1].endswith("step0 as the last checkpoint")
     assert_same_run(train(eval_episodes=0), whole)

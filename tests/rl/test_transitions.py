@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlplatform import InputError
-from rlplatform.algorithms.tdmpc.policy import PlanningPolicy
 from rlplatform.data.matching import adopt, match
 from rlplatform.data.outline import outline
 from rlplatform.data.sources import Target
 from rlplatform.envs.spaces import describe_spaces
 from rlplatform.rl.policy import to_environment
+from rlplatform.tdmpc import TDMPC
 from tests.data import files
 from tests.data.files import CAMERA, prepared
 from tests.helpers import tdmpc_config
@@ -87,7 +87,7 @@ def test_the_environments_pictures_get_the_treatment_that_the_datasets_got(root)
     channels_first = spaces.Box(0, 1, (3, 48, 64))
     framing = {"crop": {"top": [4, 10, 40, 30]}, "resize": {"eye": [20, 12]}}
     found = prepared(root, arm({"eye": channels_first}), **framing)
-    policy = PlanningPolicy(tdmpc_config(model={"hidden": 8}), found.spaces)
+    policy = TDMPC.make_policy(tdmpc_config(model={"hidden": 8}), found.spaces)
     live = torch.tensor(files.picture(3).transpose(2, 0, 1) / 255)[None]
     seen = policy.prepare({"eye": live})["image0"][0].numpy()
     assert seen.shape == (3, 20, 12)

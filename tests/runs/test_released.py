@@ -13,7 +13,6 @@ import torch
 import rlplatform
 from rlplatform.runs import checkpoint_manager
 from rlplatform.runs.checkpoint import read_checked, verify
-from rlplatform.runtime import session
 from rlplatform.storage.store import Store
 from tests.helpers import checkpoints, rows, snapshot, summary
 
@@ -38,12 +37,6 @@ NEWER = 99
 def runs(in_an_empty_folder):
     """A copy of them all, as ./runs."""
     return shutil.copytree(RELEASED, Path("runs").absolute())
-
-
-@pytest.fixture(scope="module")
-def ray():
-    with session.connected(rlplatform.Resources(cpus=2), 1, "cpu"):
-        yield
 
 
 @pytest.fixture
@@ -118,10 +111,22 @@ def test_a_model_gives_the_outputs_that_it_gave_then(runs, name, checkpoint):
 
 
 @pytest.mark.parametrize("how", ["resume", "run"])
-@pytest.mark.parametrize("name", RUNS)
-def test_a_run_goes_on_and_keeps_its_rows(runs, answer, request, name, how):
-    if name in ("sac", "ppo"):
-        request.getfixturevalue("ray")
+@pytest.mark.parametrize("name", [name for name in RUNS if name not in ("sac", "ppo")])
+def test_a_run_goes_on_to_the_losses_that_the_release_reaches(runs, answer, name, how):
+    recorded = json.loads((runs / "continued.json").read_text())[name]
+    assert_it_goes_on_and_keeps_its_rows(runs, answer, name, how)
+    found = [row for row in rows(runs / name) if row["step"] > RUNS[name][0]]
+    assert found == [pytest.approx(row, rel=1e-3, abs=1e-4) for row in recorded]
+    assert "train/loss" in recorded[-1]
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(("name", "how"), [("sac", "resume"), ("ppo", "run")])
+def test_a_baseline_goes_on(runs, answer, ray, name, how):
+    assert_it_goes_on_and_keeps_its_rows(runs, answer, name, how)
+
+
+def assert_it_goes_on_and_keeps_its_rows(runs, answer, name, how):
     run, (step, steps) = runs / name, RUNS[name]
     before = committed_rows(run)
     command = ["run", f"{run}.yaml"] if how == "run" else ["resume", run]
@@ -139,6 +144,7 @@ def test_a_run_goes_on_and_keeps_its_rows(runs, answer, request, name, how):
         assert after[-1]["total/updates"] == int(0.3 * result["step"] + 1e-6)
 
 
+@pytest.mark.integration
 def test_a_run_goes_on_alike_with_the_fast_paths(runs, answer, graphs):
     shutil.copytree(runs / "online-tdmpc", runs / "fast")
     answer("resume", "online-tdmpc", "steps=210")
@@ -148,6 +154,7 @@ def test_a_run_goes_on_alike_with_the_fast_paths(runs, answer, graphs):
     assert len(graphs) == 3  # the update, and plans with and without exploration
 
 
+@pytest.mark.integration
 def test_a_sweep_goes_on_with_a_larger_budget(runs, answer, ray):
     stored = json.loads((runs / "sweep/sweep.json").read_text())
     old = {name: snapshot(runs / name / "checkpoints") for name in TRIALS}

@@ -1,6 +1,6 @@
 """The settings of SAC and PPO."""
 
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
 
@@ -12,9 +12,9 @@ Widths = list[Annotated[int, Field(ge=1, le=8192)]]
 
 class BaselineConfig(Config):
     env: EnvConfig = EnvConfig()
-    eval_episodes: int = setting(20, "Episodes an evaluation.", resume="operational", ge=1)
+    eval_episodes: int = setting(20, "Episodes in each evaluation.", resume="operational", ge=1)
     eval_video: bool = setting(
-        True, "Film one episode of each evaluation, if it can be rendered.", resume="operational"
+        True, "Save a video of one episode of each evaluation.", resume="operational"
     )
     hidden: Widths = setting(
         [256, 256],
@@ -22,9 +22,11 @@ class BaselineConfig(Config):
         min_length=1,
         max_length=16,
     )
-    discount: float = setting(0.99, "For each decision.", resume="tunable", gt=0, le=1)
+    discount: float = setting(
+        0.99, "The discount γ for each decision.", resume="tunable", gt=0, le=1
+    )
     lr: float = setting(3e-4, "Adam's learning rate.", resume="tunable", gt=0)
-    batch_size: int = setting(256, "Transitions an update.", resume="tunable", ge=2, le=65_536)
+    batch_size: int = setting(256, "Transitions in each batch.", resume="tunable", ge=2, le=65_536)
 
     @model_validator(mode="after")
     def _has_an_environment(self) -> Self:
@@ -36,11 +38,19 @@ class BaselineConfig(Config):
             )
         return self
 
+    @property
+    def steps_per_decision(self) -> int:
+        return self.env.action_repeat
+
+    largest_image_side: ClassVar[None] = None  # These agents take no images.
+
 
 class SACConfig(BaselineConfig):
     warmup_steps: int = setting(1000, "Steps before the first update.", resume="tunable", ge=0)
     utd: float = setting(1.0, "Updates for each decision.", resume="tunable", ge=0.125, le=64)
-    tau: float = setting(0.005, "The target critics' step.", resume="tunable", gt=0, le=1)
+    tau: float = setting(
+        0.005, "How far the target critics move in an update.", resume="tunable", gt=0, le=1
+    )
     capacity: int = setting(1_000_000, "Transitions in replay.", ge=1000)
 
 
@@ -48,9 +58,13 @@ class PPOConfig(BaselineConfig):
     rollout: int = setting(
         2048, "Decisions gathered for a round of updates.", resume="tunable", ge=2, le=10_000_000
     )
-    epochs: int = setting(10, "Passes over them.", resume="tunable", ge=1, le=1000)
-    clip: float = setting(0.2, "Of the ratio of probabilities.", resume="tunable", gt=0)
-    gae_lambda: float = setting(0.95, "Of the advantage's estimate.", resume="tunable", ge=0, le=1)
+    epochs: int = setting(10, "Passes over each rollout.", resume="tunable", ge=1, le=1000)
+    clip: float = setting(
+        0.2, "The clipping range ε of the ratio of probabilities.", resume="tunable", gt=0
+    )
+    gae_lambda: float = setting(
+        0.95, "The λ of advantage estimation.", resume="tunable", ge=0, le=1
+    )
     entropy: float = setting(0.0, "Weight of the entropy bonus.", resume="tunable", ge=0)
 
     @model_validator(mode="after")

@@ -39,8 +39,8 @@ class Baseline(Experiment):
         if config.runtime != "ray" and start.purpose != "evaluate":
             raise InputError(f"{config.experiment} is RLlib's, which needs Ray. Set runtime=ray.")
         factory = EnvFactory.resolve(config.env)
-        traits = factory.check(discrete=isinstance(config, PPOConfig))
-        if images := [each.name for each in traits.spaces.inputs if each.kind == "image"]:
+        env_info = factory.check(discrete=isinstance(config, PPOConfig))
+        if images := [each.name for each in env_info.spaces.inputs if each.kind == "image"]:
             raise InputError(
                 f"env.id: {factory.id} has the image {images[0]}, and {config.experiment} takes "
                 "states only. Leave it out with env.wrappers, or use TD-MPC."
@@ -48,12 +48,12 @@ class Baseline(Experiment):
         if start.checkpoint:
             saved = start.checkpoint.read("policy")
             theirs = Spaces.from_state_dict(saved["spaces"])
-            if (theirs, saved["hidden"]) != (traits.spaces, config.hidden):
+            if (theirs, saved["hidden"]) != (env_info.spaces, config.hidden):
                 raise InputError(
                     f"The stored model has {theirs}, and hidden={saved['hidden']}. This run has "
-                    f"{traits.spaces}, and hidden={config.hidden}. Make them agree."
+                    f"{env_info.spaces}, and hidden={config.hidden}. Make them agree."
                 )
-        yield Setup(partial(cls, config, factory=factory, traits=traits), cls.metric)
+        yield Setup(partial(cls, config, factory=factory, env_info=env_info), cls.metric)
 
     @classmethod
     def resources(cls, config: BaselineConfig) -> Resources:
@@ -66,20 +66,20 @@ class Baseline(Experiment):
         cls, config: BaselineConfig, checkpoint: Checkpoint
     ) -> tuple[BaselinePolicy, tuple[Any, ...]]:
         saved = checkpoint.read("policy")
-        policy = _actor(config, Spaces.from_state_dict(saved["spaces"]))
+        policy = _policy(config, Spaces.from_state_dict(saved["spaces"]))
         policy.load_state_dict(saved["weights"])
         return policy, policy.example_inputs()
 
     def __init__(
-        self, config: BaselineConfig, context: Context, factory: EnvFactory, traits: EnvInfo
+        self, config: BaselineConfig, context: Context, factory: EnvFactory, env_info: EnvInfo
     ) -> None:
         self.config, self.context, self.factory = config, context, factory
-        self.policy, self.step = _actor(config, traits.spaces), 0
+        self.policy, self.step = _policy(config, env_info.spaces), 0
         self.collector = LocalWorker(
-            Collector, factory, partial(_actor, config, traits.spaces), "cpu", config.threads
+            Collector, factory, partial(_policy, config, env_info.spaces), "cpu", config.threads
         )
-        film = traits.renders and config.eval_video
-        self.pool = CollectorPool([self.collector], context, film, False, None)
+        video = env_info.renders and config.eval_video
+        self.pool = CollectorPool([self.collector], context, video, False, None)
         self.learning: Learning | None = None  # RLlib starts only when there is something to train.
         self.stored: dict[str, Any] = {}  # what it will then be given
         self.shards: list[tuple[int, str]] = []  # each one's transitions, and its file
@@ -145,7 +145,5 @@ class PPO(Baseline):
     Config = PPOConfig
 
 
-def _actor(config: BaselineConfig, spaces: Spaces) -> BaselinePolicy:
-    return BaselinePolicy(
-        spaces, config.hidden, config.env.action_repeat, isinstance(config, SACConfig)
-    )
+def _policy(config: BaselineConfig, spaces: Spaces) -> BaselinePolicy:
+    return BaselinePolicy(config, spaces, squashed=isinstance(config, SACConfig))

@@ -1,190 +1,204 @@
-"""The learning half of the agent: one update of the model, then one of its policy.
+"""The update that the whole TD-MPC family shares: one step for the model, then one for its policy.
 
-`variant="fowm"` learns V by expectile regression and the policy by advantage-weighted regression
-(Feng et al., 2023). `variant="original"` bootstraps from Q and has the policy maximise it (Hansen
-et al., 2022). `agent2.py` has TD-MPC2's losses.
+Each paper's agent is a subclass with its own networks and losses. An update never waits for the
+device, and all its shapes are fixed, so it can run as one graph.
 
-An update never waits for the device, and all its shapes are fixed, so it can run as one graph.
+Shapes: H decisions in a window, B windows, A action, L latent, E members of the Q ensemble.
 """
 
 from __future__ import annotations
 
-import math
+import logging
+from abc import abstractmethod
+from collections.abc import Mapping
 from copy import deepcopy
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlplatform.algorithms.tdmpc.batch import Batch, Draws, draw
-from rlplatform.algorithms.tdmpc.model import LatentModel, as_convolved
+from rlplatform.algorithms.tdmpc.batch import Draws, absorb, draw, stack_frames
+from rlplatform.algorithms.tdmpc.model import LatentModel, Shapes, as_convolved
+from rlplatform.core.errors import InputError
 from rlplatform.nn.adam import Adam
 from rlplatform.nn.graphs import Graphs
 from rlplatform.nn.layers import ema_update
 from rlplatform.nn.precision import bf16_if, tf32_if
+from rlplatform.rl.agent import Agent, Batch, Update
 
 if TYPE_CHECKING:
     from rlplatform.algorithms.tdmpc.config import TDMPCConfig
+    from rlplatform.algorithms.tdmpc.policy import PlanningPolicy
 
+log = logging.getLogger(__name__)
 LOSS_CAP = 1e4
-PICTURES_AT_ONCE = 32
+LARGEST_REWARD = 5  # after scaling, with reward_scale=auto
+IMAGES_AT_ONCE = 32
+Metrics = dict[str, Tensor]
 
 
 class ModelLoss(NamedTuple):
-    """How well the model fits a batch."""
-
     loss: Tensor
-    z: Tensor  # [H+1, B, L], unrolled and detached
+    z: Tensor  # [H+1, B, L], the latents that the dynamics predict from the first observation
     priority: Tensor  # [B]
-    metrics: dict[str, Tensor]
-    target_q: Tensor | None = None  # [E, H, B], which FOWM's policy loss needs too
+    metrics: Metrics
+    target_q: Tensor | None = None  # [E, H, B], for a policy loss that needs it too
 
 
-class Update(NamedTuple):
-    """An update's results, which the device may still be computing."""
+@dataclass(frozen=True)
+class TwoStepUpdate(Update):
+    """The policy's step can be skipped alone, and its metrics are then left out."""
 
-    applied: Tensor  # False if a loss or a gradient was not finite. Then nothing has changed.
-    policy_applied: Tensor
-    priority: Tensor
-    metrics: dict[str, Tensor]
-    policy_metrics: dict[str, Tensor]
+    policy_applied: Tensor | bool = True
+    policy_metrics: Metrics = field(default_factory=dict)
+    scheduled: dict[str, float] = field(default_factory=dict)  # settings, as they stand now
 
-    def read(self) -> tuple[Tensor | None, dict[str, float]]:
-        """The windows' new priorities [B] and the metrics, unless it was skipped."""
-        if not self.applied:
-            return None, {}
-        metrics = self.metrics | (self.policy_metrics if self.policy_applied else {})
-        numbers = torch.stack(list(metrics.values())).tolist()
-        return self.priority, dict(zip(metrics, numbers, strict=True))
+    def read_metrics(self) -> dict[str, float]:
+        metrics: Any = {**self.metrics, **(self.policy_metrics if self.policy_applied else {})}
+        numbers = torch.stack(list(metrics.values())).tolist()  # in one copy from the device
+        return dict(zip(metrics, numbers, strict=True)) | self.scheduled
 
 
-class Agent:
-    model: Any  # the variant's
-    followed: tuple[str, ...] = ("encoder", "q")  # the networks that have a target
+class TDMPCAgent(Agent):
+    variant: ClassVar[str]  # the value of that setting which names it
+    target_networks: ClassVar[tuple[str, ...]] = ("encoder", "q")
+    config: TDMPCConfig
+    model: Any  # what `make_model` returned
 
-    def __init__(self, config: TDMPCConfig, model: LatentModel) -> None:
-        self.config, self.model = config, model
-        self.fowm = config.variant == "fowm"
-        self.targets = {n: deepcopy(getattr(model, n)).requires_grad_(False) for n in self.followed}
+    @classmethod
+    @abstractmethod
+    def make_model(cls, config: TDMPCConfig, shapes: Shapes, actions: int) -> LatentModel:
+        """The networks. A head that a subclass adds to them is trained with the model's loss."""
+
+    @abstractmethod
+    def model_loss(self, batch: Batch, draws: Draws) -> ModelLoss: ...
+
+    @abstractmethod
+    def policy_loss(
+        self, model_loss: ModelLoss, batch: Batch, draws: Draws
+    ) -> tuple[Tensor, Metrics]: ...
+
+    def extra_losses(self, batch: Batch, latents: Tensor) -> Metrics:
+        """Named numbers to add to the model's loss. `latents` are [H+1, B, L], with gradients."""
+        return {}
+
+    @classmethod
+    def check(cls, config: TDMPCConfig) -> None:
+        if config.model.termination:
+            raise InputError(
+                "model.termination needs variant=tdmpc2. Otherwise use absorbing=true."
+            )
+
+    def __init__(self, config: TDMPCConfig, policy: PlanningPolicy) -> None:
+        super().__init__(config, policy)
+        self.model = policy.model
+        self.targets = {
+            name: deepcopy(getattr(self.model, name)).requires_grad_(False)
+            for name in self.target_networks
+        }
         self.target_q = self.targets["q"]
         self.model_optimizer, self.policy_optimizer = self._optimizers()
-        self.device = model.reward_scale.device
         self.rho = config.loss.rho ** torch.arange(config.horizon + 1, device=self.device)[:, None]
         self.applied = torch.zeros((), dtype=torch.int64, device=self.device)  # updates not skipped
         self._graphs = Graphs()
 
-    def update(self, batch: Batch, step: int, seed: int) -> Update:
-        draws = draw(self.config, batch, step, seed, training=True)
+    def update(self, batch: Batch, step: int, seed: int) -> TwoStepUpdate:
+        draws = self.draw(batch, step, seed, training=True)
         with tf32_if(self.config.precision, self.device):
             if self.config.compile:
-                return self._graphs.run(self._update, batch, draws)
-            return self._update(batch, draws)
+                return TwoStepUpdate(**self._graphs.run(self._update, batch, draws))
+            return TwoStepUpdate(**self._update(batch, draws))
 
-    def _update(self, batch: Batch, draws: Draws) -> Update:
+    def _update(self, batch: Batch, draws: Draws) -> dict[str, Any]:
+        """A step whose loss or gradient is not finite is skipped, and changes nothing."""
         config = self.config
         with bf16_if(config.precision):
-            fit = self.model_loss(batch.absorbed(draws.anything), draws)
-        applied, norm = self.model_optimizer.minimise(fit.loss / config.horizon, config.grad_clip)
+            model = self._whole_model_loss(batch, draws)
+        applied, norm = self.model_optimizer.minimise(model.loss / config.horizon, config.grad_clip)
 
         with bf16_if(config.precision):
-            loss, more = self.policy_loss(fit, batch, draws)
-        also, policy_norm = self.policy_optimizer.minimise(loss, config.grad_clip, only_if=applied)
+            loss, metrics = self.policy_loss(model, batch, draws)
+        policy_applied, policy_norm = self.policy_optimizer.minimise(
+            loss, config.grad_clip, only_if=applied
+        )
 
         self.applied += applied
         due = applied & (self.applied % config.ema_every == 0)
         for name, target in self.targets.items():
             ema_update(target, getattr(self.model, name), config.ema_rate * due)
-        metrics = fit.metrics | {"loss": fit.loss.detach(), "grad_norm": norm}
-        more |= {"policy_loss": loss.detach(), "policy_grad_norm": policy_norm}
-        return Update(applied, also, fit.priority, metrics, more)
+        metrics |= {"policy_loss": loss.detach(), "policy_grad_norm": policy_norm}
+        return {
+            "applied": applied,
+            "metrics": model.metrics | {"loss": model.loss.detach(), "grad_norm": norm},
+            "priorities": model.priority,
+            "policy_applied": policy_applied,
+            "policy_metrics": metrics,
+        }
+
+    def _whole_model_loss(self, batch: Batch, draws: Draws) -> ModelLoss:
+        """With the extra losses, and with latents through which the policy sends no gradient."""
+        batch = absorb(batch, draws.absorbing_actions)
+        model = self.model_loss(batch, draws)
+        loss, metrics = model.loss, dict(model.metrics)
+        for name, term in self.extra_losses(batch, model.z).items():
+            if term.ndim or f"{name}_loss" in metrics:
+                raise ValueError(
+                    f"extra_losses gave {name!r} with the shape {list(term.shape)}. Give a single "
+                    f"number, as .mean() does, under a name that is not in {list(model.metrics)}."
+                )
+            loss, metrics[f"{name}_loss"] = loss + term, term.detach()
+        return model._replace(loss=loss, z=model.z.detach(), metrics=metrics)
+
+    def draw(self, batch: Batch, step: int, seed: int, training: bool) -> Draws:
+        return draw(self.config, batch, seed, augment=training)
 
     @torch.no_grad()
-    def losses(self, batch: Batch, step: int, seed: int) -> dict[str, float]:
+    def held_out_losses(self, batch: Batch, step: int, seed: int) -> dict[str, float]:
         """What an update would minimise, with no shift of the images and no dropout."""
-        draws = draw(self.config, batch, step, seed, training=False)
-        fit = self.model_loss(batch.absorbed(draws.anything), draws)
-        metrics = fit.metrics | {
-            "loss": fit.loss,
-            "policy_loss": self.policy_loss(fit, batch, draws)[0],
-            "action_error": (self.model.mean_action(fit.z[0]) - batch.action[0]).square().mean(),
+        draws = self.draw(batch, step, seed, training=False)
+        model = self._whole_model_loss(batch, draws)
+        metrics = model.metrics | {
+            "loss": model.loss,
+            "policy_loss": self.policy_loss(model, batch, draws)[0],
+            "action_error": (self.model.mean_action(model.z[0]) - batch.action[0]).square().mean(),
         }
         return {name: float(value) for name, value in metrics.items()}
 
-    def model_loss(self, batch: Batch, draws: Draws) -> ModelLoss:
-        model, config, a = self.model, self.config, batch.action
-        reward, seen = batch.reward * model.reward_scale, batch.seen(draws.offsets)
-        eps, pair, _ = draws.model
+    def calibrate(self, statistics: Mapping[str, Any]) -> None:
+        if self.config.model.normalize_states and "state_mean" in statistics:
+            self.model.state_mean.copy_(torch.tensor(statistics["state_mean"]))
+            # A value that has not moved yet may move later, so it is not blown up.
+            std = np.where(statistics["state_std"] > 1e-4, statistics["state_std"], 1)
+            self.model.state_std.copy_(torch.tensor(std))
+        scale = self.config.reward_scale
+        if scale == "auto":
+            unit = max(statistics["reward_rms"], statistics["reward_max"] / LARGEST_REWARD)
+            scale = 1 / (unit or 1)
+        elif scale == "return_range":
+            scale = 1000 / statistics["return_range"]
+        self.model.reward_scale.fill_(scale)
 
-        with torch.no_grad():
-            z_target, z_next = self._encode_later(seen, self.targets["encoder"], model.encoder)
-            if self.fowm:
-                bootstrap = model.V(z_next)
-            else:
-                bootstrap = min_of(pair, self.target_q(z_next, self._pi(z_next, eps)))
-            y = reward + config.discount * ~batch.terminated * bootstrap
-
-        z = self._unroll(seen, a)
-        q = model.q(z[:-1], a)  # [E, H, B]
-        terms = {  # each [H, B]
-            "consistency": self._consistency(z, z_target, batch),
-            "reward": (model.reward(torch.cat([z[:-1], a], -1)).squeeze(-1) - reward).square(),
-            "q": (q - y).square().sum(0),
-        }
-        metrics, target_q = {"q": masked_mean(q.detach().mean(0), batch.mask)}, None
-        if self.fowm:
-            target_q, v = self.target_q(z[:-1].detach(), a), model.V(z[:-1])
-            u = min_of(pair, target_q) - v
-            terms["value"] = torch.where(u > 0, *draws.expectile) * u.square()
-            metrics["value"] = masked_mean(v.detach(), batch.mask)
-
-        decay = self.rho[:-1] * batch.mask
-        windows = {name: (decay * term).sum(0) for name, term in terms.items()}  # each [B]
-        if not self.fowm:
-            # The cap must not hide an infinity, which has to skip the update.
-            windows = {
-                k: torch.where(x.isinf(), x, x.clamp(max=LOSS_CAP)) for k, x in windows.items()
-            }
-        weights = config.loss
-        total = (
-            weights.consistency * windows["consistency"]
-            + weights.reward * windows["reward"]
-            + weights.value * (windows["q"] + windows.get("value", 0))
-        )
-        priority = (decay * (q.detach() - y).abs().sum(0)).sum(0).clamp(max=LOSS_CAP) + 1e-6
-        metrics |= {f"{name}_loss": window.detach().mean() for name, window in windows.items()}
-        return ModelLoss((batch.weight * total).mean(), z.detach(), priority, metrics, target_q)
-
-    def policy_loss(
-        self, fit: ModelLoss, batch: Batch, draws: Draws
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        model, a, z, (eps, pair, _) = self.model, batch.action, fit.z, draws.policy
-        if fit.target_q is None:
-            q = min_of(pair, model.q(z, self._pi(z, eps)))
-            return -(self.rho * batch.acting() * q).mean(1).sum(), {}
-        z = z[:-1]
-        with torch.no_grad():
-            advantage = min_of(pair, fit.target_q) - model.V(z)
-            weight = (self.config.loss.advantage_scale * advantage).exp().clamp(max=100)
-        log_prob = -0.5 * ((model.policy(z) - a).square() + math.log(2 * math.pi)).sum(-1)
-        loss = -(self.rho[:-1] * batch.mask * weight * log_prob).mean()
-        return loss, {"advantage": masked_mean(advantage, batch.mask)}
+    def observe_rewards(self, rewards: np.ndarray) -> None:
+        """A bonus that the warm-up never met can dwarf the rewards that set the scale."""
+        if self.config.reward_scale == "auto":
+            largest = float(np.abs(rewards).max())
+            scaled = largest * float(self.model.reward_scale)
+            if scaled > 5 * LARGEST_REWARD:
+                self.rescale_rewards(LARGEST_REWARD / scaled)
+                log.info("A reward of size %.4g lowers reward_scale to fit it.", largest)
 
     @torch.no_grad()
-    def rescale_rewards(self, factor: float) -> bool:
-        """Change the unit of reward, and every prediction with it, and say whether it could."""
+    def rescale_rewards(self, factor: float) -> None:
+        """Change the unit of reward, and with it the last layer of each head that predicts one."""
         model = self.model
         model.reward_scale *= factor
-        for head in (model.reward, model.q.layers, self.target_q.layers, model.value):
-            for parameter in head[-1].parameters() if head else ():
+        for head in filter(None, (model.reward, model.q.layers, self.target_q.layers, model.value)):
+            for parameter in head[-1].parameters():
                 parameter.mul_(factor)
-        return True
-
-    def reset_targets(self) -> None:
-        for name, target in self.targets.items():
-            target.load_state_dict(getattr(self.model, name).state_dict())
 
     def state_dict(self) -> dict[str, Any]:
-        """All but the online model."""
         return {
             **{f"target_{name}": target.state_dict() for name, target in self.targets.items()},
             "model_optimizer": self.model_optimizer.state,
@@ -207,38 +221,73 @@ class Agent:
         named = self.model.named_parameters()
         return [p for name, p in named if name.partition(".")[0] not in networks]
 
-    def _encode_later(self, seen: dict[str, Tensor], *encoders: nn.Module) -> list[Tensor]:
-        """Each encoder's latents [H, B, L] for all observations but the first.
+    # The parts from which each paper's losses are made.
 
-        On a CPU, pictures go a few at a time, so that the layers work in the cache. A graph would
-        have a copy of each encoder for each piece.
+    def _encode(self, batch: Batch, draws: Draws, *encoders: nn.Module) -> list[Tensor]:
+        """The unrolled latents [H+1, B, L], then each encoder's of the next observations [H, B, L].
+
+        On a CPU, images go a few at a time, so that the layers work in the cache. A compiled graph
+        takes them all at once, as it would have a copy of each encoder for each piece.
         """
-        later = {key: x[1:].flatten(0, 1) for key, x in seen.items()}
-        count = len(next(iter(later.values())))
+        observations = stack_frames(batch, draws.offsets)
+        later = {key: x[1:].flatten(0, 1) for key, x in observations.items()}
+        count = batch.reward.numel()
         cut = later.keys() - {"state"} and self.device.type == "cpu" and not self.config.compile
-        size = PICTURES_AT_ONCE if cut else count
-        pieces = []
-        for start in range(0, count, size):
-            piece = {key: as_convolved(x[start : start + size]) for key, x in later.items()}
-            scaled = self.model.scale(piece)
-            pieces.append([encoder(scaled) for encoder in encoders])
-        H = self.config.horizon
-        return [torch.cat(each).unflatten(0, (H, -1)) for each in zip(*pieces, strict=True)]
+        size, pieces = IMAGES_AT_ONCE if cut else count, []
+        with torch.no_grad():
+            for start in range(0, count, size):
+                piece = {key: as_convolved(x[start : start + size]) for key, x in later.items()}
+                scaled = self.model.scale(piece)
+                pieces.append([encoder(scaled) for encoder in encoders])
+        encoded = [torch.cat(z).unflatten(0, batch.reward.shape) for z in zip(*pieces, strict=True)]
 
-    def _unroll(self, seen: dict[str, Tensor], actions: Tensor) -> Tensor:
-        """The latents [H+1, B, L] that the dynamics predict from the first observation."""
-        latents = [self.model.encode({key: x[0] for key, x in seen.items()})]
-        for a in actions:
+        latents = [self.model.encode({key: x[0] for key, x in observations.items()})]
+        for a in batch.action:
             latents.append(self.model.dynamics(torch.cat([latents[-1], a], -1)))
-        return torch.stack(latents)
+        return [torch.stack(latents), *encoded]
 
-    @staticmethod
-    def _consistency(z: Tensor, target: Tensor, batch: Batch) -> Tensor:
-        error = (z[1:] - target).square().mean(-1)
-        return error if batch.unseen is None else error * (batch.unseen.cumsum(0) == 0)
+    def _td_target(self, batch: Batch, next_value: Tensor) -> Tensor:
+        """y = r + γ·V(s′) as [H, B]. A termination has no next value, and a time limit has one."""
+        reward = batch.reward * self.model.reward_scale
+        return reward + self.config.discount * ~batch.terminated * next_value
 
-    def _pi(self, z: Tensor, eps: Any) -> Tensor:
-        return self.model.pi(z, self.config._noise_scale() * eps)
+    def _squared_errors(
+        self, batch: Batch, z: Tensor, z_target: Tensor, q: Tensor, y: Tensor
+    ) -> Metrics:
+        """The errors of the dynamics, the reward and Q, each [H, B]."""
+        consistency = consistency_error(z, z_target, batch)
+        reward = self.model.reward(torch.cat([z[:-1], batch.action], -1)).squeeze(-1)
+        return {
+            "consistency": consistency,
+            "reward": (reward - batch.reward * self.model.reward_scale).square(),
+            "q": (q - y).square().sum(0),
+        }
+
+    def _sum_over_time(self, batch: Batch, terms: Metrics) -> Metrics:
+        """Σₜ ρᵗ·term, from [H, B] to [B]."""
+        return {name: (self.rho[:-1] * batch.mask * x).sum(0) for name, x in terms.items()}
+
+    def _combine(self, batch: Batch, terms: Metrics, z: Tensor, q: Tensor, y: Tensor) -> ModelLoss:
+        """Weigh the terms [B] into one loss. A window's priority is the error of q [E, H, B]."""
+        weights = self.config.loss
+        total = (
+            weights.consistency * terms["consistency"]
+            + weights.reward * terms["reward"]
+            + weights.value * (terms["q"] + terms.get("value", 0))
+            + terms.get("termination", 0)
+        )
+        error = (self.rho[:-1] * batch.mask * (q.detach() - y).abs().sum(0)).sum(0)
+        metrics = {"q": masked_mean(q.detach().mean(0), batch.mask)}
+        metrics |= {f"{name}_loss": term.detach().mean() for name, term in terms.items()}
+        return ModelLoss(
+            (batch.weight * total).mean(), z, error.clamp(max=LOSS_CAP) + 1e-6, metrics
+        )
+
+
+def consistency_error(z: Tensor, target: Tensor, batch: Batch) -> Tensor:
+    """[H, B]. An observation that a dataset did not record is no target."""
+    error = (z[1:] - target).square().mean(-1)
+    return error if batch.unseen is None else error * (batch.unseen.cumsum(0) == 0)
 
 
 def min_of(pair: Tensor, q: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""What an update is given: B windows of H transitions, time first, and every random draw."""
+"""Getting a batch ready for TD-MPC's update, and making every random draw that the update needs."""
 
 from __future__ import annotations
 
@@ -7,97 +7,93 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from rlplatform.algorithms.tdmpc.tdmpc2_model import DROPOUT
-from rlplatform.core.schedule import value_at
 from rlplatform.nn.augment import draw_offsets, shift
 from rlplatform.nn.transfer import send
+from rlplatform.rl.agent import Batch
 
 if TYPE_CHECKING:
     from rlplatform.algorithms.tdmpc.config import TDMPCConfig
 
 
-class Batch(NamedTuple):
-    observations: dict[str, Tensor]  # state [H+1, B, S]; images [H+frames, B, C, h, w] of uint8
-    action: Tensor  # [H, B, A]
-    reward: Tensor  # [H, B]
-    terminated: Tensor  # [H, B] of bool
-    mask: Tensor  # [H, B] of bool, False past the episode's last transition
-    weight: Tensor  # [B], from prioritised replay
-    unseen: Tensor | None = None  # [H, B] of bool: a termination with no next observation on record
-
-    def absorbed(self, anything: Tensor | None) -> Batch:
-        """Go on past a termination: any action there earns nothing, and the state stays."""
-        if anything is None:
-            return self
-        ended = (self.terminated & self.mask).cumsum(0) > 0
-        after = ended & ~self.mask
-        return self._replace(
-            action=torch.where(after[..., None], anything, self.action),
-            reward=self.reward * ~after,
-            terminated=ended,
-            mask=self.mask | after,
-        )
-
-    def seen(self, offsets: dict[str, Tensor]) -> dict[str, Tensor]:
-        """[H+1, B, ...]: pictures are stacked over their frames, and shifted by any offsets."""
-        seen, length = dict(self.observations), len(self.action) + 1
-        for key in seen.keys() - {"state"}:
-            frames = range(len(seen[key]) - length + 1)
-            seen[key] = torch.cat([seen[key][i : i + length] for i in frames], 2)
-            if key in offsets:
-                seen[key] = shift(seen[key], _pad(seen[key]), offsets[key])
-        return seen
-
-    def acting(self) -> Tensor:
-        """[H+1, B]: the latents at which the agent could act, which were reached and go on."""
-        return torch.cat([self.mask[:1], self.mask & ~self.terminated])
-
-
-class Choice(NamedTuple):
-    """The draws of one loss."""
-
+class LossDraws(NamedTuple):
     eps: Tensor | None  # [H or H+1, B, A], for the policy's actions
     pair: Tensor  # [2], distinct members of the Q ensemble
-    kept: Tensor | None  # [E, H·B or (H+1)·B, M] of bool, by dropout
+    kept: Tensor | None  # [E, H·B or (H+1)·B, M] of bool, the units that dropout keeps
 
 
 class Draws(NamedTuple):
     """Made before an update, which is then a fixed sequence of operations on tensors."""
 
-    anything: Tensor | None  # [H, B, A], the actions after a termination, if it absorbs
+    absorbing_actions: Tensor | None  # [H, B, A], taken after a termination
     offsets: dict[str, Tensor]  # [2, (H+1)·B] for each camera
-    model: Choice
-    policy: Choice
-    expectile: Tensor  # κ and 1 − κ, where their schedule stands
+    model: LossDraws
+    policy: LossDraws
+    expectile: Tensor | None = None  # FOWM's κ and 1 − κ, where their schedule stands
 
 
-def draw(config: TDMPCConfig, batch: Batch, step: int, seed: int, training: bool) -> Draws:
+def draw(
+    config: TDMPCConfig,
+    batch: Batch,
+    seed: int,
+    *,
+    augment: bool,
+    policy_noise: bool = True,
+    dropout: float = 0,
+) -> Draws:
+    """The order of the draws decides a run's result, so a new one has to come last."""
     (H, B, A), device, E = batch.action.shape, batch.action.device, config.model.q_count
     generator = torch.Generator().manual_seed(seed)
-    dropout = None
-    if training and config.variant == "tdmpc2":  # There are too many of these to send.
-        dropout = torch.Generator(device).manual_seed(seed + 1)
+    # Dropout's draws are too many to send, so they are made on the device.
+    on_device = torch.Generator(device).manual_seed(seed + 1) if dropout else None
 
-    def choice(T: int) -> Choice:
+    def for_a_loss(T: int) -> LossDraws:
         eps = kept = None
-        if config.variant != "fowm":
+        if policy_noise:
             eps = send(torch.randn(T, B, A, generator=generator), device)
         if dropout:
             shape = E, T * B, config.model.hidden
-            kept = torch.rand(shape, generator=dropout, device=device) >= DROPOUT
-        return Choice(eps, send(torch.randperm(E, generator=generator)[:2], device), kept)
+            kept = torch.rand(shape, generator=on_device, device=device) >= dropout
+        return LossDraws(eps, send(torch.randperm(E, generator=generator)[:2], device), kept)
 
-    anything = None
+    actions = None
     if config.absorbing:
-        anything = send(2 * torch.rand(H, B, A, generator=generator) - 1, device)
+        actions = send(2 * torch.rand(H, B, A, generator=generator) - 1, device)
     offsets = {
         key: send(draw_offsets((H + 1) * B, _pad(x), generator), device)
         for key, x in sorted(batch.observations.items())
-        if key != "state" and training and config.shift
+        if key != "state" and augment and config.shift
     }
-    kappa = value_at(config.loss.expectile, step)
-    expectile = send(torch.tensor([kappa, 1.0 - kappa]), device)
-    return Draws(anything, offsets, choice(H), choice(H + 1), expectile)
+    return Draws(actions, offsets, for_a_loss(H), for_a_loss(H + 1))
+
+
+def absorb(batch: Batch, actions: Tensor | None) -> Batch:
+    """Go on past a termination with these `actions`. They earn nothing, and the state stays."""
+    if actions is None:
+        return batch
+    ended = (batch.terminated & batch.mask).cumsum(0) > 0
+    after = ended & ~batch.mask
+    return batch._replace(
+        action=torch.where(after[..., None], actions, batch.action),
+        reward=batch.reward * ~after,
+        terminated=ended,
+        mask=batch.mask | after,
+    )
+
+
+def stack_frames(batch: Batch, offsets: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Observations [H+1, B, ...], with images stacked over their frames and shifted."""
+    stacked, length = dict(batch.observations), len(batch.action) + 1
+    for key in stacked.keys() - {"state"}:
+        frames = range(len(stacked[key]) - length + 1)
+        stacked[key] = torch.cat([stacked[key][i : i + length] for i in frames], 2)
+        if key in offsets:
+            stacked[key] = shift(stacked[key], _pad(stacked[key]), offsets[key])
+    return stacked
+
+
+def can_act(batch: Batch) -> Tensor:
+    """[H+1, B]: the latents that the episode reached, and at which it had not terminated."""
+    return torch.cat([batch.mask[:1], batch.mask & ~batch.terminated])
 
 
 def _pad(images: Tensor) -> int:

@@ -1,25 +1,12 @@
 """TD-MPC's settings. The defaults are those of FOWM on xArm."""
 
-from collections.abc import Callable
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from rlplatform.config.base import Config, Section, setting
-from rlplatform.core.schedule import Schedule, parse
-from rlplatform.data.config import DatasetConfig, join_keys
-from rlplatform.envs.config import EnvConfig
-
-
-def _within(low: float, high: float) -> Callable[[object], object]:
-    def check(schedule: object) -> object:
-        if not isinstance(schedule, int | float | str):
-            raise ValueError("use a number, or a schedule such as linear(0.5, 0.05, 25000)")
-        if not all(low <= end <= high for end in parse(schedule)[:2]):
-            raise ValueError(f"it should stay between {low} and {high}")
-        return schedule
-
-    return check
+from rlplatform.config.base import Section, setting
+from rlplatform.core.schedule import Schedule
+from rlplatform.rl.config import Fraction, ModelConfig, OffPolicyConfig, schedule_within
 
 
 def _scale(value: object) -> object:
@@ -28,13 +15,12 @@ def _scale(value: object) -> object:
     return value
 
 
-Std = Annotated[Schedule, BeforeValidator(_within(0, 2))]
-Horizon = Annotated[Schedule, BeforeValidator(_within(1, 100))]
-Fraction = Annotated[Schedule, BeforeValidator(_within(0, 1))]
+Std = Annotated[Schedule, BeforeValidator(schedule_within(0, 2))]
+Horizon = Annotated[Schedule, BeforeValidator(schedule_within(1, 100))]
 Scale = Annotated[float | Literal["auto", "return_range"], BeforeValidator(_scale)]
 
 
-class WorldModelConfig(Section):
+class WorldModelConfig(ModelConfig):
     latent: int = setting(50, "Width L of the latent state.", ge=2, le=8192)
     hidden: int = setting(512, "Width M of the hidden layers.", ge=2, le=8192)
     encoder_hidden: int = setting(256, "Width of the state encoder's hidden layers.", ge=1, le=8192)
@@ -51,9 +37,6 @@ class WorldModelConfig(Section):
     normalize_states: bool = setting(
         False, "Standardise states by the mean and deviation of the data before the first update."
     )
-    image_size: int | None = setting(
-        None, "Shrink images until their longer side has this many pixels.", ge=8
-    )
     frames: int = setting(1, "Images are stacked over this many decisions.", ge=1, le=16)
 
 
@@ -65,7 +48,9 @@ class PlannerConfig(Section):
         resume="tunable",
     )
     iterations: int = setting(6, "Rounds of refinement.", resume="tunable", ge=1, le=100)
-    samples: int = setting(512, "Gaussian sequences N a round.", resume="tunable", ge=1, le=100_000)
+    samples: int = setting(
+        512, "Gaussian sequences N in a round.", resume="tunable", ge=1, le=100_000
+    )
     policy_samples: int = setting(
         51, "Sequences from the policy, added to those.", resume="tunable", ge=0, le=100_000
     )
@@ -116,82 +101,9 @@ class LossConfig(Section):
     )
 
 
-class ReplayConfig(Section):
-    capacity: int = setting(
-        100_000, "Observations held: one for each decision, and one more an episode.", ge=32
-    )
-    alpha: float = setting(
-        0.6, "Windows are drawn by priority^α, so 0 is uniform.", resume="tunable", ge=0, le=1
-    )
-    beta: float = setting(0.4, "Exponent of the importance weights.", resume="tunable", ge=0, le=1)
-    balanced: bool = setting(
-        True,
-        "Online, take `demo_share` of each batch from the dataset. Otherwise the dataset and the "
-        "collected episodes are one buffer.",
-    )
-    demo_share: Fraction = setting(
-        0.5, "The dataset's share of an online batch; a schedule.", resume="tunable"
-    )
-
-
-class RewardModelConfig(Section):
-    run: str | None = setting(
-        None,
-        "A classifier's run. Its verdict on the frames after each decision is then the only "
-        "reward, "
-        "in the dataset too. It may move, but not change.",
-        resume="operational",
-        path=True,
-        min_length=1,
-    )
-    reward: float = setting(1.0, "The reward for a success. Otherwise it is 0.", gt=0)
-    terminate: bool = setting(True, "A success ends the episode.")
-    cameras: Annotated[dict[str, str], BeforeValidator(join_keys)] = setting(
-        {}, "For a camera of the classifier: its key in the observation, if their names differ."
-    )
-
-
-class TDMPCConfig(Config):
-    env: EnvConfig = EnvConfig()
-    dataset: DatasetConfig = DatasetConfig()
-    classifier: RewardModelConfig = RewardModelConfig()
-    offline_steps: int = setting(
-        0,
-        "Updates on the dataset, before `steps` begin. It can be raised until the run goes online.",
-        resume="operational",
-        ge=0,
-    )
-    envs_per_worker: int = setting(
-        1, "Episodes that each collector plays side by side.", resume="tunable", ge=1, le=1024
-    )
-    asynchronous: bool = setting(
-        False,
-        "Collectors go on acting while the learner trains. The run can then not be repeated or "
-        "resumed bit for bit.",
-        resume="tunable",
-    )
-    max_weight_age: int = setting(
-        2,
-        "With `asynchronous`: the most rounds, of one play by each collector, that the learner "
-        "may be ahead of the weights that an episode was played with.",
-        resume="tunable",
-        ge=1,
-        le=1000,
-    )
-    collector_device: Literal["learner", "cpu"] = setting(
-        "learner", "Whether collectors plan on `device` or on the CPU.", resume="operational"
-    )
-    eval_episodes: int = setting(
-        20,
-        "Episodes an evaluation. With 0 there is none, and the last checkpoint counts as the best.",
-        resume="operational",
-        ge=0,
-    )
-    eval_video: bool = setting(
-        True, "Film one episode of each evaluation, if it can be rendered.", resume="operational"
-    )
+class TDMPCConfig(OffPolicyConfig):
     variant: Literal["fowm", "original", "tdmpc2"] = setting(
-        "fowm", "Whose losses: FOWM's, the original TD-MPC's, or TD-MPC2's, with its networks."
+        "fowm", "Which paper's agent to train: FOWM, the original TD-MPC, or TD-MPC2."
     )
     horizon: int = setting(5, "Decisions H in a training window.", ge=1, le=100)
     discount: float = setting(0.9, "γ, per decision.", resume="tunable", ge=0, le=1)
@@ -203,21 +115,10 @@ class TDMPCConfig(Config):
     )
     reward_scale: Scale = setting(
         1.0,
-        "Rewards are learned times this; reports stay unscaled. `auto` brings those seen before "
+        "Training multiplies rewards by this, and reports do not. `auto` brings those seen before "
         "the first update to a root mean square of 1, with none above 5. A later one above 25 "
         "lowers the scale again. `return_range` makes the dataset's returns span 1,000.",
     )
-    reward_shift: float = setting(
-        0.0, "Is added to each decision's reward before that, in the dataset and online alike."
-    )
-    warmup_steps: int = setting(
-        0,
-        "Steps of random actions first, unless the agent has been trained. The updates that they "
-        "earn follow at once.",
-        ge=0,
-    )
-    utd: float = setting(1.0, "Updates for each decision collected.", resume="tunable", ge=0)
-    batch_size: int = setting(256, "Windows an update.", resume="tunable", ge=1, le=65_536)
     lr: float = setting(3e-4, "Learning rate of both Adams.", resume="tunable", gt=0)
     grad_clip: float = setting(10.0, "Largest norm of a gradient.", resume="tunable", gt=0)
     ema_rate: float = setting(
@@ -247,50 +148,9 @@ class TDMPCConfig(Config):
     model: WorldModelConfig = WorldModelConfig()
     planner: PlannerConfig = PlannerConfig()
     loss: LossConfig = LossConfig()
-    replay: ReplayConfig = ReplayConfig()
 
     @model_validator(mode="after")
-    def _something_to_learn_from(self) -> Self:
-        if not self.dataset.path:
-            if self.offline_steps:
-                raise ValueError(
-                    f"dataset.path is not set, and offline_steps is {self.offline_steps}. Add "
-                    "dataset.path=FOLDER, or train online alone with offline_steps=0"
-                )
-            if not self.env.id:
-                raise ValueError("env.id is not set. Add env.id=NAME, such as Pendulum-v1")
-            if self.reward_scale == "return_range":
-                raise ValueError("reward_scale=return_range needs a dataset. Use a number, or auto")
-        elif not (self.env.id or self.offline_steps):
-            raise ValueError(
-                "With no env.id and offline_steps=0 there is nothing to do. Set either, or start "
-                "from the preset fowm"
-            )
-        if self.env.exclusive and self.workers * self.envs_per_worker > 1:
-            raise ValueError(
-                "env.exclusive allows one instance. Set workers=1 and envs_per_worker=1"
-            )
-        if self.env.exclusive and self.asynchronous:
-            raise ValueError(
-                "env.exclusive keeps the robot in the learner's process, so the two take turns. "
-                "Set asynchronous=false"
-            )
+    def _returns_need_a_dataset(self) -> Self:
+        if self.reward_scale == "return_range" and not self.dataset.path:
+            raise ValueError("reward_scale=return_range needs a dataset. Use a number, or auto")
         return self
-
-    @model_validator(mode="after")
-    def _networks_fit_the_variant(self) -> Self:
-        if self.variant == "tdmpc2" and self.model.latent % 8:
-            raise ValueError(
-                f"model.latent is {self.model.latent}, and TD-MPC2's latents come in groups of 8. "
-                f"Use {self.model.latent + 8 - self.model.latent % 8}"
-            )
-        if self.variant != "tdmpc2" and self.model.termination:
-            raise ValueError("model.termination needs variant=tdmpc2. Otherwise use absorbing=true")
-        return self
-
-    def _noise_scale(self) -> float:
-        """What standard normal noise is multiplied by, on its way to the model's `pi`."""
-        return 1.0 if self.variant == "tdmpc2" else self.policy_std
-
-    def phase_end_steps(self) -> tuple[int, ...]:
-        return self.offline_steps, self.offline_steps + (self.steps if self.env.id else 0)

@@ -15,13 +15,13 @@ from torch import Tensor, nn
 from rlplatform.nn.layers import EnsembleLayerNorm, EnsembleLinear, orthogonal_init
 
 if TYPE_CHECKING:
-    from rlplatform.algorithms.tdmpc.config import WorldModelConfig
+    from rlplatform.algorithms.tdmpc.config import TDMPCConfig, WorldModelConfig
 
 Shapes = Mapping[str, tuple[int, ...]]
 
 
 class LatentModel(nn.Module, ABC):
-    """What the planner and the update need of any variant's networks."""
+    """What the planner and the update need of any paper's networks."""
 
     encoder: Encoder
     dynamics: nn.Sequential
@@ -39,23 +39,23 @@ class LatentModel(nn.Module, ABC):
         self.register_buffer("state_std", torch.ones(shapes.get("state", 0)))
         self.register_buffer("reward_scale", torch.ones(()))
 
-    def scale(self, seen: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def scale(self, observation: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """An encoder's input: standardised states, and images from uint8 to [0, 1]."""
         return {
             key: (x - self.state_mean) / self.state_std if key == "state" else x.float() / 255
-            for key, x in seen.items()
+            for key, x in observation.items()
         }
 
-    def encode(self, seen: Mapping[str, Tensor]) -> Tensor:
-        return self.encoder(self.scale(seen))
+    def encode(self, observation: Mapping[str, Tensor]) -> Tensor:
+        return self.encoder(self.scale(observation))
 
     @abstractmethod
     def next(self, z: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
         """d(z, a) as [..., L], and R(z, a) as [...]."""
 
     @abstractmethod
-    def pi(self, z: Tensor, noise: Tensor) -> Tensor:
-        """A draw from the policy: [..., A]."""
+    def pi(self, z: Tensor, eps: Tensor) -> Tensor:
+        """The policy's action [..., A] for standard normal noise ε."""
 
     @abstractmethod
     def mean_action(self, z: Tensor) -> Tensor: ...
@@ -64,7 +64,7 @@ class LatentModel(nn.Module, ABC):
     def value_of_pair(self, q: Tensor) -> Tensor:
         """What a plan makes of two members' values: [2, ...] to [...]."""
 
-    def goes_on(self, z: Tensor) -> Tensor | None:
+    def continues(self, z: Tensor) -> Tensor | None:
         """Whether the episode is thought to go on from z, if there is a head that says."""
         return None
 
@@ -73,9 +73,10 @@ class WorldModel(LatentModel):
     """The networks of FOWM and of the original."""
 
     def __init__(
-        self, config: WorldModelConfig, shapes: Shapes, actions: int, with_value: bool
+        self, settings: TDMPCConfig, shapes: Shapes, actions: int, with_value: bool
     ) -> None:
         super().__init__(shapes, actions)
+        config, self.policy_std = settings.model, settings.policy_std
         L, M = config.latent, config.hidden
         self.encoder = Encoder({key: _encoder(config, key, shape) for key, shape in shapes.items()})
         self.dynamics = nn.Sequential(*_block(config, L + actions, L), *_squash(config))
@@ -96,9 +97,9 @@ class WorldModel(LatentModel):
         za = torch.cat([z, a], -1)
         return self.dynamics(za), self.reward(za).squeeze(-1)
 
-    def pi(self, z: Tensor, noise: Tensor) -> Tensor:
-        """μ(z) plus `noise`, which is σε, both clipped. Gradients pass the outer clip."""
-        a = self.policy(z) + noise.clamp(-0.3, 0.3)
+    def pi(self, z: Tensor, eps: Tensor) -> Tensor:
+        """μ(z) + σε, with the noise and the sum both clipped. Gradients pass the outer clip."""
+        a = self.policy(z) + (self.policy_std * eps).clamp(-0.3, 0.3)
         return a + (a.clamp(-1 + 1e-6, 1 - 1e-6) - a).detach()
 
     def mean_action(self, z: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 MAX_STD = 2.0
 
 
-class Rollout(NamedTuple):
+class LatentRollout(NamedTuple):
     G: Tensor  # [B, N]
     alive: Tensor  # [B, N]
     z: Tensor  # [B, N, L], after the last action
@@ -64,10 +64,10 @@ def score(
         [B, N].
     """
     rollout = roll_out(model, config, z, actions)
-    return conclude(model, config, rollout, actions.shape[1], last_action_noise, pair)
+    return add_final_value(model, config, rollout, actions.shape[1], last_action_noise, pair)
 
 
-def roll_out(model: LatentModel, config: TDMPCConfig, z: Tensor, actions: Tensor) -> Rollout:
+def roll_out(model: LatentModel, config: TDMPCConfig, z: Tensor, actions: Tensor) -> LatentRollout:
     """The score's sum over t."""
     penalty, H, N = config.planner.uncertainty, actions.shape[1], actions.shape[2]
     z = z[:, None].expand(-1, N, -1)
@@ -78,17 +78,22 @@ def roll_out(model: LatentModel, config: TDMPCConfig, z: Tensor, actions: Tensor
         if penalty:
             reward = reward - penalty * model.q(z, actions[:, t]).std(0)
         G = G + config.discount**t * alive * reward
-        if (goes_on := model.goes_on(z := next_z)) is not None:
-            alive = alive * goes_on
-    return Rollout(G, alive, z)
+        if (continues := model.continues(z := next_z)) is not None:
+            alive = alive * continues
+    return LatentRollout(G, alive, z)
 
 
-def conclude(
-    model: LatentModel, config: TDMPCConfig, rollout: Rollout, H: int, noise: Tensor, pair: Tensor
+def add_final_value(
+    model: LatentModel,
+    config: TDMPCConfig,
+    rollout: LatentRollout,
+    H: int,
+    noise: Tensor,
+    pair: Tensor,
 ) -> Tensor:
-    """That sum, and the score's last term."""
+    """The whole score: that sum, plus the value of the last latent."""
     G, alive, z = rollout
-    q = model.q(z, model.pi(z, config._noise_scale() * noise))  # [E, B, N]
+    q = model.q(z, model.pi(z, noise))  # [E, B, N]
     value = model.value_of_pair(q.gather(0, pair.T[..., None].expand(-1, -1, G.shape[1])))
     if penalty := config.planner.uncertainty:
         value = value - penalty * q.std(0)
@@ -112,7 +117,7 @@ def plan(
 
     guesses, state = [], z[:, None].expand(-1, planner.policy_samples, -1)
     for t in range(H):
-        guesses.append(model.pi(state, config._noise_scale() * eps["policy"][:, t]))
+        guesses.append(model.pi(state, eps["policy"][:, t]))
         if t < H - 1:
             state = model.dynamics(torch.cat([state, guesses[-1]], -1))
     from_policy = torch.stack(guesses, 1)  # [B, H, P, A]

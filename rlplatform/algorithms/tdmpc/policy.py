@@ -1,4 +1,4 @@
-"""The acting half of the agent. Collectors run it, and `rlplatform.load` returns it."""
+"""TD-MPC's policy, which plans. Collectors run it, and `rlplatform.load` returns it."""
 
 from __future__ import annotations
 
@@ -14,9 +14,8 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_map
 
 from rlplatform.algorithms.tdmpc import planner
-from rlplatform.algorithms.tdmpc.model import LatentModel, WorldModel
+from rlplatform.algorithms.tdmpc.model import LatentModel
 from rlplatform.algorithms.tdmpc.scorer import Scorer, is_worthwhile
-from rlplatform.algorithms.tdmpc.tdmpc2_model import WorldModel2
 from rlplatform.core import schedule
 from rlplatform.core.spaces import Spaces
 from rlplatform.nn.graphs import Graphs
@@ -24,7 +23,7 @@ from rlplatform.nn.int8 import has_int8
 from rlplatform.nn.portable import Call, exporting
 from rlplatform.nn.precision import NARROWEST, bf16_if, tf32_if
 from rlplatform.nn.prepare import Observation
-from rlplatform.rl.policy import Policy
+from rlplatform.rl.policy import Decision, Policy
 
 if TYPE_CHECKING:
     from rlplatform.algorithms.tdmpc.config import TDMPCConfig
@@ -36,18 +35,14 @@ class PlanningPolicy(Policy):
     """Its state is the last plan's mean and, if images are stacked, the frames before this one."""
 
     step: Tensor  # where the schedules stand
-    _min_std: Tensor  # A number would become a constant of a graph.
+    _min_std: Tensor  # a tensor, because a number would become a constant of a compiled graph
 
-    def __init__(self, config: TDMPCConfig, spaces: Spaces) -> None:
-        repeat = config.env.action_repeat if config.env.id else config.dataset.stride
-        super().__init__(spaces, config.model.image_size, repeat)
-        self.config = config
-        A = spaces.action_size
-        self.model: LatentModel = (
-            WorldModel2(config.model, self.shapes, A)
-            if config.variant == "tdmpc2"
-            else WorldModel(config.model, self.shapes, A, with_value=config.variant == "fowm")
-        )
+    def __init__(
+        self, config: TDMPCConfig, spaces: Spaces, make_model: Callable[..., LatentModel]
+    ) -> None:
+        super().__init__(config, spaces)
+        self.config, self.frames, A = config, config.model.frames, spaces.action_size
+        self.model = make_model(config, self.shapes, A)
 
         self._compile, self._precision = config.compile, config.precision
         self._int8 = config.planner.int8 and config.model.hidden >= NARROWEST and has_int8()
@@ -80,25 +75,27 @@ class PlanningPolicy(Policy):
 
     @torch.no_grad()
     def decide(
-        self, seen: Observation, state: Tensor, noise: Tensor, explore: bool
-    ) -> tuple[Tensor, Tensor]:
+        self, observation: Observation, state: Tensor, noise: Tensor, explore: bool
+    ) -> Decision:
         scorer, B = self._scorer(state), state.shape[0]
         with tf32_if(self._precision, state.device):
             if scorer or not self._compile:
-                return self._decide(seen, state, noise, explore, self._horizon, scorer)
+                return Decision(
+                    *self._decide(observation, state, noise, explore, self._horizon, scorer)
+                )
             # Episodes end at different times, and each size of batch would be compiled anew. So on
             # a CPU they take turns, and a GPU's batch is filled up to a power of two.
             size = 1 if state.is_cpu else 1 << (B - 1).bit_length()
             turns = []
             for start in range(0, B, size):
-                turn = tree_map(partial(_rows, start, size), (seen, state, noise))
+                turn = tree_map(partial(_rows, start, size), (observation, state, noise))
                 turns.append(self._graphs.run(self._decide, *turn, explore, self._horizon))
         action, state = (torch.cat(each)[:B] for each in zip(*turns, strict=True))
-        return action, state
+        return Decision(action, state)
 
     def _decide(
         self,
-        seen: Observation,
+        observation: Observation,
         state: Tensor,
         noise: Tensor,
         explore: bool,
@@ -106,17 +103,17 @@ class PlanningPolicy(Policy):
         scorer: Scorer | None = None,
     ) -> tuple[Tensor, Tensor]:
         mean, started, *history = state.split(self._state_parts, dim=1)
-        seen = dict(seen)
+        observation = dict(observation)
         for index, key in enumerate(self._stacked):
-            frame = seen[key].flatten(1).float()
+            frame = observation[key].flatten(1).float()
             filled = frame.repeat(1, self.config.model.frames - 1)  # The first frame stands in.
             stack = torch.cat([torch.where(started > 0, history[index], filled), frame], 1)
             history[index] = stack[:, frame.shape[1] :]
-            seen[key] = stack.unflatten(1, (-1, *self.shapes[key][1:]))
+            observation[key] = stack.unflatten(1, (-1, *self.shapes[key][1:]))
 
         model, config = self.model, self.config
         with bf16_if("fp32" if scorer else self._precision):
-            z = model.encode(seen)
+            z = model.encode(observation)
             if config.planner.enabled:
                 start = planner.warm_start(mean.unflatten(1, (self._longest, -1)), horizon)
                 action, mean = planner.plan(
@@ -124,7 +121,7 @@ class PlanningPolicy(Policy):
                 )
                 mean = F.pad(mean, (0, 0, 0, self._longest - horizon)).flatten(1)
             else:
-                action = model.pi(z, (config._noise_scale() if explore else 0.0) * noise)
+                action = model.pi(z, noise if explore else torch.zeros_like(noise))
         return action, torch.cat([mean, torch.ones_like(started), *history], 1)
 
     def _scorer(self, x: Tensor) -> Scorer | None:
@@ -135,7 +132,7 @@ class PlanningPolicy(Policy):
         return None
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self._graphs = Graphs()  # The weights are moving.
+        self._graphs = Graphs()  # A graph holds the tensors that this is about to replace.
         return super()._apply(fn, recurse)
 
     def _exported_call(self) -> Call:

@@ -15,8 +15,8 @@ from rlplatform.nn.frozen import Buffers, Frozen
 if TYPE_CHECKING:
     from rlplatform.algorithms.tdmpc.config import TDMPCConfig
 
-# In candidates × hidden units. Below it, the cost of a call outweighs the work. A whole plan that
-# is compiled has no such cost, and stays ahead for longer.
+# The smallest plan, in candidates × hidden units, for which this is faster. Below that, Python's
+# overhead outweighs the work. A compiled plan has no such overhead, so it wins at larger sizes too.
 SMALLEST = 2**14
 
 
@@ -26,7 +26,7 @@ def is_worthwhile(config: TDMPCConfig) -> bool:
 
 
 class Scorer:
-    """For the rounds of one plan. Environments take turns, so that each stays in the cache."""
+    """Scores the rounds of one plan. Environments take turns, so that each fits in the cache."""
 
     def __init__(self, model: LatentModel, config: TDMPCConfig, int8: bool) -> None:
         self.config, self.model, buffers = config, copy(model), Buffers()
@@ -35,7 +35,7 @@ class Scorer:
             if (head := getattr(model, name, None)) is not None:
                 setattr(self.model, name, Frozen(head, buffers, int8))
         self.model.q = _Members(model.q, buffers, int8)
-        self._from_policy: dict[int, planner.Rollout] = {}
+        self._from_policy: dict[int, planner.LatentRollout] = {}
 
     def __call__(self, z: Tensor, actions: Tensor, noise: Tensor, pair: Tensor) -> Tensor:
         turns = zip(*(x.split(1) for x in (z, actions, noise, pair)), strict=True)
@@ -45,13 +45,15 @@ class Scorer:
         model, config, N = self.model, self.config, self.config.planner.samples
         if known := self._from_policy.get(index):  # The policy's sequences never change.
             drawn = planner.roll_out(model, config, z, actions[:, :, :N])
-            rollout = planner.Rollout(*(torch.cat(x, 1) for x in zip(drawn, known, strict=True)))
+            rollout = planner.LatentRollout(
+                *(torch.cat(x, 1) for x in zip(drawn, known, strict=True))
+            )
         else:
             rollout = planner.roll_out(model, config, z, actions)
-            self._from_policy[index] = planner.Rollout(*(x[:, N:] for x in rollout))
+            self._from_policy[index] = planner.LatentRollout(*(x[:, N:] for x in rollout))
         if not config.planner.uncertainty:  # Then only the pair's members are needed.
             model.q.asked, pair = pair[0].tolist(), torch.tensor([[0, 1]])
-        return planner.conclude(model, config, rollout, actions.shape[1], noise, pair)
+        return planner.add_final_value(model, config, rollout, actions.shape[1], noise, pair)
 
 
 class _Members(nn.Module):

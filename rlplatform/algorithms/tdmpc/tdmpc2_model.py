@@ -24,7 +24,7 @@ SIMPLEX = 8  # values in each of SimNorm's groups
 DROPOUT = 0.01
 
 
-class WorldModel2(LatentModel):
+class TDMPC2Model(LatentModel):
     def __init__(self, config: WorldModelConfig, shapes: Shapes, actions: int) -> None:
         super().__init__(shapes, actions)
         L, M = config.latent, config.hidden
@@ -32,7 +32,7 @@ class WorldModel2(LatentModel):
         self.dynamics = nn.Sequential(*_mlp(L + actions, M, M, L), nn.LayerNorm(L), SimNorm())
         self.reward = nn.Sequential(*_mlp(L + actions, M, M, BINS))
         self.policy = nn.Sequential(*_mlp(L, M, M, 2 * actions))
-        self.q = QEnsemble2(config.q_count, L + actions, M)
+        self.q = TwoHotQEnsemble(config.q_count, L + actions, M)
         self.termination = nn.Sequential(*_mlp(L, M, M, 1)) if config.termination else None
         for layer in self.modules():
             if isinstance(layer, nn.Linear | EnsembleLinear):
@@ -41,16 +41,17 @@ class WorldModel2(LatentModel):
         for head in (self.reward, self.q.rest):
             nn.init.zeros_(head[-1].get_parameter("weight"))
 
-    def scale(self, seen: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {key: x if key == "state" else x - 0.5 for key, x in super().scale(seen).items()}
+    def scale(self, observation: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {
+            key: x if key == "state" else x - 0.5 for key, x in super().scale(observation).items()
+        }
 
     def next(self, z: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
         za = torch.cat([z, a], -1)
         return self.dynamics(za), expected_value(self.reward(za))
 
-    def pi(self, z: Tensor, noise: Tensor) -> Tensor:
-        """Its deviation is its own, so `noise` is ε."""
-        return self.sample(z, noise)[0]
+    def pi(self, z: Tensor, eps: Tensor) -> Tensor:
+        return self.sample(z, eps)[0]
 
     def sample(self, z: Tensor, eps: Tensor) -> tuple[Tensor, Tensor]:
         """tanh(μ + σε), and the log-probability [...] of μ + σε."""
@@ -65,7 +66,7 @@ class WorldModel2(LatentModel):
     def value_of_pair(self, q: Tensor) -> Tensor:
         return q.mean(0)
 
-    def goes_on(self, z: Tensor) -> Tensor | None:
+    def continues(self, z: Tensor) -> Tensor | None:
         return None if self.termination is None else self.termination(z).squeeze(-1) <= 0
 
 
@@ -76,7 +77,7 @@ class SimNorm(nn.Module):
         return x.unflatten(-1, (-1, SIMPLEX)).softmax(-1).flatten(-2)
 
 
-class QEnsemble2(nn.Module):
+class TwoHotQEnsemble(nn.Module):
     """Every member's Q(z, a) in one pass: [E, ...]."""
 
     def __init__(self, members: int, inputs: int, hidden: int) -> None:

@@ -15,7 +15,6 @@ from rlplatform import InputError
 from rlplatform.algorithms.baselines.experiment import Baseline
 from rlplatform.rl.collector import Collector
 from rlplatform.runs import checkpoint_manager
-from rlplatform.runtime import session
 from rlplatform.storage.store import Store
 from tests.helpers import assert_identical, rows
 
@@ -29,12 +28,6 @@ SAC = QUICK | {
     "checkpoint_every": 80,
 }
 PPO = QUICK | {"steps": 128, "rollout": 64, "epochs": 1, "eval_every": 64}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def ray():
-    with session.connected(rlplatform.Resources(cpus=2), 1, "cpu"):
-        yield
 
 
 @pytest.fixture
@@ -53,7 +46,8 @@ def at_start(monkeypatch):
     return found
 
 
-def test_ppo_learns_cartpole():
+@pytest.mark.learning
+def test_ppo_learns_cartpole(ray):
     settings = {"steps": 6000, "rollout": 1000, "batch_size": 125, "hidden": [32], "lr": 5e-3}
     result = rlplatform.run("ppo", **QUICK | settings | {"eval_every": 2000, "eval_episodes": 10})
     assert result.metrics["eval/return"] > 150 > 3 * rows(result)[0]["eval/return"]
@@ -61,6 +55,7 @@ def test_ppo_learns_cartpole():
     assert env.action_space.contains(rlplatform.load(result).act(env.reset(seed=0)[0]))
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("preset", "settings"),
     [
@@ -70,7 +65,7 @@ def test_ppo_learns_cartpole():
     ],
 )
 def test_a_resume_restores_rllibs_state_and_the_plain_module_acts_as_rllibs(
-    at_start, preset, settings
+    ray, at_start, preset, settings
 ):
     first = rlplatform.run(preset, **settings)
     saved = checkpoint_manager.last(Store.open(first.run)).read("learner")
@@ -92,12 +87,13 @@ def test_a_resume_restores_rllibs_state_and_the_plain_module_acts_as_rllibs(
     torch.testing.assert_close(ours, expected.to(ours.dtype), atol=1e-5, rtol=0)
 
 
-def test_sac_meets_tdmpcs_episodes_sits_beside_it_and_loads_without_ray(call, monkeypatch):
+@pytest.mark.integration
+def test_sac_meets_tdmpcs_episodes_sits_beside_it_and_loads_without_ray(ray, call, monkeypatch):
     seeds, play = [], Collector.play
 
-    def watched(self, chosen, mode, film):
+    def watched(self, chosen, mode, record_video):
         seeds.append(list(chosen)) if mode == "evaluate" else None
-        return play(self, chosen, mode, film)
+        return play(self, chosen, mode, record_video)
 
     monkeypatch.setattr(Collector, "play", watched)
     rlplatform.run("sac", **SAC | {"steps": 80})
@@ -116,7 +112,8 @@ def test_sac_meets_tdmpcs_episodes_sits_beside_it_and_loads_without_ray(call, mo
     assert np.abs(float(action)) <= 2 and imported == "False"
 
 
-def test_ppo_is_swept_like_any_other():
+@pytest.mark.integration
+def test_ppo_is_swept_like_any_other(ray):
     base = PPO | {"preset": "ppo"}
     result = rlplatform.tune({"base": base, "space": {"lr": [1e-4, 1e-3]}, "budget.concurrency": 1})
     assert [trial["status"] for trial in result.trials] == ["finished"] * 2

@@ -2,11 +2,14 @@ from copy import deepcopy
 
 import pytest
 import torch
+from gymnasium.spaces import Box
 
-from rlplatform.algorithms.tdmpc.agent import Agent, ModelLoss
-from rlplatform.algorithms.tdmpc.batch import Batch, draw
-from rlplatform.algorithms.tdmpc.model import WorldModel
+from rlplatform.algorithms.tdmpc.agent import ModelLoss
+from rlplatform.algorithms.tdmpc.experiment import AGENTS
 from rlplatform.core.schedule import value_at
+from rlplatform.envs.spaces import describe_spaces
+from rlplatform.rl.agent import Batch
+from rlplatform.tdmpc import TDMPC
 from tests.helpers import assert_identical, tdmpc_config
 
 both = pytest.mark.parametrize("variant", ["fowm", "original"])
@@ -16,10 +19,7 @@ def make(variant, **settings):
     torch.manual_seed(0)
     sizes = {"latent": 6, "hidden": 16, "q_count": 2, "layer_norm": variant == "fowm"}
     config = tdmpc_config(variant=variant, horizon=2, policy_std=0, model=sizes, **settings)
-    model = WorldModel(config.model, {"state": (3,)}, actions=2, with_value=variant == "fowm")
-    for parameter in model.parameters():  # so that the heads that start at zero say something
-        parameter.data += 0.1 * torch.randn_like(parameter)
-    return Agent(config, model)
+    return agent_for(config, Box(-1, 1, (3,)), shake=0.1)
 
 
 def batch(**changes):
@@ -38,12 +38,27 @@ def batch(**changes):
 
 def policy_loss(agent, z, seed):
     """At the latents z, and the noise that it drew."""
-    draws = draw(agent.config, batch(), 0, seed, training=False)
+    draws = agent.draw(batch(), 0, seed, training=False)
     return agent.policy_loss(ModelLoss(None, z, None, {}), batch(), draws)[0], draws.policy.eps
 
 
 def everything(agent):
     return deepcopy({"model": agent.model.state_dict(), **agent.state_dict()})
+
+
+def updated(agent, batch, step=0, seed=0):
+    """The priorities and metrics of one update, or None and no metrics if it was skipped."""
+    update = agent.update(batch, step, seed)
+    return (update.priorities, update.read_metrics()) if update.applied else (None, {})
+
+
+def agent_for(config, observations, actions=2, shake=0.0):
+    """`shake` disturbs the weights, so that the heads that start at zero say something."""
+    spaces = describe_spaces(observations, Box(-1, 1, (actions,)), "Test-v0")
+    policy = TDMPC.make_policy(config, spaces)
+    for parameter in policy.parameters():
+        parameter.data += shake * torch.randn_like(parameter)
+    return AGENTS[config.variant](config, policy)
 
 
 FIRST_ONLY = torch.tensor([[True] * 4, [False] * 4])
@@ -61,7 +76,7 @@ def test_only_a_termination_stops_bootstrapping(variant, terminated):
         future = agent.target_q(z_next, model.policy(z_next)).amin(0)
     error = model.q(z, b.action[0]) - (b.reward[0] + (0 if terminated else 0.9 * future))
 
-    priority, metrics = agent.update(b, step=0, seed=0).read()
+    priority, metrics = updated(agent, b, step=0, seed=0)
     assert metrics["q_loss"] == pytest.approx(error.square().sum(0).mean().item(), rel=1e-5)
     torch.testing.assert_close(priority, error.abs().sum(0).detach())
 
@@ -84,7 +99,7 @@ def test_nothing_past_an_episodes_end_reaches_any_weight(variant):
 @both
 def test_each_window_has_its_own_weight(variant):
     def loss(*weights):
-        return make(variant).update(batch(weight=torch.tensor(weights)), 0, 0).read()[1]["loss"]
+        return updated(make(variant), batch(weight=torch.tensor(weights)))[1]["loss"]
 
     first, second = loss(1.0, 0, 0, 0), loss(0, 1.0, 0, 0)
     assert first != pytest.approx(second)
@@ -98,7 +113,7 @@ def test_an_update_that_is_not_finite_changes_nothing(variant, reward):
     agent.update(b, step=0, seed=0)
     before = everything(agent)
     b.reward[0, 0] = reward
-    assert agent.update(b, step=0, seed=1).read() == (None, {})
+    assert updated(agent, b, step=0, seed=1) == (None, {})
     assert_identical(everything(agent), before)
 
 

@@ -9,7 +9,7 @@ import rlplatform
 from rlplatform import InputError
 from rlplatform.experiment.interface import StartInfo
 from rlplatform.experiment.request import resolve
-from rlplatform.rl.inputs import open_world
+from rlplatform.rl.inputs import open_task
 from rlplatform.runs import checkpoint_manager
 from rlplatform.storage.store import Store
 from tests.algorithms.classifier import samples
@@ -20,9 +20,9 @@ ENV = {"env.id": "tests.envs.samples:Numbered", "env.kwargs": {}, "env.max_episo
 
 
 @pytest.fixture(scope="module")
-def judge(tmp_path_factory):
+def classifier(tmp_path_factory):
     """It sees a success from frame 8 on."""
-    folder = tmp_path_factory.mktemp("judge")
+    folder = tmp_path_factory.mktemp("classifier")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RLPLATFORM_CACHE", str(folder / "cache"))
         data = samples.dataset(folder / "set")
@@ -35,8 +35,8 @@ def collected(run):
 
 
 @pytest.mark.parametrize(("terminate", "rewards"), [(True, [5, 0]), (False, [5, 5, 5, 5, 0])])
-def test_collectors_take_reward_and_termination_from_it(judge, terminate, rewards):
-    settings = {"classifier": {"run": judge, "reward": 5, "terminate": terminate}, "steps": 1}
+def test_collectors_take_reward_and_termination_from_it(classifier, terminate, rewards):
+    settings = {"classifier": {"run": classifier, "reward": 5, "terminate": terminate}, "steps": 1}
     result = rlplatform.run(TINY, **ENV, **settings)
     stored, row = collected(result), rows(result)[-1]
     assert stored["reward"].tolist() == [0] * 7 + rewards
@@ -51,21 +51,25 @@ def test_collectors_take_reward_and_termination_from_it(judge, terminate, reward
 
 
 @pytest.mark.parametrize("has_rewards", [True, False])
-def test_a_dataset_is_relabelled_as_the_environment_would_be(judge, has_rewards):
+def test_a_dataset_is_relabelled_as_the_environment_would_be(classifier, has_rewards):
     root = samples.dataset(episodes=2, label=lambda frame: -7)
     if not has_rewards:
         files.edit_rows(root / samples.DATA, lambda x: [row.pop("next.reward") for row in x])
-    settings = {"classifier.run": judge, "dataset.path": "set", "dataset.observations.top": None}
-    with open_world(resolve(TINY, ENV | settings).config, StartInfo("train", None)) as world:
-        stored = world.dataset.load()
+    settings = {
+        "classifier.run": classifier,
+        "dataset.path": "set",
+        "dataset.observations.top": None,
+    }
+    with open_task(resolve(TINY, ENV | settings).config, StartInfo("train", None)) as inputs:
+        stored = inputs.dataset.load()
     assert stored["reward"].tolist() == ([0] * 7 + [1, 0]) * 2
     assert np.flatnonzero(stored["terminated"]).tolist() == [7, 16]
     assert "observation/image0" not in stored
 
 
-def test_a_resume_is_exact_and_refuses_another_classifier(judge):
+def test_a_resume_is_exact_and_refuses_another_classifier(classifier):
     samples.dataset()
-    settings = ENV | {"classifier.run": judge, "dataset.path": "set", "offline_steps": 5}
+    settings = ENV | {"classifier.run": classifier, "dataset.path": "set", "offline_steps": 5}
     whole = rlplatform.run(TINY, name="whole", steps=80, **settings | {"eval_every": 45})
     rlplatform.run(TINY, steps=40, **settings | {"eval_every": 45})
     assert_same_run(rlplatform.run(TINY, steps=80, **settings | {"eval_every": 45}), whole)
@@ -73,21 +77,21 @@ def test_a_resume_is_exact_and_refuses_another_classifier(judge):
         rlplatform.run(TINY, **settings | {"classifier.run": samples.train(steps=0).run})
 
 
-def test_an_environment_without_the_camera_is_refused(judge):
+def test_an_environment_without_the_camera_is_refused(classifier):
     with pytest.raises(
         InputError, match=r"looks through .*top.*Reach-v0 has no camera.*env\.camera"
     ):
-        rlplatform.run(TINY, classifier={"run": judge})
+        rlplatform.run(TINY, classifier={"run": classifier})
     assert not Path("runs").exists()
 
 
-def test_a_camera_of_another_name_can_be_chosen_in_a_dataset(judge, call):
+def test_a_camera_of_another_name_can_be_chosen_in_a_dataset(classifier, call):
     root = samples.dataset(episodes=1)
     blank = files.encoded(files.picture(0))
     files.edit_rows(
         root / samples.DATA, lambda x: [r.update(a=blank, b=r.pop(files.CAMERA)) for r in x]
     )
-    assert "first at frame 8" in call("predict", judge, "set", "top=b")[1]
-    settings = {"classifier": {"run": judge, "cameras": {"top": "b"}}, "dataset.path": "set"}
-    with open_world(resolve("fowm", settings).config, StartInfo("train", None)) as world:
-        assert world.dataset.load()["reward"].tolist() == [0] * 7 + [1, 0]
+    assert "first at frame 8" in call("predict", classifier, "set", "top=b")[1]
+    settings = {"classifier": {"run": classifier, "cameras": {"top": "b"}}, "dataset.path": "set"}
+    with open_task(resolve("fowm", settings).config, StartInfo("train", None)) as inputs:
+        assert inputs.dataset.load()["reward"].tolist() == [0] * 7 + [1, 0]

@@ -1,6 +1,7 @@
 """Whole TD-MPC runs in one process."""
 
 import itertools
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import torch
 import rlplatform
 from examples.reach import Reach
 from rlplatform import InputError
-from rlplatform.algorithms.tdmpc.agent import Agent
+from rlplatform.algorithms.tdmpc.agent import TDMPCAgent
 from rlplatform.config import presets
 from rlplatform.runs import checkpoint_manager
 from rlplatform.storage.store import Store
@@ -22,6 +23,7 @@ from tests.helpers import TINY, assert_same_run, rows
 CAMERA = [{"id": "examples.reach:Camera", "kwargs": {"size": 24}}]
 
 
+@pytest.mark.learning
 def test_the_demo_learns_and_its_loaded_policy_swings_the_pendulum_up():
     quick = {"runtime": "local", "tracking": {"uri": "off"}, "eval_video": False}
     policy = rlplatform.load(rlplatform.run("tdmpc-pendulum", steps=2400, **quick))
@@ -55,22 +57,22 @@ def test_resumed_equals_uninterrupted(settings):
 
 def test_a_stop_in_the_middle_of_a_rounds_updates_is_exact(monkeypatch):
     whole = rlplatform.run(TINY, name="whole", utd=1.5)
-    update, calls = Agent.update, itertools.count(1)
+    update, calls = TDMPCAgent.update, itertools.count(1)
 
     def interrupted(*arguments):
         if next(calls) in (10, 40, 120):
             signal.raise_signal(signal.SIGINT)
         return update(*arguments)
 
-    monkeypatch.setattr(Agent, "update", interrupted)
-    owed = []
+    monkeypatch.setattr(TDMPCAgent, "update", interrupted)
+    pending = []
     for _ in range(3):
         with pytest.raises(KeyboardInterrupt):
             rlplatform.run(TINY, utd=1.5)
-        owed.append(
+        pending.append(
             checkpoint_manager.last(Store.open("runs/tiny")).read("progress")["learner"]["owed"]
         )
-    assert max(owed) > 16
+    assert max(pending) > 16
     assert_same_run(rlplatform.run(TINY, utd=1.5), whole)
     assert next(calls) - 1 == rows(whole)[-1]["total/updates"]  # Nothing was done twice.
 
@@ -94,9 +96,19 @@ def test_scaling_rewards_does_not_scale_the_reported_return():
 
 
 def test_a_new_learning_rate_reaches_the_restored_optimisers():
-    before = rlplatform.load(rlplatform.run(TINY, steps=100), "last").model
-    after = rlplatform.load(rlplatform.run(TINY, lr=1e-12), "last").model
-    torch.testing.assert_close(after.state_dict(), before.state_dict(), atol=1e-8, rtol=0)
+    first = rlplatform.run(TINY, steps=100)
+    before, updates = rlplatform.load(first, "last").model, rows(first)[-1]["total/updates"]
+    shutil.copytree(first, "runs/usual")
+
+    def largest_change(**settings):
+        result = rlplatform.run(TINY, **settings)
+        assert rows(result)[-1]["total/updates"] >= updates + 20
+        after = rlplatform.load(result, "last").model
+        pairs = zip(after.parameters(), before.parameters(), strict=True)
+        return max((new - old).abs().max() for new, old in pairs)
+
+    assert largest_change(lr=1e-12) < 1e-8
+    assert largest_change(name="usual") > 1e-2
 
 
 def test_divergence_fails_the_run_with_a_remedy():
@@ -131,6 +143,7 @@ def test_the_papers_presets_train(preset):
     assert rows(result)[-1]["train/loss"] > 0
 
 
+@pytest.mark.integration
 def test_loading_needs_no_ray_mlflow_environment_or_pickle():
     result = rlplatform.run(TINY, steps=40)
     program = f"""

@@ -16,16 +16,14 @@ from gymnasium.spaces import Box, Dict
 
 import rlplatform
 from benchmarks import gpu
-from rlplatform.algorithms.tdmpc.agent import Agent
-from rlplatform.algorithms.tdmpc.batch import Batch
-from rlplatform.algorithms.tdmpc.policy import PlanningPolicy
-from rlplatform.algorithms.tdmpc.tdmpc2_agent import Agent2
-from rlplatform.envs.spaces import describe_spaces
+from rlplatform.algorithms.tdmpc.experiment import AGENTS
 from rlplatform.experiment.request import resolve
 from rlplatform.nn.transfer import Upload
-from tests.algorithms.tdmpc.test_agent import everything
+from rlplatform.rl.agent import Batch
+from tests.algorithms.tdmpc.test_agent import agent_for, everything, updated
 from tests.helpers import ROOT, TINY, assert_identical, assert_same_run, checkpoints, tdmpc_config
 
+pytestmark = pytest.mark.integration
 devices = pytest.mark.parametrize("device", ["cpu", *["cuda"] * torch.cuda.is_available()])
 KINDS = {
     "fowm": {"absorbing": True, "model.frames": 2, "loss.expectile": "linear(0.5, 0.9, 5)"},
@@ -48,12 +46,8 @@ def make(device="cpu", **settings):
     seen = {"state": Box(-1, 1, (3,))}
     if config.model.frames > 1:
         seen["image"] = Box(0, 255, (1, 21, 21), np.uint8)
-    policy = PlanningPolicy(config, describe_spaces(Dict(seen), Box(-1, 1, (2,)), "Test-v0"))
-    for parameter in policy.parameters():
-        parameter.data += 0.1 * torch.randn_like(parameter)
-    return policy.to(device), (Agent2 if config.variant == "tdmpc2" else Agent)(
-        config, policy.model
-    )
+    policy = agent_for(config, Dict(seen), shake=0.1).policy.to(device)
+    return policy, AGENTS[config.variant](config, policy)
 
 
 def batch(policy, seed):
@@ -83,13 +77,13 @@ def assert_never_waits(graph):
 def test_an_update_is_one_graph_and_does_what_the_plain_one_does(kind, device, graphs):
     (policy, plain), (_, fast) = (make(device, compile=c, **KINDS[kind]) for c in (False, True))
     for step in range(6):
-        expected, found = (a.update(batch(policy, step), step, step).read() for a in (plain, fast))
+        expected, found = (updated(a, batch(policy, step), step, step) for a in (plain, fast))
         torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
     torch.testing.assert_close(everything(fast), everything(plain), atol=1e-4, rtol=1e-3)
 
     before, broken = everything(fast), batch(policy, 0)
     broken.reward[0, 0] = torch.inf
-    assert fast.update(broken, 6, 6).read() == (None, {})
+    assert updated(fast, broken, 6, 6) == (None, {})
     assert_identical(everything(fast), before)
     (graph,) = graphs
     assert_never_waits(graph)
@@ -149,7 +143,7 @@ def test_bf16_is_near_float32_and_keeps_float32_results(device, graphs, request)
         make(device, precision="bf16", compile=compile, **wide),
     )
     means = [decide(each, 1, 0)[1] for each in (policy, rough_policy)]
-    expected, found = (agent.update(batch(policy, 0), 0, 0).read() for agent in (exact, rough))
+    expected, found = (updated(agent, batch(policy, 0), 0, 0) for agent in (exact, rough))
     torch.testing.assert_close(found, expected, atol=0.05, rtol=0.05)
     assert found[1]["loss"] != expected[1]["loss"]
     assert means[1].dtype == torch.float32 and not torch.equal(*means)

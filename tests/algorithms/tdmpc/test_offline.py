@@ -11,12 +11,13 @@ import torch
 
 import rlplatform
 from rlplatform import InputError
-from rlplatform.algorithms.tdmpc.agent import Agent, Batch
-from rlplatform.algorithms.tdmpc.policy import PlanningPolicy
+from rlplatform.algorithms.tdmpc.agent import TDMPCAgent
 from rlplatform.config import presets
 from rlplatform.launch.evaluation import evaluate
+from rlplatform.rl.agent import Batch
 from rlplatform.runs import checkpoint_manager
 from rlplatform.storage.store import Store
+from rlplatform.tdmpc import TDMPC, FOWMAgent
 from tests.data import files
 from tests.helpers import TINY, assert_same_run, record, rows, summary, tdmpc_config
 
@@ -29,6 +30,7 @@ def train(**overrides):
     return rlplatform.run(TINY, **usual | overrides)
 
 
+@pytest.mark.learning
 def test_a_task_is_learned_from_random_actions_alone():
     record("set", 150, "tdmpc", env={"id": "examples.reach:Reach-v0", "max_episode_steps": 20})
     settings = {"dataset.path": "set", "env.id": "examples.reach:Reach-v0", "eval_every": 10_000}
@@ -63,14 +65,14 @@ def test_stopped_anywhere_in_either_phase_equals_uninterrupted(settings, monkeyp
     record("set", **{"env.camera": settings.get("env.camera")})
     settings = settings | {"utd": 1.5, "log_every": 15}
     whole = train(name="whole", **settings)
-    update, calls = Agent.update, itertools.count(1)
+    update, calls = TDMPCAgent.update, itertools.count(1)
 
     def interrupted(*arguments):
         if next(calls) in (3, 17, 33, 50, 100):
             signal.raise_signal(signal.SIGINT)
         return update(*arguments)
 
-    monkeypatch.setattr(Agent, "update", interrupted)
+    monkeypatch.setattr(TDMPCAgent, "update", interrupted)
     for _ in range(5):
         with pytest.raises(KeyboardInterrupt):
             train(checkpoint_every=7, **settings)
@@ -151,13 +153,15 @@ def test_rewards_are_shifted_alike_in_both_buffers():
 def test_an_observation_that_was_not_recorded_is_not_a_target():
     config = tdmpc_config(model={"hidden": 8}, horizon=2)
     spaces = files.prepared(files.lerobot("set", camera=None)).spaces
-    agent = Agent(config, PlanningPolicy(config, spaces).model)
+    agent = FOWMAgent(config, TDMPC.make_policy(config, spaces))
     ends, yes = torch.tensor([[False], [True]]), torch.ones(2, 1, dtype=bool)
     batch = Batch({}, torch.zeros(2, 1, 2), torch.ones(2, 1), ends, yes, torch.ones(1), ends)
 
     def loss(final, unseen):
         state = torch.tensor([0.0, 1, final])[:, None, None].repeat(1, 1, 2)
-        return agent.losses(batch._replace(observations={"state": state}, unseen=unseen), 0, 0)
+        return agent.held_out_losses(
+            batch._replace(observations={"state": state}, unseen=unseen), 0, 0
+        )
 
     assert loss(1, ends) == loss(-5, ends)
     assert loss(1, None) != loss(-5, None)

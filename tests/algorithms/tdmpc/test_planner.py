@@ -4,8 +4,8 @@ import torch
 from gymnasium import spaces
 
 from rlplatform.algorithms.tdmpc import planner
-from rlplatform.algorithms.tdmpc.policy import PlanningPolicy
 from rlplatform.envs.spaces import describe_spaces
+from rlplatform.tdmpc import TDMPC
 from tests.helpers import tdmpc_config
 
 STATE = spaces.Box(-1, 1, (3,))
@@ -16,7 +16,7 @@ def make(observation=STATE, frames=1, **settings):
     sizes = {"latent": 4, "hidden": 16, "q_count": 3, "frames": frames}
     settings = {"samples": 128, "policy_samples": 4, "elites": 8} | settings
     config = tdmpc_config(horizon=3, model=sizes, planner=settings)
-    policy = PlanningPolicy(
+    policy = TDMPC.make_policy(
         config, describe_spaces(observation, spaces.Box(-1, 1, (2,)), "Test-v0")
     )
     for parameter in policy.parameters():
@@ -56,7 +56,9 @@ def test_planning_together_equals_planning_alone():
     together = policy.decide({"state": seen}, state, noise, True)
     for i in range(3):
         alone = policy.decide({"state": seen[[i]]}, state[[i]], noise[[i]], True)
-        torch.testing.assert_close(alone, (together[0][[i]], together[1][[i]]), atol=1e-4, rtol=0)
+        torch.testing.assert_close(
+            alone[:2], (together[0][[i]], together[1][[i]]), atol=1e-4, rtol=0
+        )
 
 
 @pytest.mark.parametrize("enabled", [True, False])

@@ -2,17 +2,18 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box, Dict
 from safetensors.torch import load_file
 from torch import nn
 
 from rlplatform.algorithms.tdmpc import planner
-from rlplatform.algorithms.tdmpc.agent import Agent
-from rlplatform.algorithms.tdmpc.batch import Batch
-from rlplatform.algorithms.tdmpc.model import WorldModel
 from rlplatform.algorithms.tdmpc.scorer import Scorer
 from rlplatform.nn.layers import EnsembleLinear
+from rlplatform.rl.agent import Batch
+from tests.algorithms.tdmpc.test_agent import agent_for, updated
 from tests.helpers import tdmpc_config
 
 FILE = Path(__file__).parents[4] / "shared/data/tdmpc/one_update.safetensors"
@@ -60,8 +61,8 @@ def reference():
 def agent(reference):
     sizes = {"latent": 12, "hidden": 32, "encoder_hidden": 24, "q_count": 2}
     config = tdmpc_config(horizon=3, policy_std=0, shift=False, ema_every=1, model=sizes)
-    shapes = {"state": (4,), "image0": (3, 84, 84)}
-    agent = Agent(config, WorldModel(config.model, shapes, actions=3, with_value=True))
+    image = Box(0, 255, (3, 84, 84), np.uint8)
+    agent = agent_for(config, Dict(state=Box(-1, 1, (4,)), image=image), actions=3)
     ours = parameters(agent)
     assert set(ours) == {key for key in reference if key.startswith(("online.", "target."))}
     for key, view in ours.items():
@@ -95,10 +96,12 @@ def test_networks_and_planner_score(agent, batch, reference):
     close(fast[:, 0], reference["plan.score"])
 
 
-@pytest.mark.parametrize("compile", [False, True])
-def test_one_update(agent, batch, reference, compile, graphs):
+@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.integration)])
+def test_one_update(agent, batch, reference, compile, request):
+    if compile:
+        request.getfixturevalue("graphs")
     agent.config = agent.config.model_copy(update={"compile": compile})
-    priority, metrics = agent.update(batch, step=0, seed=0).read()
+    priority, metrics = updated(agent, batch, step=0, seed=0)
     for name in ("consistency_loss", "reward_loss", "q_loss", "value_loss", "policy_loss"):
         close(metrics[name], reference[f"update.{name}"])
     close(metrics["loss"], reference["update.weighted_loss"])

@@ -7,9 +7,9 @@ from torch import nn
 
 import rlplatform
 from rlplatform.algorithms.tdmpc import planner, scorer
-from rlplatform.algorithms.tdmpc.policy import PlanningPolicy
 from rlplatform.envs.spaces import describe_spaces
 from rlplatform.nn.frozen import Buffers, Frozen
+from rlplatform.tdmpc import TDMPC
 from tests.helpers import TINY, assert_same_run, tdmpc_config
 
 KINDS = {
@@ -26,7 +26,9 @@ def make(**settings):
     torch.manual_seed(0)
     sizes = LARGE | {"model.latent": 8, "planner.policy_samples": 5, "planner.iterations": 2}
     config = tdmpc_config(horizon=3, **sizes | settings)
-    policy = PlanningPolicy(config, describe_spaces(Box(-1, 1, (3,)), Box(-1, 1, (2,)), "Test-v0"))
+    policy = TDMPC.make_policy(
+        config, describe_spaces(Box(-1, 1, (3,)), Box(-1, 1, (2,)), "Test-v0")
+    )
     for parameter in policy.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
     return policy
@@ -89,9 +91,11 @@ def test_a_large_plan_takes_the_fast_path_and_picks_the_same_action(monkeypatch)
 
 
 @pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.integration
 def test_with_it_a_run_resumes_exactly_and_exports(int8, call):
     settings = LARGE | {"model.hidden": 256, "planner.int8": int8, "eval_episodes": 1}
     whole = rlplatform.run(TINY, name="whole", steps=140, **settings)
     rlplatform.run(TINY, steps=100, **settings)
     assert_same_run(rlplatform.run(TINY, steps=140, **settings), whole)
-    assert call("export", whole.run)[0] == 0
+    if int8:  # An export takes the readable planner in float32, whichever path the run took.
+        assert call("export", whole.run)[0] == 0

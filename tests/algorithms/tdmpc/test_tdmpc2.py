@@ -4,18 +4,25 @@ import math
 
 import pytest
 import torch
+from gymnasium.spaces import Box
 from hypothesis import given
 from hypothesis import strategies as st
 
 import rlplatform
 from rlplatform.algorithms.tdmpc import planner
-from rlplatform.algorithms.tdmpc.batch import draw
-from rlplatform.algorithms.tdmpc.tdmpc2_agent import Agent2, moved_scale
-from rlplatform.algorithms.tdmpc.tdmpc2_model import SimNorm, WorldModel2
+from rlplatform.algorithms.tdmpc.tdmpc2_agent import moved_scale
+from rlplatform.algorithms.tdmpc.tdmpc2_model import SimNorm, TDMPC2Model
 from rlplatform.core.errors import InputError
 from rlplatform.experiment.request import resolve
 from rlplatform.nn.two_hot import expected_value, two_hot
-from tests.algorithms.tdmpc.test_agent import FIRST_ONLY, batch, everything, policy_loss
+from tests.algorithms.tdmpc.test_agent import (
+    FIRST_ONLY,
+    agent_for,
+    batch,
+    everything,
+    policy_loss,
+    updated,
+)
 from tests.helpers import TINY, assert_identical, assert_same_run, record, rows, tdmpc_config
 
 TWO = {"variant": "tdmpc2", "model.termination": True}
@@ -25,10 +32,7 @@ def make(**settings):
     torch.manual_seed(0)
     sizes = {"latent": 8, "hidden": 16, "q_count": 2, "termination": True}
     config = tdmpc_config(variant="tdmpc2", horizon=2, model=sizes, **settings)
-    model = WorldModel2(config.model, {"state": (3,)}, actions=2)
-    for parameter in model.parameters():
-        parameter.data += 0.2 * torch.randn_like(parameter)
-    return Agent2(config, model)
+    return agent_for(config, Box(-1, 1, (3,)), shake=0.2)
 
 
 def test_two_hot():
@@ -78,13 +82,13 @@ def test_each_size_has_the_papers_parameters(preset, width, layers, M, L, E, mil
     encoder = normed(S, width) + (layers - 2) * normed(width, width) + normed(width, L)
     expected = encoder + head(L + A, L) + 2 * L + head(L, 2 * A) + (1 + E) * head(L + A, 101)
     with torch.device("meta"):
-        model = WorldModel2(resolve(preset, {"env.id": "a"}).config.model, {"state": (S,)}, A)
+        model = TDMPC2Model(resolve(preset, {"env.id": "a"}).config.model, {"state": (S,)}, A)
     assert sum(p.numel() for p in model.parameters()) == expected
     assert expected / 1e6 == pytest.approx(millions, rel=0.05, abs=0.35)
 
 
 def test_the_papers_pictures_go_straight_into_simnorm():
-    model = WorldModel2(resolve("tdmpc2", {"env.id": "a"}).config.model, {"image0": (3, 64, 64)}, 1)
+    model = TDMPC2Model(resolve("tdmpc2", {"env.id": "a"}).config.model, {"image0": (3, 64, 64)}, 1)
     assert not any(isinstance(each, torch.nn.Linear) for each in model.encoder.modules())
     z = model.encode({"image0": torch.zeros(2, 9, 64, 64, dtype=torch.uint8)})
     assert (z.shape, round(z[0].sum().item())) == ((2, 512), 64)
@@ -105,7 +109,7 @@ def test_the_losses_of_one_transition(terminated):
         "q_loss": -(two_hot(y) * model.q.logits(z, a).log_softmax(-1)).sum(-1).mean(),
         "termination_loss": -(ends if terminated else 1 - ends).log().mean(),
     }
-    found = agent.losses(b, step=0, seed=7)
+    found = agent.held_out_losses(b, step=0, seed=7)
     assert {k: found[k] for k in expected} == pytest.approx(
         {k: x.item() for k, x in expected.items()}, rel=1e-4
     )
@@ -130,8 +134,8 @@ def test_the_policy_maximises_scaled_value_and_entropy():
 def test_dropout_is_in_updates_alone_and_the_encoder_learns_more_slowly():
     agent, z, a = make(lr=0.01), torch.rand(500, 8), torch.rand(500, 2)
     wide = batch(action=torch.rand(2, 250, 2))
-    assert draw(agent.config, wide, 0, 0, training=False).model.kept is None
-    kept = draw(agent.config, wide, 0, 0, training=True).model.kept
+    assert agent.draw(wide, 0, 0, training=False).model.kept is None
+    kept = agent.draw(wide, 0, 0, training=True).model.kept
     assert kept.float().mean() == pytest.approx(0.99, abs=0.003)
     assert (agent.model.q(z, a) != agent.model.q(z, a, kept)).float().mean() > 1 - 0.99**16
     before = everything(agent)["model"]
@@ -145,7 +149,7 @@ def test_dropout_is_in_updates_alone_and_the_encoder_learns_more_slowly():
 def test_an_update_that_is_not_finite_changes_nothing(reward):
     agent, b = make(), batch()
     before = everything(agent)
-    assert agent.update(b._replace(reward=b.reward + reward), step=0, seed=0).read() == (None, {})
+    assert updated(agent, b._replace(reward=b.reward + reward), step=0, seed=0) == (None, {})
     assert_identical(everything(agent), before)
 
 
@@ -161,13 +165,17 @@ def test_a_plan_averages_its_pair_and_counts_nothing_after_a_termination():
         torch.testing.assert_close(score[0], expected)
 
 
-def test_it_pretrains_fine_tunes_resumes_exactly_and_exports(call):
+def test_it_pretrains_fine_tunes_and_resumes_exactly():
     settings = TWO | {"dataset.path": record("demos"), "offline_steps": 12}
     whole = rlplatform.run(TINY, name="whole", **settings)
     rlplatform.run(TINY, steps=100, **settings)
     assert_same_run(rlplatform.run(TINY, **settings), whole)
     assert {"train/termination_loss", "train/q_scale", "train/entropy"} < rows(whole)[-1].keys()
-    assert call("export", whole.run, "--onnx")[0] == 0
+
+
+@pytest.mark.integration
+def test_it_exports(call):
+    assert call("export", rlplatform.run(TINY, steps=40, **TWO).run, "--onnx")[0] == 0
 
 
 @pytest.mark.parametrize(
@@ -176,4 +184,4 @@ def test_it_pretrains_fine_tunes_resumes_exactly_and_exports(call):
 )
 def test_networks_that_do_not_fit_the_variant_are_refused(settings, message):
     with pytest.raises(InputError, match=message):
-        resolve(TINY, settings)
+        rlplatform.run(TINY, **settings)

@@ -1,0 +1,161 @@
+"""The settings that every off-policy agent has."""
+
+from collections.abc import Callable
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, model_validator
+
+from rlplatform.config.base import Config, Section, setting
+from rlplatform.core.schedule import Schedule, parse
+from rlplatform.data.config import DatasetConfig, join_keys
+from rlplatform.envs.config import EnvConfig
+
+
+def schedule_within(low: float, high: float) -> Callable[[object], object]:
+    def check(schedule: object) -> object:
+        if not isinstance(schedule, int | float | str):
+            raise ValueError("use a number, or a schedule such as linear(0.5, 0.05, 25000)")
+        if not all(low <= end <= high for end in parse(schedule)[:2]):
+            raise ValueError(f"it should stay between {low} and {high}")
+        return schedule
+
+    return check
+
+
+Fraction = Annotated[Schedule, BeforeValidator(schedule_within(0, 1))]
+
+
+class ModelConfig(Section):
+    image_size: int | None = setting(
+        None, "Shrink images until their longer side has this many pixels.", ge=8
+    )
+
+
+class ReplayConfig(Section):
+    capacity: int = setting(
+        100_000, "Rows held. An episode takes one for each decision, and one more.", ge=32
+    )
+    alpha: float = setting(
+        0.6, "Windows are drawn by priority^α, so 0 is uniform.", resume="tunable", ge=0, le=1
+    )
+    beta: float = setting(0.4, "Exponent of the importance weights.", resume="tunable", ge=0, le=1)
+    balanced: bool = setting(
+        True,
+        "Online, take `demo_share` of each batch from the dataset. Otherwise the dataset and the "
+        "collected episodes are one buffer.",
+    )
+    demo_share: Fraction = setting(
+        0.5, "The dataset's share of an online batch; a schedule.", resume="tunable"
+    )
+
+
+class RewardModelConfig(Section):
+    run: str | None = setting(
+        None,
+        "A classifier's run. Its verdict on the frames after each decision is then the only "
+        "reward, in the dataset too. The run's folder may move, but its weights may not change.",
+        resume="operational",
+        path=True,
+        min_length=1,
+    )
+    reward: float = setting(1.0, "The reward for a success. Otherwise it is 0.", gt=0)
+    terminate: bool = setting(True, "A success ends the episode.")
+    cameras: Annotated[dict[str, str], BeforeValidator(join_keys)] = setting(
+        {}, "For a camera of the classifier: its key in the observation, if their names differ."
+    )
+
+
+class OffPolicyConfig(Config):
+    """Subclass it to add your agent's own settings."""
+
+    env: EnvConfig = EnvConfig()
+    dataset: DatasetConfig = DatasetConfig()
+    classifier: RewardModelConfig = RewardModelConfig()
+    offline_steps: int = setting(
+        0,
+        "Updates on the dataset, before `steps` begin. It can be raised until the run goes online.",
+        resume="operational",
+        ge=0,
+    )
+    envs_per_worker: int = setting(
+        1, "Episodes that each collector plays side by side.", resume="tunable", ge=1, le=1024
+    )
+    asynchronous: bool = setting(
+        False,
+        "Collectors go on acting while the learner trains. The run can then not be repeated or "
+        "resumed bit for bit.",
+        resume="tunable",
+    )
+    max_weight_age: int = setting(
+        2,
+        "With `asynchronous`, the most rounds by which the learner may be ahead of the weights "
+        "that an episode was played with.",
+        resume="tunable",
+        ge=1,
+        le=1000,
+    )
+    collector_device: Literal["learner", "cpu"] = setting(
+        "learner", "Whether collectors act on `device` or on the CPU.", resume="operational"
+    )
+    eval_episodes: int = setting(
+        20,
+        "Episodes in each evaluation. With 0 there is none, and the last checkpoint is the best.",
+        resume="operational",
+        ge=0,
+    )
+    eval_video: bool = setting(
+        True, "Save a video of one episode of each evaluation.", resume="operational"
+    )
+    horizon: int = setting(1, "Decisions H in a training window.", ge=1, le=100)
+    reward_shift: float = setting(
+        0.0, "A number added to each decision's reward, in the dataset and online alike."
+    )
+    warmup_steps: int = setting(
+        0,
+        "Steps to collect before the first online update. Their actions are random, unless the "
+        "agent has been trained. The updates that they earn are then all made at once.",
+        ge=0,
+    )
+    utd: float = setting(
+        1.0, "The update-to-data ratio: updates for each decision.", resume="tunable", ge=0
+    )
+    batch_size: int = setting(256, "Windows in each batch.", resume="tunable", ge=1, le=65_536)
+    model: ModelConfig = ModelConfig()
+    replay: ReplayConfig = ReplayConfig()
+
+    @model_validator(mode="after")
+    def _something_to_learn_from(self) -> Self:
+        if not self.dataset.path:
+            if self.offline_steps:
+                raise ValueError(
+                    f"dataset.path is not set, and offline_steps is {self.offline_steps}. Add "
+                    "dataset.path=FOLDER, or train online alone with offline_steps=0"
+                )
+            if not self.env.id:
+                raise ValueError("env.id is not set. Add env.id=NAME, such as Pendulum-v1")
+        elif not (self.env.id or self.offline_steps):
+            raise ValueError(
+                "With no env.id and offline_steps=0 there is nothing to do. Set either, or start "
+                "from the preset fowm"
+            )
+        if self.env.exclusive and self.workers * self.envs_per_worker > 1:
+            raise ValueError(
+                "env.exclusive allows one instance. Set workers=1 and envs_per_worker=1"
+            )
+        if self.env.exclusive and self.asynchronous:
+            raise ValueError(
+                "env.exclusive keeps the robot in the learner's process, so the two take turns. "
+                "Set asynchronous=false"
+            )
+        return self
+
+    @property
+    def steps_per_decision(self) -> int:
+        return self.env.action_repeat if self.env.id else self.dataset.stride
+
+    @property
+    def largest_image_side(self) -> int | None:
+        return self.model.image_size
+
+    def phase_end_steps(self) -> tuple[int, ...]:
+        return self.offline_steps, self.offline_steps + (self.steps if self.env.id else 0)

@@ -1,0 +1,280 @@
+"""The schedule that all off-policy agents share: updates on a dataset, then rounds online.
+
+In a round, the collectors play episodes into replay, and the agent then makes the updates that
+those episodes have earned.
+"""
+
+import time
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+from torch import nn
+
+from rlplatform.config.base import budget
+from rlplatform.core.errors import InputError
+from rlplatform.core.means import Means
+from rlplatform.core.seeding import derive_seed
+from rlplatform.core.spaces import Spaces
+from rlplatform.experiment.interface import (
+    Checkpoint,
+    Context,
+    Experiment,
+    Metric,
+    Resources,
+    Setup,
+    StartInfo,
+)
+from rlplatform.rl.agent import Agent
+from rlplatform.rl.async_collection import AsyncCollection
+from rlplatform.rl.collector import EpisodeResult, Mode
+from rlplatform.rl.config import OffPolicyConfig
+from rlplatform.rl.inputs import TaskInputs, open_task
+from rlplatform.rl.learner import Learner
+from rlplatform.rl.mixed_replay import MixedReplay
+from rlplatform.rl.policy import Policy
+from rlplatform.rl.pool import collector_resources, latency, spawn_collectors, summarise
+from rlplatform.rl.replay import Replay, Shard, load_replay, save_replay
+
+
+class OffPolicyExperiment(Experiment):
+    """A subclass supplies `make_policy` and `make_agent`."""
+
+    Config: ClassVar[type[OffPolicyConfig]] = OffPolicyConfig
+    metric = Metric("eval/return", "max")
+    held_out_metric: ClassVar[str] = "eval/action_error"  # shown where no episode can be played
+
+    @classmethod
+    @abstractmethod
+    def make_policy(cls, config: Any, spaces: Spaces) -> Policy:
+        """The untrained policy. The learner, each collector and `rlplatform.load` build one."""
+
+    @abstractmethod
+    def make_agent(self, policy: Any) -> Agent:
+        """The agent that trains `policy`, which is already on its device."""
+
+    @classmethod
+    def check_inputs(cls, config: Any, inputs: TaskInputs) -> None:
+        """Raise `InputError` for an environment or a dataset that this agent cannot take."""
+
+    @classmethod
+    @contextmanager
+    def open_inputs(cls, config: OffPolicyConfig, start: StartInfo) -> Iterator[Setup]:
+        cls.check(config)
+        with open_task(config, start) as inputs:
+            cls.check_inputs(config, inputs)
+            fingerprint = inputs.dataset.fingerprint if inputs.dataset else None
+            build = partial(cls, config, inputs=inputs)
+            yield Setup(build, cls._metric_for(config, inputs), fingerprint)
+
+    @classmethod
+    def _metric_for(cls, config: OffPolicyConfig, inputs: TaskInputs) -> Metric:
+        if inputs.factory and config.eval_episodes:
+            return Metric("eval/classifier_return", "max") if inputs.reward_model else cls.metric
+        # A loss cannot rank policies, since even an untrained model can have a very low one.
+        if inputs.dataset and inputs.dataset.held_out:
+            return Metric(cls.held_out_metric, "min", ranked=False)
+        if inputs.factory and config.steps:
+            return Metric("train/return", "max", ranked=False)
+        return Metric("train/loss", "min", ranked=False)
+
+    @classmethod
+    def resources(cls, config: OffPolicyConfig) -> Resources:
+        return collector_resources(config)
+
+    @classmethod
+    def predictor(cls, config: Any, checkpoint: Checkpoint) -> tuple[Policy, tuple[Any, ...]]:
+        saved = checkpoint.read("policy")
+        policy = cls.make_policy(config, Spaces.from_state_dict(saved["spaces"]))
+        policy.load_state_dict(saved["weights"])
+        return policy, policy.example_inputs()
+
+    def __init__(self, config: Any, context: Context, inputs: TaskInputs) -> None:
+        self.config, self.context, self._inputs = config, context, inputs
+        make_policy = partial(self.make_policy, config, inputs.spaces)
+        self._pool = spawn_collectors(config, context, inputs, make_policy)
+        self._async = None
+        if self._pool and config.asynchronous:
+            self._async = AsyncCollection(self._pool, config.max_weight_age)
+        self.policy = make_policy().to(context.device)
+        replay = config.replay
+        settings = (replay.capacity, config.horizon, replay.alpha, replay.beta, self.policy.frames)
+        mixing = (MixedReplay, inputs.dataset, replay.balanced) if inputs.dataset else (Replay,)
+        self.replay = context.spawn(*mixing, *settings, self.policy.extra_shapes)
+        self._build_agent()
+
+        self.step = 0  # offline updates, and then the steps of whole rounds
+        self._collected = 0  # equals `step`, except while a round's updates are pending
+        self._episodes = 0
+        self._episodes_started = 0  # each has been given its seed, though it may not have ended
+        self._calibrated = False
+        self._means = Means()  # of the metrics that have not been reported yet
+        self._shards: list[Shard] = []
+        if inputs.dataset:
+            self._calibrate()
+
+    @property
+    def phase(self) -> str:  # type: ignore[override]
+        return "offline" if 0 < self.config.offline_steps >= self.step else "online"
+
+    def advance(self, target: int) -> tuple[int, Mapping[str, float]]:
+        if self._inputs.dataset:
+            self._calibrate()  # `init_from` may name a run that never got as far.
+        offline = self.step < self.config.offline_steps
+        report = self._train_offline(target) if offline else self._play_round()
+        self.policy.set_step(self.step)
+        if self.context.stopping:
+            self._close_robot()
+        if not report:
+            return self.step, {}
+        totals = {"total/episodes": self._episodes, "total/updates": self.agent.updates}
+        return self.step, self._means.pop() | totals
+
+    def evaluate(self, seed: int) -> Mapping[str, float]:
+        scores: dict[str, float] = {}
+        if self._inputs.dataset and self._inputs.dataset.held_out:
+            scores |= self._learner.held_out_losses(self.step, seed)
+        if self._pool and self.config.eval_episodes:
+            scores |= self._pool.evaluate(self.policy, seed, self.config.eval_episodes)
+        return scores
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        if self.context.stopping:
+            self._close_robot()
+        policy = {"spaces": self.policy.spaces.state_dict(), "weights": self.policy.state_dict()}
+        checkpoint.write("policy", policy | {"scaled": self._calibrated})
+        checkpoint.write("agent", self.agent.state_dict())
+        dataset, reward_model = self._inputs.dataset, self._inputs.reward_model
+        progress = {  # These keys are part of the run format.
+            "step": self.step,
+            "collected": self._collected,
+            "episodes": self._episodes,
+            "dealt": self._episodes_started,
+            "offline": min(self.step, self.config.offline_steps),
+            "dataset": dataset and (dataset.fingerprint, dataset.source),
+            "classifier": reward_model and reward_model.fingerprint,
+            "learner": self._learner.state_dict(),
+            "means": self._means.sums,
+        }
+        checkpoint.write("progress", progress)
+        self._shards = save_replay(self.replay, checkpoint, self._shards)
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        self._load_policy(checkpoint)
+        self.agent.load_state_dict(checkpoint.read("agent"))
+        progress = checkpoint.read("progress")
+        self.step, self._collected = progress["step"], progress["collected"]
+        self._episodes, self._means = progress["episodes"], Means(progress["means"])
+        self._episodes_started = progress.get("dealt", self._episodes)  # The oldest runs lack it.
+        self._learner.load_state_dict(progress["learner"])
+        self._shards = load_replay(self.replay, checkpoint)
+
+    def load_weights(self, checkpoint: Checkpoint) -> None:
+        self._load_policy(checkpoint)
+        self._build_agent()  # A new agent copies its target networks from the loaded weights.
+
+    def parameter_counts(self) -> Mapping[str, int]:
+        modules = {k: x for k, x in vars(self.agent).items() if isinstance(x, nn.Module)}
+        return {name: sum(p.numel() for p in x.parameters()) for name, x in modules.items()}
+
+    def close(self) -> None:
+        self._close_robot()
+
+    def _close_robot(self) -> None:
+        """Also called as soon as a stop is seen, so that a robot does not wait for the save."""
+        if self._inputs.robot:
+            self._inputs.robot.close()
+
+    def _build_agent(self) -> None:
+        self.agent = self.make_agent(self.policy)
+        self._learner = Learner(self.agent, self.replay, lambda: self.context.stopping)
+
+    def _load_policy(self, checkpoint: Checkpoint) -> None:
+        saved = checkpoint.read("policy")
+        old = {key: x.shape for key, x in saved["weights"].items()}
+        new = {key: x.shape for key, x in self.policy.state_dict().items()}
+        if misfit := next((key for key in old | new if old.get(key) != new.get(key)), None):
+            raise InputError(
+                f"init_from: the stored networks differ from this run's, first at {misfit}. Give "
+                "the networks the same kind and sizes as in that run's config.yaml."
+            )
+        self.policy.load_state_dict(saved["weights"])
+        self._calibrated = saved["scaled"]
+
+    def _calibrate(self) -> None:
+        """Done only once, because scales that went on moving would shift all that was learned."""
+        if not self._calibrated:
+            self.agent.calibrate(self.replay.call("statistics").result())
+            self._calibrated = True
+
+    def _train_offline(self, target: int) -> bool:
+        """Returns whether a row is due. Until one is, metrics gather here, wherever it pauses."""
+        config = self.config
+        self._learner.train_offline(target, self._means)
+        self.step = self._collected = self.agent.updates
+        periods = (config.log_every, config.eval_every, config.offline_steps)
+        return any(self.step % period == 0 for period in periods)
+
+    def _play_round(self) -> bool:
+        """Returns False if a stop cut it short. No episode is cut, as no simulator can be saved."""
+        if self._collected == self.step and not self._collect():
+            return False
+        if self._collected - self.config.offline_steps >= self.config.warmup_steps:
+            self._calibrate()
+            if not self._learner.train_online(self._collected, self._means):
+                return False
+        self.step = self._collected
+        return True
+
+    def _collect(self) -> bool:
+        """Add a round's episodes to replay. Returns False, with nothing changed, after a stop."""
+        config, began, started = self.config, time.perf_counter(), self._episodes_started
+        try:
+            results = self._play_episodes()
+        except Exception:
+            if self.context.stopping:  # The same signal may have ended a simulator's process.
+                self._episodes_started = started
+                return False
+            raise
+        episodes = [result.episode for result in results if result.episode]
+        if config.reward_shift:
+            episodes = [replace(e, rewards=e.rewards + config.reward_shift) for e in episodes]
+        self._learner.flush_writes()  # The offline phase may have left some.
+        self.replay.call("add", episodes).result()
+        if self._calibrated:
+            self.agent.observe_rewards(np.concatenate([episode.rewards for episode in episodes]))
+
+        steps = sum(result.steps for result in results)
+        self._collected += steps
+        self._episodes += len(results)
+        self._learner.pending_updates += config.utd * sum(map(len, episodes))
+        times = latency(results) | {"time/collect": (time.perf_counter() - began) / steps}
+        self._means.add(summarise(results, "train") | times)
+        return True
+
+    def _play_episodes(self) -> list[EpisodeResult]:
+        """Every collector's episodes or, asynchronously, those of the first collector to end."""
+        assert self._pool
+        config, each = self.config, self.config.envs_per_worker
+        trained = config.init_from or config.offline_steps
+        mode: Mode = "random" if self.step < config.warmup_steps and not trained else "explore"
+        if not self._async:
+            return self._pool.collect(self.policy, self._seeds(config.workers * each), mode, each)
+        updates, seeds = self.agent.updates, partial(self._seeds, each)
+        self._async.start_idle(self.policy, updates, seeds, mode)
+        results, updates_then = self._async.take()
+        if self.step + sum(result.steps for result in results) < budget(config):
+            # That collector acts again while the agent learns from these episodes.
+            self._async.start_idle(self.policy, updates, seeds, mode)
+        self._means.add({"train/weight_age": updates - updates_then})
+        return results
+
+    def _seeds(self, count: int) -> list[int]:
+        """The seeds of the next `count` episodes."""
+        numbers = range(self._episodes_started, self._episodes_started + count)
+        self._episodes_started += count
+        return [derive_seed(self.config.seed, "episode", number) for number in numbers]

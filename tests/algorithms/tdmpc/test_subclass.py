@@ -1,0 +1,66 @@
+"""A user's changes to TD-MPC, through `rlplatform.tdmpc`."""
+
+import pytest
+import torch
+from gymnasium.spaces import Box
+
+import rlplatform
+from examples.extra_loss import DecoderAgent, DecoderTDMPC
+from rlplatform import InputError, tdmpc
+from rlplatform.envs.spaces import describe_spaces
+from rlplatform.experiment.request import resolve
+from tests.algorithms.tdmpc.test_agent import batch, updated
+from tests.helpers import ROOT, TINY, assert_same_run, rows, summary
+
+DECODER = {"experiment": "examples.extra_loss:DecoderTDMPC"}
+
+
+def make(**settings):
+    torch.manual_seed(0)
+    config = resolve(ROOT / "examples/extra_loss.yaml", {"horizon": 2} | settings).config
+    spaces = describe_spaces(Box(-1, 1, (3,)), Box(-1, 1, (2,)), "Test-v0")
+    return DecoderAgent(config, DecoderTDMPC.make_policy(config, spaces))
+
+
+@pytest.mark.parametrize("weight", [0, 1])
+def test_the_extra_loss_alone_trains_the_encoder(weight):
+    agent = make(decoder_weight=weight, loss={"consistency": 0, "reward": 0, "value": 0})
+    layers = agent.model.encoder.parts["state"][0], agent.model.decoder
+    before = [layer.weight.clone() for layer in layers]
+    metrics = updated(agent, batch())[1]
+    assert metrics["loss"] == metrics["decoder_loss"] and (metrics["loss"] > 0) == bool(weight)
+    moved = [not torch.equal(layer.weight, old) for layer, old in zip(layers, before, strict=True)]
+    assert moved == [bool(weight)] * 2
+
+
+def test_a_run_with_it_resumes_exactly_and_loads_with_its_head():
+    whole = rlplatform.run(TINY, name="whole", **DECODER)
+    rlplatform.run(TINY, steps=100, **DECODER)
+    assert_same_run(rlplatform.run(TINY, **DECODER), whole)
+    losses = [row["train/decoder_loss"] for row in rows(whole) if "train/decoder_loss" in row]
+    assert losses[-1] < losses[0]
+    assert rlplatform.load(whole).model.decoder.out_features == 6
+
+
+@pytest.mark.integration
+def test_it_is_part_of_the_compiled_update(graphs):
+    plain, fast = (updated(make(compile=compile), batch()) for compile in (False, True))
+    torch.testing.assert_close(fast, plain, atol=1e-3, rtol=1e-3)
+    assert len(graphs) == 1
+
+
+def test_a_variant_that_the_agent_is_not_is_refused():
+    with pytest.raises(InputError, match="Set variant=fowm, or subclass TDMPC2Agent"):
+        rlplatform.run(TINY, variant="tdmpc2", **DECODER)
+
+
+@pytest.mark.parametrize(("name", "shape"), [("mine", (2, 4)), ("reward", ())])
+def test_a_term_of_the_wrong_shape_or_name_is_explained(name, shape):
+    agent = make()
+    agent.extra_losses = lambda batch, latents: {name: torch.zeros(shape)}
+    with pytest.raises(ValueError, match="Give a single number"):
+        agent.update(batch(), 0, 0)
+
+
+def test_a_run_of_the_public_class_stores_its_short_name():
+    assert summary(rlplatform.run(TINY, experiment=tdmpc.TDMPC, steps=0))["experiment"] == "tdmpc"
