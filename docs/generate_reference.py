@@ -13,6 +13,7 @@ from rlplatform.algorithms.diffusion.config import DiffusionConfig
 from rlplatform.algorithms.tdmpc.config import TDMPCConfig
 from rlplatform.config import presets
 from rlplatform.config.base import Config, leaves, on_resume
+from rlplatform.rl.config import OffPolicyConfig
 from rlplatform.sweeps.config import SweepConfig
 
 HEADER = """\
@@ -35,6 +36,7 @@ SWEEPS = """\
 These keys go in a sweep's file. [Sweeps](../guides/sweeps.md) explains its other keys: `base`,
 `set`, `space` and `tasks`.
 """
+OFF_POLICY = "TD-MPC has these, and so does [an agent of your own](../guides/add-an-agent.md).\n"
 BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
 
 
@@ -60,11 +62,16 @@ def page() -> str:
     listing = "".join(f"| `{name}` | {presets.summary(name)} |\n" for name in presets.names())
     parts = [HEADER, "## Presets\n", f"| Name | What it is for |\n|---|---|\n{listing}"]
     parts += ["## Every experiment\n", table(common)]
-    models = {"TD-MPC": TDMPCConfig, "Classifier": ClassifierConfig, "Planner": DiffusionConfig}
+    off_policy = {k: v for k, v in leaves(OffPolicyConfig) if k not in common}
+    parts += ["## Every off-policy agent\n", OFF_POLICY, table(off_policy)]
+    inherited = common | off_policy
+    tdmpc = {k: v for k, v in leaves(TDMPCConfig) if k not in inherited or k == "horizon"}
+    parts += ["## TD-MPC\n", "It also has the settings of every off-policy agent.\n", table(tdmpc)]
+    models = {"Classifier": ClassifierConfig, "Planner": DiffusionConfig}
     for title, model in models.items():
         parts += [f"## {title}\n", table({k: v for k, v in leaves(model) if k not in common})]
     shared = {k: v for k, v in leaves(BaselineConfig) if k not in common}
-    parts += ["## SAC and PPO\n", "They also have the `env.*` settings of TD-MPC.\n"]
+    parts += ["## SAC and PPO\n", "They also have the `env.*` settings of every off-policy agent.\n"]
     parts += [table({k: v for k, v in shared.items() if not k.startswith("env.")})]
     for title, model in (("SAC", SACConfig), ("PPO", PPOConfig)):
         own = {k: v for k, v in leaves(model) if k not in common | shared}

@@ -3,6 +3,7 @@
 import ast
 import itertools
 import json
+import re
 import signal
 from pathlib import Path
 
@@ -72,6 +73,18 @@ def test_every_public_name_is_documented(module):
     page = (ROOT / "docs/reference/agents.md").read_text()
     for name in module.__all__:
         assert getattr(module, name).__name__ == name and f"`{name}" in page
+
+
+def code_in(guide, language):
+    page = (ROOT / f"docs/guides/{guide}.md").read_text()
+    return "\n\n".join(re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL))
+
+
+def test_the_code_in_the_guides_works():
+    assert code_in("change-tdmpc", "python") in (ROOT / "examples/extra_loss.py").read_text()
+    Path("ddpg.py").write_text(code_in("add-an-agent", "python"))
+    Path("ddpg.yaml").write_text(code_in("add-an-agent", "yaml"))
+    assert rows(rlplatform.run("ddpg.yaml", **SMALL))[-1]["train/loss"] > 0
 
 
 @pytest.mark.learning

@@ -72,6 +72,12 @@ def output(name, model):
     return result[0] if isinstance(result, tuple) else result
 
 
+def assert_nearly(row, expected):
+    """The tolerance is for processors other than the one that made the fixtures."""
+    assert row.pop("phase") == expected.pop("phase")
+    assert row == pytest.approx(expected, rel=1e-3, abs=1e-4)
+
+
 def committed_rows(run):
     """From the segments, as the oldest fixture has no metrics.jsonl."""
     segments = checkpoint_manager.last(Store.open(run)).manifest["metrics"]
@@ -116,7 +122,8 @@ def test_a_run_goes_on_to_the_losses_that_the_release_reaches(runs, answer, name
     recorded = json.loads((runs / "continued.json").read_text())[name]
     assert_it_goes_on_and_keeps_its_rows(runs, answer, name, how)
     found = [row for row in rows(runs / name) if row["step"] > RUNS[name][0]]
-    assert found == [pytest.approx(row, rel=1e-3, abs=1e-4) for row in recorded]
+    for row, expected in zip(found, recorded, strict=True):
+        assert_nearly(row, expected)
     assert "train/loss" in recorded[-1]
 
 

@@ -15,6 +15,7 @@ import rlplatform
 from rlplatform.runs import checkpoint_manager
 from rlplatform.storage.store import Store
 from tests.helpers import rows
+from tests.runs.test_released import assert_nearly
 
 STOPPED, RELEASED = Path(__file__).with_name("stopped"), Path(__file__).with_name("released")
 NAMES = sorted(path.stem for path in STOPPED.glob("*.safetensors"))
@@ -42,4 +43,4 @@ def test_it_continues_to_the_weights_of_an_uninterrupted_run(call, name):
     expected = load_file(STOPPED / f"{name}.safetensors")
     torch.testing.assert_close(dict(found), expected, atol=1e-3, rtol=0)
     last_row = json.loads((STOPPED / "last_rows.json").read_text())[name]
-    assert rows(run)[-1] == pytest.approx(last_row, rel=1e-3, abs=1e-4)
+    assert_nearly(rows(run)[-1], last_row)
