@@ -13,6 +13,7 @@ import rlplatform
 from tests.helpers import COMMAND, SINE, TINY, cli, rows, snapshot, started
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("arguments", "absent"),
     [
@@ -28,6 +29,16 @@ def test_quick_commands_import_nothing_heavy(arguments, absent):
     imported = {line.rpartition("|")[2].strip() for line in lines}
     assert "rlplatform.cli" in imported
     assert not imported & set(absent.split())
+
+
+@pytest.mark.integration
+def test_a_bad_config_is_refused_in_python_without_importing_torch():
+    program = (
+        "import sys, rlplatform\n"
+        "try: rlplatform.run('tdmpc-pendulum', stepz=1)\n"
+        "except rlplatform.InputError: print('torch' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
 
 
 @pytest.mark.parametrize(
@@ -66,6 +77,7 @@ def test_a_dry_run_prints_a_config_that_can_be_run_and_writes_nothing(call, tmp_
     assert call("run", "resolved.yaml", "--dry-run")[1] == out
 
 
+@pytest.mark.integration
 def test_json_is_all_of_standard_output_whatever_the_environment_prints():
     words = ["env.id=tests.envs.samples:Chatty", "runtime=local", "tracking.uri=off", "steps=5"]
     done = cli("run", "tdmpc", *words, "--json", "name=a")
@@ -80,6 +92,7 @@ def test_json_is_all_of_standard_output_whatever_the_environment_prints():
     assert "stepping" in done.stderr and "step 5/5" in done.stderr and "\r" not in done.stderr
 
 
+@pytest.mark.integration
 def test_a_terminal_gets_a_bar_with_the_latest_return():
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 160))

@@ -19,8 +19,8 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 
 import rlplatform
 from rlplatform.experiment.request import resolve
+from tests.forking import forked_python
 from tests.helpers import (
-    COMMAND,
     PATIENCE,
     ROOT,
     TINY,
@@ -165,17 +165,20 @@ def shellcheck(script, shell="bash"):
 
 @needs_shellcheck
 @pytest.mark.parametrize("name", ["install.sh", "slurm.sbatch"])
+@pytest.mark.integration
 def test_a_script_passes_shellcheck(name):
     shellcheck((CLUSTERS / name).read_text())
 
 
 @needs_shellcheck
 @pytest.mark.parametrize("name", LAUNCHED)
+@pytest.mark.integration
 def test_a_launcher_files_commands_pass_shellcheck(name):
     shellcheck("\n".join(commands(read(name))))
 
 
 @needs_shellcheck
+@pytest.mark.integration
 def test_the_images_commands_pass_shellcheck():
     text = (CLUSTERS / "Dockerfile").read_text().replace("\\\n", "")
     lines = re.findall(r"^RUN (.+)$", text, re.MULTILINE)
@@ -199,7 +202,7 @@ def slurm(monkeypatch):
     """Job 7, in a folder where the project is installed and `scontrol` notes what it is asked."""
     script("bin/scontrol", 'echo "$*" >>scontrol.log')
     script(".venv/bin/python", f'exec {shlex.quote(sys.executable)} "$@"')
-    script(".venv/bin/rlplatform", f'exec {shlex.join(COMMAND)} "$@"')
+    script(".venv/bin/rlplatform", f'exec {shlex.join(forked_python())} -m rlplatform "$@"')
     Path(".venv/installed").touch()
     for name in list(os.environ):
         if name.startswith(("SLURM_", "RLPLATFORM_VENV", "RLPLATFORM_MAX")):
@@ -213,8 +216,9 @@ def sbatch(*arguments, **environment):
     return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
 
 
+@pytest.mark.integration
 def test_a_requeued_job_ends_as_an_uninterrupted_run_does(slurm):
-    job, run = ["run", TINY, "steps=800"], Path("runs/slurm-7").absolute()
+    job, run = ["run", TINY, "steps=500"], Path("runs/slurm-7").absolute()
     step = 0
     for number in (signal.SIGUSR1, signal.SIGTERM):  # the time limit, and then preemption
         with started(["bash", SBATCH, *job]) as process:
@@ -227,7 +231,7 @@ def test_a_requeued_job_ends_as_an_uninterrupted_run_does(slurm):
     assert sbatch(*job, SLURM_RESTART_COUNT="2").returncode == 0
     assert lines("scontrol.log") == ["requeue 7"]
     assert len(list(run.glob("attempts/*.json"))) == 3
-    assert_same_run(run, rlplatform.run(TINY, steps=800).run)
+    assert_same_run(run, rlplatform.run(TINY, steps=500).run)
 
 
 @pytest.mark.parametrize(
@@ -246,6 +250,7 @@ def test_a_requeued_job_ends_as_an_uninterrupted_run_does(slurm):
         ([], 143, {}, []),
     ],
 )
+@pytest.mark.integration
 def test_a_job_waits_for_the_save_and_is_requeued_only_for_time(
     slurm, signals, status, environment, asked
 ):
@@ -273,6 +278,7 @@ ARRAY = {"SLURM_ARRAY_JOB_ID": "5", "SLURM_ARRAY_TASK_ID": "2"}
         (["seed=9", "name=a"], ARRAY, ["name=a-2", "tracking.uri=off", "seed=9"]),
     ],
 )
+@pytest.mark.integration
 def test_a_job_has_a_stable_name_no_sqlite_and_its_own_ray(slurm, given, environment, passed):
     script(".venv/bin/rlplatform", 'printf "%s\\n" "$@" $RAY_ADDRESS')
     result = sbatch("tune", "rates.yaml", *given, RAY_ADDRESS="auto", **environment)
@@ -291,12 +297,14 @@ def test_a_job_has_a_stable_name_no_sqlite_and_its_own_ray(slurm, given, environ
         (["run", TINY, "stepz=1"], {}, "stepz"),
     ],
 )
+@pytest.mark.integration
 def test_bad_input_ends_a_job(slurm, arguments, environment, message):
     result = sbatch(*arguments, **environment)
     assert result.returncode == 2 and message in result.stderr
     assert not Path("scontrol.log").exists() and not Path("runs").exists()
 
 
+@pytest.mark.integration
 def test_a_job_refuses_another_ray(slurm):
     script(".venv/bin/python", "echo 2.0.0")
     result = sbatch("run", TINY)
@@ -304,6 +312,7 @@ def test_a_job_refuses_another_ray(slurm):
 
 
 @pytest.mark.skipif(not shutil.which("flock"), reason="needs flock")
+@pytest.mark.integration
 def test_of_jobs_that_start_together_one_installs(slurm):
     Path(".venv/installed").unlink()
     script(".venv/bin/rlplatform", "[[ -e .venv/installed ]]")

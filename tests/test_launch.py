@@ -19,6 +19,7 @@ from tests.helpers import ROOT, SINE, TINY, assert_same_run, cli, rows, snapshot
 STATES = ("model", "optimizer")
 
 
+@pytest.mark.learning
 def test_the_example_experiment_learns_its_task():
     result = rlplatform.run(ROOT / "examples/regression.yaml", tracking={"uri": "off"})
     assert (result.status, result.step, result.resumed_from) == ("finished", 1000, None)
@@ -98,7 +99,7 @@ def test_a_run_keeps_its_values_when_its_preset_is_retuned(monkeypatch):
     assert summary(first)["changes"] == []
 
 
-def test_a_run_that_never_got_going_can_be_repeated_with_other_settings():
+def test_a_run_that_never_trained_can_be_repeated_with_other_settings():
     broken = {"id": "tests.envs.samples:Counter", "kwargs": {"fault": "raise"}}
     settings = {"preset": "tdmpc", "name": "a", "runtime": "local", "tracking.uri": "off"}
     with pytest.raises(ZeroDivisionError):
@@ -108,6 +109,7 @@ def test_a_run_that_never_got_going_can_be_repeated_with_other_settings():
     assert rlplatform.run(settings, env={"id": broken["id"]}, steps=5).status == "finished"
 
 
+@pytest.mark.integration
 def test_changed_code_gets_a_warning_and_modules_come_from_the_current_folder():
     shutil.copy(ROOT / "examples/regression.py", "mine.py")
     shutil.copy(ROOT / "examples/regression.yaml", "mine.yaml")
@@ -197,9 +199,9 @@ class BadDefault(Regression):
 def test_a_users_defaults_hold_through_overrides_and_resume():
     settings = {key: value for key, value in SINE.items() if key != "steps"}
     result = rlplatform.run(settings, experiment=Own, net={"depth": 3})
-    plan = spec_for_resume(result, {"steps": 20})
-    assert (result.step, plan.config.steps) == (10, 20)
-    assert (plan.config.net.width, plan.config.data) == (256, str(Path("data.csv").absolute()))
+    spec = spec_for_resume(result, {"steps": 20})
+    assert (result.step, spec.config.steps) == (10, 20)
+    assert (spec.config.net.width, spec.config.data) == (256, str(Path("data.csv").absolute()))
 
 
 def test_a_default_that_could_not_be_read_back_is_refused_at_the_start():

@@ -5,10 +5,13 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 import rlplatform
 from tests.helpers import ROOT
 
 
+@pytest.mark.integration
 def test_the_wheel_has_everything_that_a_run_needs(tmp_path):
     shutil.copytree(ROOT / "rlplatform", "source/rlplatform")
     for name in ("pyproject.toml", "README.md"):

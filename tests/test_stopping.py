@@ -33,6 +33,7 @@ def test_a_closed_terminal_stops_the_run_unless_nohup_said_otherwise(handler):
     assert stop.requested == (handler == signal.SIG_DFL)
 
 
+@pytest.mark.integration
 def test_a_forked_child_can_still_be_terminated():
     fork = multiprocessing.get_context("fork")
     ready = fork.Event()

@@ -1,7 +1,7 @@
 """A Ray cluster of several nodes on this machine, which binds and contacts loopback only.
 
-Where the system allows it, a worker node sees an empty disk in place of the folder `private`,
-which holds the head's files. Run as a module, it is one such node.
+Where the system allows it, the workers of other nodes see an empty disk in place of the folder
+`private`, which holds the head's files.
 """
 
 import json
@@ -12,12 +12,15 @@ import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 
 import psutil
 
+from tests.forking import fork_server, forked_workers
 from tests.helpers import PATIENCE, alive, free_port, started, wait_until
 from tests.servers import answers
+from tests.startup.forkserver import FOR_RAY_WORKERS
 
 RAY = Path(sys.executable).with_name("ray")
 TRIES = 5  # A node aborts unless its agents are up in 15 seconds, and this machine may be busy.
@@ -51,7 +54,7 @@ class Nodes:
         # With this file in its home, `ray start` asks no cloud's metadata service where it is.
         (folder / "ray_bootstrap_config.yaml").write_text("{}")
         self.port, self.dashboard = free_port(), free_port()
-        self.environment = os.environ | variables
+        self.environment = os.environ | forked_workers() | variables
         self.environment |= {
             "HOME": str(folder),
             "PATH": f"{RAY.parent}:{os.environ['PATH']}",
@@ -74,21 +77,27 @@ class Nodes:
         }
         self.joining = self.environment | {"RAY_ADDRESS": f"127.0.0.1:{self.port}"}
 
-    def start_head(self, *flags):
-        assert any(self._try_head(flags) for _ in range(TRIES))
+    def start_head(self, flags, dashboard):
+        assert any(self._try_head(flags, dashboard) for _ in range(TRIES))
 
-    def _try_head(self, flags):
+    def _try_head(self, flags, dashboard):
         command = [RAY, "start", "--head", "--block", f"--port={self.port}", *flags]
         command += [f"--dashboard-port={self.dashboard}", "--object-store-memory=200000000"]
         command += [f"--dashboard-agent-listen-port={free_port()}"]
         command += [f"--ray-client-server-port={free_port()}"]
-        command += ["--min-worker-port=0", "--max-worker-port=0"]
+        command += [
+            f"--include-dashboard={dashboard}",
+            "--min-worker-port=0",
+            "--max-worker-port=0",
+        ]
         head = self._head = self._start(command, self.environment, self.folder)
         token = {"Authorization": f"Bearer {self.environment['RAY_AUTH_TOKEN']}"}
 
         def ready():
-            healthy = answers(f"http://127.0.0.1:{self.dashboard}/api/gcs_healthz", token)
-            return healthy and (self.folder / "ray/ray_current_cluster").exists()
+            if not (self.folder / "ray/ray_current_cluster").exists():
+                return False
+            health = f"http://127.0.0.1:{self.dashboard}/api/gcs_healthz"
+            return not dashboard or answers(health, token)
 
         wait_until(lambda: head.poll() is not None or ready())
         if failed := head.poll() is not None:
@@ -105,19 +114,27 @@ class Nodes:
 
     def add(self, name, **resources):
         """Its processes find `name` in the variable NODE."""
-        scratch = self.private / name
-        command = [sys.executable, "-m", __name__, self.port, scratch, json.dumps(resources)]
-        command = with_own_disk(self.private, "2g", command) if can_mount() else command
+        scratch = self.folder / name
+        command = [sys.executable, "-m", "tests.cluster.worker_node", self.port, scratch]
+        command.append(json.dumps(resources))
         variables = {"NODE": name, "RLPLATFORM_CACHE": str(scratch / "cache")}
+        variables[FOR_RAY_WORKERS] = self._private_fork_server
         for _ in range(TRIES):
             node = self._start(command, self.environment | variables, self.folder, subprocess.PIPE)
             if node.stdout.readline().strip() == "joined":
                 return node
         raise AssertionError(f"the node {name} did not join")
 
+    @cached_property
+    def _private_fork_server(self):
+        prefix = with_own_disk(self.private, "1m", []) if can_mount() else []
+        return self._stack.enter_context(fork_server(prefix))
+
     def submit(self, *command, cwd, upload=True):
         words = [RAY, "job", "submit", f"--address=http://127.0.0.1:{self.dashboard}"]
-        words += [*["--working-dir", "."] * upload, "--", *command]
+        if upload:
+            words += ["--working-dir", "."]
+        words += ["--", *command]
         return started(words, cwd=cwd, env=self.environment, stderr=subprocess.STDOUT)
 
     def _start(self, command, environment, cwd, stdout=subprocess.DEVNULL):
@@ -129,37 +146,11 @@ class Nodes:
 
 
 @contextmanager
-def cluster(*flags, variables=None, before=lambda nodes: None):
+def cluster(*flags, variables=None, dashboard=False, before=lambda nodes: None):
+    """Only `submit` needs the dashboard, which is most of what a head costs."""
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
         nodes = Nodes(stack, Path(folder), variables or {})
         before(nodes)
-        nodes.start_head(*flags)
+        nodes.start_head(flags, dashboard)
         yield nodes
-
-
-def _be_a_node(port, scratch, resources):
-    """`ray start --address` refuses to stay on loopback, so this does what it would."""
-    from ray._private.node import Node
-    from ray._private.parameter import RayParams
-
-    Path(scratch).mkdir(exist_ok=True)
-    resources = json.loads(resources)
-    settings = RayParams(
-        gcs_address=f"127.0.0.1:{port}",
-        temp_dir=scratch,
-        num_cpus=resources.pop("CPU"),
-        num_gpus=resources.pop("GPU", 0),
-        resources=resources,
-        object_store_memory=200_000_000,
-        dashboard_agent_listen_port=0,
-        min_worker_port=0,
-        max_worker_port=0,
-    )
-    node = Node(settings, head=False, shutdown_at_exit=False, spawn_reaper=False)
-    print("joined" if node.node_id else "", flush=True)
-    signal.pause()
-
-
-if __name__ == "__main__":
-    _be_a_node(*sys.argv[1:])

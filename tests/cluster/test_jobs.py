@@ -15,18 +15,21 @@ from rlplatform.runs.metrics import read_rows
 from rlplatform.storage.store import Store
 from tests import servers
 from tests.algorithms.classifier import samples as classifier
-from tests.algorithms.diffusion import samples as diffusion
-from tests.cluster.nodes import cluster, end
+from tests.cluster.nodes import RAY, cluster, end
+from tests.forking import forked_python
 from tests.helpers import (
     PATIENCE,
+    ROOT,
     TINY,
     assert_same_run,
     has_checkpoint,
     record,
     snapshot,
+    summary,
     wait_until,
 )
 
+pytestmark = pytest.mark.integration
 ARM = """
 import os, time
 from examples.reach import Reach
@@ -57,7 +60,8 @@ class Lab:
 
     def submit(self, *words):
         words += ("storage=s3://lab/runs", f"tracking.uri={self.tracker}", "runtime=ray")
-        return self.nodes.submit("rlplatform", *words, "device=auto", cwd=self.project)
+        command = *forked_python(), RAY.with_name("rlplatform")
+        return self.nodes.submit(*command, *words, "device=auto", cwd=self.project)
 
     def complete(self, verb, settings):
         (self.project / "job.yaml").write_text(json.dumps(settings))
@@ -82,11 +86,13 @@ class Lab:
 
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory):
-    (steps := tmp_path_factory.mktemp("notes") / "steps.txt").touch()
+    (steps := tmp_path_factory.mktemp("steps") / "steps.txt").touch()
     with (
         servers.seaweed(tmp_path_factory.mktemp("s3")) as s3,
         servers.mlflow_server(tmp_path_factory.mktemp("mlflow")) as tracker,
-        cluster("--num-cpus=0", variables=s3.environment | {"STEPS": str(steps)}) as nodes,
+        cluster(
+            "--num-cpus=0", variables=s3.environment | {"STEPS": str(steps)}, dashboard=True
+        ) as nodes,
         pytest.MonkeyPatch.context() as patch,
     ):
         for name, value in s3.environment.items():
@@ -139,9 +145,14 @@ def test_the_classifier_trains_on_two_ranks_from_data_in_the_working_directory(l
     assert MlflowClient(lab.tracker).list_artifacts(lab.tracked("judge").info.run_id, "media")
 
 
-def test_the_planner_trains_on_two_ranks(lab):
-    folder = lab.complete("run", diffusion.QUICK | {"preset": "diffusion", "workers": 2})
-    assert "test/success_rate" in json.loads((folder / "run.json").read_text())["metrics"]
+def test_a_script_is_submitted_with_no_upload_and_its_run_outlives_the_job(lab):
+    shutil.copytree(ROOT / "experiments", lab.nodes.folder / "experiments")
+    script = ["python", "experiments/tdmpc.py", "name=job", "steps=0", "eval_episodes=1"]
+    script += ["env.max_episode_steps=5", "eval_video=false", "tracking.uri=off"]
+    with lab.nodes.submit(*script, cwd=".", upload=False) as job:
+        said = job.communicate(timeout=PATIENCE)[0]
+    assert (job.returncode, "Joining the Ray cluster" in said) == (0, True), said
+    assert summary(lab.nodes.folder / "runs/job")["status"] == "finished"
 
 
 def test_a_sweep_completes_and_can_be_compared_where_it_is(lab, call):

@@ -1,8 +1,6 @@
 """Where processes go. The GPUs are only declared, so the work itself is done on CPUs."""
 
 import json
-import subprocess
-import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -11,7 +9,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlplatform.core import machine
 from rlplatform.core.errors import InputError
 from rlplatform.experiment.changes import differences
 from rlplatform.experiment.request import resolve
@@ -119,21 +116,8 @@ def test_a_trial_asks_for_a_gpu_that_the_head_lacks(monkeypatch):
 
 @given(st.integers(1, 8), st.integers(1, 20), st.lists(st.integers(0, 16), max_size=5))
 def test_equal_processes_fit_if_the_nodes_hold_that_many_whole(cpus, count, nodes):
-    room = sum(node // cpus for node in nodes)
-    assert fits([{"CPU": cpus}] * count, [{"CPU": node} for node in nodes]) == (room >= count)
-
-
-def test_a_slurm_allocation_bounds_what_is_taken_for_the_machine(monkeypatch):
-    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "1")
-    monkeypatch.setenv("SLURM_MEM_PER_CPU", "1500")
-    assert (machine.cores(), machine.memory()) == (1, 1500 * 2**20)
-    code = (
-        "from rlplatform.runtime.session import *\n"
-        "with connected(Resources(), 1, 'cpu'):\n"
-        "    import json, ray; print(json.dumps(ray.cluster_resources()))"
-    )
-    have = json.loads(subprocess.check_output([sys.executable, "-c", code]))
-    assert have["CPU"] == 1 and have["object_store_memory"] <= 1500 * 2**20 / 8
+    capacity = sum(node // cpus for node in nodes)
+    assert fits([{"CPU": cpus}] * count, [{"CPU": node} for node in nodes]) == (capacity >= count)
 
 
 @pytest.fixture(scope="module")
@@ -155,6 +139,7 @@ def run_on(nodes, *words):
     return done, {tuple(line.split()) for line in notes.read_text().splitlines()}
 
 
+@pytest.mark.integration
 def test_the_learner_goes_to_a_gpu_and_collectors_where_they_are_sent(nodes):
     words = "experiment=spies:Agent", "env.id=spies:Arm", "steps=40"
     done, notes = run_on(nodes, TINY, *words, "placement.collectors.simulator=1")
@@ -165,6 +150,7 @@ def test_the_learner_goes_to_a_gpu_and_collectors_where_they_are_sent(nodes):
     assert "declares a GPU that torch" in done.stderr
 
 
+@pytest.mark.integration
 def test_jobs_whose_learners_alone_would_fill_the_gpus_take_turns(nodes):
     words = "run", TINY, "runtime=ray", "device=auto", "steps=20", "collector_device=learner"
     words += ("placement.learner={GPU: 0.5, CPU: 1, first: 0.5}", "placement.collectors.first=0.5")
@@ -174,6 +160,7 @@ def test_jobs_whose_learners_alone_would_fill_the_gpus_take_turns(nodes):
         assert [job.wait(timeout=PATIENCE) for job in jobs] == [0, 0]
 
 
+@pytest.mark.integration
 def test_a_learner_elsewhere_is_started_again_when_killed_and_saves_when_told(nodes):
     command = [*COMMAND, "run", TINY, "runtime=ray", "device=auto", "steps=99999", "--json"]
     with started(
@@ -182,7 +169,7 @@ def test_a_learner_elsewhere_is_started_again_when_killed_and_saves_when_told(no
         wait_until(lambda: has_checkpoint("runs/tiny", 0))
         for process in psutil.Process().children(recursive=True):
             with suppress(psutil.Error):
-                if process.cmdline()[:1] == ["ray::Learner.run"]:
+                if " ".join(process.cmdline()).startswith("ray::LearnerActor.run"):
                     process.kill()
         wait_until(lambda: "started again" in Path("runs/tiny/log.txt").read_text())
         before = len(Path("runs/tiny/log.txt").read_text())
@@ -192,13 +179,16 @@ def test_a_learner_elsewhere_is_started_again_when_killed_and_saves_when_told(no
     assert (job.returncode, answer["status"], answer["step"] > 0) == (143, "stopped", True)
 
 
+@pytest.mark.integration
 def test_ranks_go_to_a_gpu_node_each(nodes):
     words = "experiment=spies:Planner", "name=plan", "workers=2", "steps=2", "model.width=32"
     done, notes = run_on(nodes, "diffusion", *words, "uncertainty.windows=2", "train_windows=8")
     assert done.returncode == 0, done.stderr
     assert sorted(note[1:] for note in notes) == [("gpu1", "1"), ("gpu2", "1")]
+    assert "test/success_rate" in summary("plan")["metrics"]
 
 
+@pytest.mark.integration
 def test_what_other_nodes_cannot_see_is_refused_with_the_remedy(nodes):
     if not can_mount():
         pytest.skip("the nodes cannot be given disks of their own")
@@ -209,6 +199,7 @@ def test_what_other_nodes_cannot_see_is_refused_with_the_remedy(nodes):
     assert (done.returncode, "error: dataset.path is" in done.stderr) == (2, True)
 
 
+@pytest.mark.integration
 def test_an_autoscaler_is_waited_for_until_the_limit(tmp_path):
     """Ray's own autoscaler, with its provider that starts nodes as processes."""
     kinds = {"ray.head.default": {"resources": {"CPU": 0}, "max_workers": 0}}

@@ -10,9 +10,13 @@ import pytest
 from nbclient import NotebookClient
 
 import rlplatform
+from rlplatform.core import machine
 from rlplatform.experiment.interface import Resources
 from rlplatform.runtime.session import connected
+from tests.forking import forked_workers
 from tests.helpers import PATIENCE, ROOT, TINY, assert_same_run
+
+pytestmark = pytest.mark.integration
 
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
@@ -42,12 +46,19 @@ if any(word.endswith("dashboard/agent.py") for word in sys.orig_argv[:3]):
 """
 
 
-def test_a_ray_that_is_too_slow_to_start_is_started_again(tmp_path, monkeypatch, capfd):
+def test_a_ray_that_is_too_slow_to_start_is_started_again_within_its_slurm_allocation(
+    tmp_path, monkeypatch, capfd
+):
     import ray
 
     Path("sitecustomize.py").write_text(SLOW_AT_FIRST)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-    with connected(Resources(cpus=1), 1, "cpu"):
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "1")
+    monkeypatch.setenv("SLURM_MEM_PER_CPU", "1500")
+    assert (machine.cores(), machine.memory()) == (1, 1500 * 2**20)
+    with connected(Resources(), 1, "cpu"):
+        have = ray.cluster_resources()
+        assert have["CPU"] == 1 and have["object_store_memory"] <= 1500 * 2**20 / 8
         assert ray.get(ray.remote(lambda: 7).remote()) == 7
     assert "Ray was too slow to start. Trying again." in capfd.readouterr().err
 
@@ -74,6 +85,8 @@ print("action", rlplatform.load(result).act(Mine().reset()[0]).shape)
 
 def test_a_notebook_runs_twice_with_an_environment_defined_in_a_cell(monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:/usr/bin:/bin")
+    for name, value in forked_workers().items():
+        monkeypatch.setenv(name, value)
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(NOTEBOOK)])
     NotebookClient(notebook, timeout=PATIENCE, kernel_name="python3").execute()
     assert "action (2,)" in "".join(output.get("text", "") for output in notebook.cells[0].outputs)

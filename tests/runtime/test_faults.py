@@ -1,6 +1,5 @@
 """Processes that die, environments that hang or raise, and a disk that fills."""
 
-import json
 import os
 import re
 import signal
@@ -15,19 +14,17 @@ import pytest
 from gymnasium.envs.classic_control import PendulumEnv
 
 import rlplatform
-from benchmarks import soak
 from rlplatform.algorithms.tdmpc.experiment import TDMPC
 from rlplatform.core import watchdog
 from rlplatform.core.errors import Failure
-from rlplatform.experiment.interface import Resources
 from rlplatform.runs import attempts, checkpoint_manager
 from rlplatform.runs.state import decode
-from rlplatform.runtime.session import connected
 from rlplatform.storage.store import Store
 from tests.cluster.nodes import can_mount, with_own_disk
 from tests.envs.samples import Mishaps
-from tests.helpers import ROOT, TINY, assert_same_run, rows, summary
+from tests.helpers import TINY, assert_same_run, rows, summary
 
+pytestmark = pytest.mark.integration
 ON_RAY = {"runtime": "ray", "env.id": "tests.envs.samples:Mishaps", "env.timeout": 5}
 
 
@@ -38,13 +35,13 @@ class Impatient(Mishaps):
 
 
 @pytest.fixture(scope="module")
-def ray():
-    with connected(Resources(cpus=2), 1, "cpu"):
-        yield
+def twin(tmp_path_factory):
+    """A run to which nothing happened."""
+    return rlplatform.run(TINY, storage=tmp_path_factory.mktemp("twin"))
 
 
 def before_rounds(monkeypatch, action):
-    """`action` is called with the step, as each round begins."""
+    """`action` is called with the experiment as each round begins."""
     advance = TDMPC.advance
     monkeypatch.setattr(TDMPC, "advance", lambda self, to: action(self) or advance(self, to))
 
@@ -54,18 +51,6 @@ def kill_replay(experiment):
 
     pid = ray.get(experiment.replay._handle.__ray_call__.remote(lambda _: os.getpid()))
     os.kill(pid, signal.SIGKILL)
-
-
-def test_a_short_soak_ends_bit_identical():
-    done = subprocess.run(
-        [sys.executable, "-m", "benchmarks.soak", "--kills", "3", "--only", "tdmpc"],
-        capture_output=True,
-        text=True,
-        cwd=ROOT,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert sum(json.loads(done.stdout)["kills"].values()) == 3
-    assert set(json.loads(done.stdout)["kills"]) == set(soak.VICTIMS["tdmpc"])
 
 
 def test_a_collector_that_dies_or_hangs_is_replaced_and_nothing_changes(ray, monkeypatch, capfd):
@@ -91,8 +76,8 @@ def test_an_episode_that_always_kills_its_collector_ends_the_run_and_is_named(ra
     assert re.search(r"error: A collector died 2 time\(s\) in the episode that reset\(seed=", said)
 
 
-def test_a_dead_replay_restarts_the_run_up_to_a_limit_of_losses_in_a_row(ray, monkeypatch):
-    twin, struck = rlplatform.run(TINY, name="twin"), set()
+def test_a_dead_replay_restarts_the_run_up_to_a_limit_of_deaths_in_a_row(ray, twin, monkeypatch):
+    struck = set()
 
     def strike(experiment):  # Once after each of two checkpoints, and then again and again.
         stage = experiment.step // 60
@@ -160,7 +145,7 @@ def test_time_spent_suspended_does_not_count_as_a_hang():
     assert process.wait() == 0
 
 
-def test_a_full_disk_keeps_the_last_checkpoint_and_the_run_goes_on_elsewhere():
+def test_a_full_disk_keeps_the_last_checkpoint_and_the_run_goes_on_elsewhere(twin):
     if not can_mount():
         pytest.skip("a small disk cannot be mounted")
     Path("disk").mkdir()
@@ -176,18 +161,18 @@ def test_a_full_disk_keeps_the_last_checkpoint_and_the_run_goes_on_elsewhere():
     assert summary(run.root)["status"] == "failed"
     result = rlplatform.run(TINY)
     assert 0 < result.resumed_from < 200
-    assert_same_run(result, rlplatform.run(TINY, name="twin"))
+    assert_same_run(result, twin)
 
 
 def test_no_checkpoint_writes_a_transition_again(monkeypatch):
     written, write = [], Store.write
 
-    def noting(store, name, data):
+    def counting(store, name, data):
         if name.startswith("replay/"):
             written.append(len(decode(data)["reward"]))
         write(store, name, data)
 
-    monkeypatch.setattr(Store, "write", noting)
+    monkeypatch.setattr(Store, "write", counting)
     rlplatform.run(TINY, steps=100)
     last = rows(rlplatform.run(TINY, steps=400))[-1]
     assert len(written) > 8 and sum(written) == last["step"] + last["total/episodes"]

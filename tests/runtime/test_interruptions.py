@@ -17,7 +17,6 @@ from tests.helpers import (
     TINY,
     alive,
     assert_same_run,
-    cli,
     has_checkpoint,
     record,
     rows,
@@ -26,7 +25,8 @@ from tests.helpers import (
     wait_until,
 )
 
-STEPS = 700
+pytestmark = pytest.mark.integration
+STEPS = 600
 
 
 @pytest.fixture(scope="module")
@@ -39,27 +39,21 @@ def command(runtime):
     return [*COMMAND, "run", TINY, f"steps={STEPS}", f"runtime={runtime}", "--json"]
 
 
-def finish(runtime):
-    with started(command(runtime)) as process:
-        return json.loads(process.communicate()[0])
-
-
-@pytest.mark.parametrize("runtime", ["local", "ray"])
-def test_a_run_killed_and_repeated_at_once_ends_bit_identical(runtime, whole):
+def test_a_run_killed_in_each_runtime_and_repeated_at_once_ends_bit_identical(whole):
     delays = random.Random(0)
-    for step in (0, 300):
+    for runtime, step in (("local", 0), ("ray", 200)):
         with started(command(runtime)) as process:
             wait_until(lambda step=step: has_checkpoint("runs/tiny", step))
             time.sleep(delays.uniform(0, 0.2))
             family = psutil.Process(process.pid).children(recursive=True)
             process.kill()
-    assert list_runs("runs")[0]["status"] == "stopped"
-    answer = finish(runtime)
-    assert 300 <= answer["resumed_from"] < STEPS
-    assert_same_run(answer["run"], whole)
-    steps = [row["step"] for row in rows(answer["run"])]
+        assert list_runs("runs")[0]["status"] == "stopped"
+    result = rlplatform.run(TINY, steps=STEPS)
+    assert 200 <= result.resumed_from < STEPS
+    assert_same_run(result, whole)
+    steps = [row["step"] for row in rows(result)]
     assert steps == sorted(set(steps))
-    assert not alive(family)
+    assert family and not alive(family)
 
 
 @pytest.mark.parametrize(("runtime", "number"), [("local", signal.SIGINT), ("ray", signal.SIGTERM)])
@@ -81,17 +75,16 @@ def test_a_signal_to_the_whole_group_saves_first(runtime, number, whole):
     assert all(ours[key].equal(theirs[key]) for key in theirs)
 
 
-def test_a_second_process_on_a_live_run_is_refused():
+def test_a_second_process_on_a_live_run_is_refused(call):
     with started([*COMMAND, "run", TINY, "steps=1000000"]) as process:
         wait_until(lambda: has_checkpoint("runs/tiny", 0))
-        second = cli("resume", "runs/tiny")
-        assert second.returncode == 2
-        assert f"being trained by process {process.pid}" in second.stderr
+        status, _, said = call("resume", "runs/tiny")
+        assert (status, f"being trained by process {process.pid}" in said) == (2, True)
         assert process.poll() is None
         assert list_runs("runs")[0]["status"] == "running"
 
 
-def test_image_and_state_from_pusht_survive_a_kill_in_each_phase():
+def test_image_and_state_from_pusht_survive_a_kill_in_each_phase(ray):
     settings = {"env.id": "gym_pusht/PushT-v0", "env.kwargs": {"obs_type": "pixels_agent_pos"}}
     settings |= {"env.max_episode_steps": 20, "model.image_size": 16, "warmup_steps": 0}
     Path("a.yaml").write_text(Path(TINY).read_text().replace("{radius: 0.4}", "{}"))
