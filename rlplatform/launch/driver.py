@@ -19,7 +19,7 @@ from rlplatform.core.stopping import Stop
 from rlplatform.experiment import changes
 from rlplatform.experiment.interface import Setup
 from rlplatform.experiment.request import ConfigSource, resolve
-from rlplatform.launch.events import Advanced, Event, Logged, Saved, Started
+from rlplatform.launch import loop
 from rlplatform.launch.loop import Outcome, Work, is_complete, train
 from rlplatform.launch.spec import RunSpec, prepare, spec_for_run
 from rlplatform.runs import attempts, checkpoint_manager, folder, provenance
@@ -170,17 +170,17 @@ class Reporter:
     tracker: Tracker
     progress: Progress | None = None
 
-    def __call__(self, event: Event) -> None:
+    def __call__(self, event: loop.Event) -> None:
         record = self.attempt.record
         match event:
-            case Started(step, parameters, device):
+            case loop.Started(step, parameters, device):
                 self.attempt.update(parameters=parameters, device=device)
                 self.progress = Progress(step, record["budget"], record["metric"]["name"])
-            case Advanced(step) if self.progress:
+            case loop.Advanced(step) if self.progress:
                 self.progress.reach(step)
-            case Logged(row) if self.progress:
+            case loop.Logged(row) if self.progress:
                 self.progress.show(row)
-            case Saved(checkpoint):
+            case loop.Saved(checkpoint):
                 log.info("Saved checkpoint %s.", checkpoint, extra=FILE_ONLY)
                 if self.tracker.mlflow_id not in (None, record["mlflow_id"]):
                     self.attempt.update(mlflow_id=self.tracker.mlflow_id)

@@ -6,9 +6,12 @@ from contextlib import closing
 from typing import Any
 
 from rlplatform.core.errors import InputError
+from rlplatform.core.seeding import derive_seed, seeded
 from rlplatform.core.stopping import Stop
 from rlplatform.experiment import registry
 from rlplatform.experiment.changes import refuse_fixed
+from rlplatform.experiment.interface import Experiment, StartInfo
+from rlplatform.launch import loop
 from rlplatform.launch.spec import overridden
 from rlplatform.runs import checkpoint_manager, folder
 from rlplatform.runs.folder import Result
@@ -29,9 +32,6 @@ def evaluate(run: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Resul
     remedy = f"An evaluation can change {', '.join(free)} and the settings that a resumed run can."
     refuse_fixed(stored, config, remedy, allow=free)
 
-    from rlplatform.core.seeding import derive_seed, seeded
-    from rlplatform.experiment.interface import Experiment, StartInfo
-    from rlplatform.launch import loop
     from rlplatform.runtime.executor import open_context
 
     kind, best = registry.experiment_class(config.experiment), checkpoint_manager.best(store)
@@ -47,8 +47,7 @@ def evaluate(run: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Resul
             experiment.load(best)
         else:
             experiment.load_weights(best)
-        scores = loop.evaluate(
-            experiment, setup.metric, derive_seed(config.seed, "fresh evaluation")
-        )
+        seed = derive_seed(config.seed, "fresh evaluation")
+        scores = loop.evaluate(experiment, setup.metric, seed)
     status = folder.summarise(store)["status"]
     return Result(store.root, status, best.step, None, finite_or_none(scores), dict(setup.caveats))

@@ -21,7 +21,6 @@ from rlplatform.core.seeding import (
 )
 from rlplatform.experiment.changes import settings_of
 from rlplatform.experiment.interface import Experiment, Metric, Setup
-from rlplatform.launch.events import Advanced, Event, Logged, Saved, Started
 from rlplatform.launch.spec import open_inputs
 from rlplatform.runs import checkpoint_manager, folder
 from rlplatform.runs.attempts import require_ownership
@@ -35,6 +34,31 @@ if TYPE_CHECKING:
 
 BACKLOG_BYTES = 2**30  # A checkpoint waits while more than this is in memory, yet to be uploaded.
 Outcome = tuple[str, dict[str, Any]]  # the run's status, and fields for the attempt's record
+
+
+@dataclass(frozen=True)
+class Started:
+    step: int
+    parameters: dict[str, int]  # the size of each network
+    device: str
+
+
+@dataclass(frozen=True)
+class Advanced:
+    step: int
+
+
+@dataclass(frozen=True)
+class Logged:
+    row: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Saved:
+    checkpoint: str
+
+
+Event = Started | Advanced | Logged | Saved  # what the learner reports to the driver
 
 
 @dataclass(frozen=True)

@@ -28,40 +28,40 @@ _MOST_NODES = 1024  # At most this many nodes of one type are counted.
 @dataclass(frozen=True)
 class Cluster:
     nodes: list[Bundle]
-    own: Bundle  # the node that this process is on
-    grows: bool  # whether it has an autoscaler
-    possible: list[Bundle]  # the workers that its autoscaler may start, where that is known
+    this_node: Bundle
+    autoscales: bool
+    startable: list[Bundle]  # the workers that its autoscaler may start, where that is known
 
     @staticmethod
-    def look() -> "Cluster":
+    def current() -> "Cluster":
         context, nodes = ray.get_runtime_context(), alive_nodes()
-        possible = _autoscaled(context.gcs_address, (context.get_node_id(), context.get_job_id()))
+        startable = _autoscaled(context.gcs_address, (context.get_node_id(), context.get_job_id()))
         own = nodes.get(context.get_node_id(), {})
         # KubeRay runs its autoscaler in a container of its own, and turns Ray's usual one off.
         kuberay = "--no-monitor" in os.environ.get("KUBERAY_GEN_RAY_START_CMD", "")
         bare = not any(node.get("CPU") for node in nodes.values())
-        return Cluster(list(nodes.values()), own, bool(possible) or kuberay or bare, possible)
+        return Cluster(list(nodes.values()), own, bool(startable) or kuberay or bare, startable)
 
     @property
-    def is_spread(self) -> bool:
-        return self.grows or len(self.nodes) > 1
+    def is_multi_node(self) -> bool:
+        return self.autoscales or len(self.nodes) > 1
 
     @property
-    def at_most(self) -> list[Bundle]:
-        return [self.own, *self.possible] if self.possible else self.nodes
+    def largest(self) -> list[Bundle]:
+        return [self.this_node, *self.startable] if self.startable else self.nodes
 
     def total(self, kind: str) -> float:
         """The most of a resource that it has now, or can have."""
-        return max(_sum(each)[kind] for each in (self.nodes, self.at_most))
+        return max(_sum(each)[kind] for each in (self.nodes, self.largest))
 
-    def refuse(self, bundles: Sequence[Bundle]) -> None:
+    def check_fits(self, bundles: Sequence[Bundle]) -> None:
         """Ray would wait for ever for resources that the cluster will never have."""
-        if fits(bundles, self.nodes) or fits(bundles, self.at_most):
+        if fits(bundles, self.nodes) or fits(bundles, self.largest):
             return
-        if self.grows and not self.possible:
+        if self.autoscales and not self.startable:
             return
         remedy = "Lower `workers` or `threads`, change the device or `placement`, or add nodes."
-        has = "can grow to" if self.grows else "has"
+        has = "can grow to" if self.autoscales else "has"
         for kind, amount in _sum(bundles).items():
             if amount > self.total(kind) + 1e-6:
                 raise InputError(
@@ -80,7 +80,7 @@ class ResourceRequest:
     def __init__(self, bundles: Sequence[Bundle], seconds: float) -> None:
         self.bundles, self._seconds = [each for each in bundles if each], seconds
         self._request: PlacementGroup | None = None
-        self._since = self._told = self._looked = 0.0
+        self._requested_at = self._logged_at = self._checked_at = 0.0
 
     def wait(self, stopping: Callable[[], bool]) -> None:
         try:
@@ -93,32 +93,33 @@ class ResourceRequest:
 
     def check(self) -> bool:
         """Whether the nodes are large enough, even if busy. Ray is asked at most once a second."""
-        if (now := time.monotonic()) < self._looked + 1:
+        if (now := time.monotonic()) < self._checked_at + 1:
             return not self._request
-        self._looked = now
+        self._checked_at = now
         if fits(self.bundles, list(alive_nodes().values())):
             if self._request:
-                log.info("The nodes have come, after %.0f s.", now - self._since)
+                log.info("The nodes have come, after %.0f s.", now - self._requested_at)
             self.withdraw()
             return True
         if not self._request:
-            self._request, self._since, self._told = ray.util.placement_group(self.bundles), now, 0
-        if (left := self._since + self._seconds - now) <= 0:
+            self._request = ray.util.placement_group(self.bundles)
+            self._requested_at, self._logged_at = now, 0
+        if (left := self._requested_at + self._seconds - now) <= 0:
             self.withdraw()
             raise NodesUnavailable(
                 f"No nodes with {describe(self.bundles)} came in {self._seconds:g} s. `ray status` "
                 "may say why. Repeat the command to go on, with a larger placement.wait_seconds "
                 "if they are only slow."
             )
-        if not self._told or now > self._told + REMINDER_SECONDS:
+        if not self._logged_at or now > self._logged_at + REMINDER_SECONDS:
             log.info("Waiting for nodes with %s, for %.0f s more.", describe(self.bundles), left)
-            self._told = now
+            self._logged_at = now
         return False
 
     def withdraw(self) -> None:
         if self._request:
             ray.util.remove_placement_group(self._request)
-            self._request, self._looked = None, 0.0
+            self._request, self._checked_at = None, 0.0
 
 
 def alive_nodes() -> dict[str, Bundle]:
@@ -165,10 +166,7 @@ def _amount(kind: str, amount: float) -> str:
 
 
 def _sum(bundles: Sequence[Bundle]) -> Counter[str]:
-    total = Counter[str]()
-    for bundle in bundles:
-        total.update(bundle)
-    return total
+    return sum(map(Counter, bundles), Counter())
 
 
 @lru_cache(1)

@@ -33,14 +33,14 @@ class Executor:
 
     def check_cluster(self, run: Store) -> None:
         """Wait for a cluster's nodes, and refuse what they lack. A sweep has done so already."""
-        if not self._cluster or self._in_a_trial:
+        if not (cluster := self._cluster) or self._in_a_trial:
             return
         from rlplatform.runtime.cluster import say_if_busy
         from rlplatform.runtime.shared_storage import refuse_unshared
 
-        self._cluster.refuse(self.placement.bundles)
+        cluster.check_fits(self.placement.bundles)
         self.start(Stop())
-        if self._cluster.grows and not self._cluster.possible and self.placement.remote:
+        if cluster.autoscales and not cluster.startable and self.placement.remote:
             self.placement = place(self._config, _current_cluster())  # It has nodes by now.
         refuse_unshared(run.parent, [self._config] if self.placement.remote else [])
         say_if_busy(self.placement.bundles)
@@ -56,7 +56,7 @@ class Executor:
         elif config.runtime == "ray" and starts_its_own():
             embedded = connected(placement.resources, config.threads, placement.device)
             self._stack.enter_context(embedded)
-            _current_cluster().refuse(placement.bundles)  # Ray may not see a GPU that torch does.
+            _current_cluster().check_fits(placement.bundles)  # Ray may miss a GPU that torch sees.
 
     def run_remotely(
         self, function: Callable[..., Any], stop: Stop, report: Callable[[Any], None]
@@ -92,11 +92,11 @@ def open_context(config: Config, stop: Stop) -> Iterator[LocalContext]:
     with ExitStack() as stack:
         if config.runtime == "ray":
             stack.enter_context(connected(placement.resources, config.threads, placement.device))
-            _current_cluster().refuse(placement.workers)
+            _current_cluster().check_fits(placement.workers)
         yield stack.enter_context(context_here(placement, stop))
 
 
 def _current_cluster() -> "Cluster":
     from rlplatform.runtime.cluster import Cluster
 
-    return Cluster.look()
+    return Cluster.current()

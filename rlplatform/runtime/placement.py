@@ -31,7 +31,7 @@ class Placement:
 
 def place(config: Config, cluster: "Cluster | None", in_a_trial: bool = False) -> Placement:
     """`cluster` is None for an embedded Ray. Tune has already placed a trial's own process."""
-    spread, settings = bool(cluster and cluster.is_spread), config._placement()
+    multi_node, settings = bool(cluster and cluster.is_multi_node), config._placement()
     # A robot, or a device such as `cuda:1`, ties the learner to this machine.
     pinned = has_a_robot(config) or config.device not in ("auto", "cpu", "cuda")
     device, on_a_gpu = device_for(config, None if pinned else cluster)
@@ -39,13 +39,13 @@ def place(config: Config, cluster: "Cluster | None", in_a_trial: bool = False) -
     needed = experiment.resources(config.model_copy(update={"device": device}))
     if count := needed.workers:
         each = nonzero({"CPU": needed.cpus / count, "GPU": gpu_share(needed.gpus, count)})
-        workers = [each | (settings.collectors if spread else {})] * count if each else []
+        workers = [each | (settings.collectors if multi_node else {})] * count if each else []
     else:  # Only totals are known. Pieces of at most one CPU or GPU fit wherever the workers do.
         totals = {"CPU": needed.cpus, "GPU": needed.gpus}
         workers = [{k: x / math.ceil(x)} for k, x in totals.items() for _ in range(math.ceil(x))]
 
-    extra = settings.learner if spread else {}
-    no_cpus_here = cluster and not cluster.own.get("CPU")
+    extra = settings.learner if multi_node else {}
+    no_cpus_here = cluster and not cluster.this_node.get("CPU")
     learner = None
     if needed.ranks and config.runtime == "ray":
         learner = nonzero({"CPU": config.threads, "GPU": int(device.startswith("cuda"))} | extra)
@@ -54,10 +54,10 @@ def place(config: Config, cluster: "Cluster | None", in_a_trial: bool = False) -
                 "placement.learner gives each rank part of a GPU, and NCCL refuses two ranks on "
                 "one. Give each a whole GPU, or set workers=1."
             )
-    elif spread and not (pinned or in_a_trial) and (on_a_gpu or extra or no_cpus_here):
+    elif multi_node and not (pinned or in_a_trial) and (on_a_gpu or extra or no_cpus_here):
         gpus = round(1 - needed.gpus % 1, 4) if on_a_gpu else 0  # Its workers have the rest.
         learner = nonzero({"CPU": config.threads, "GPU": gpus} | extra)
-    return Placement(config, device, needed, learner, workers, spread and learner is not None)
+    return Placement(config, device, needed, learner, workers, multi_node and learner is not None)
 
 
 def nonzero(bundle: "Bundle") -> "Bundle":
@@ -70,9 +70,9 @@ def has_a_robot(config: Config) -> bool:
 
 def device_for(config: Config, cluster: "Cluster | None") -> tuple[str, bool]:
     """The device, and whether it is a GPU that Ray must find on one of the nodes."""
-    if cluster and cluster.is_spread and config.device in ("auto", "cuda"):
-        if cluster.total("GPU") or (config.device == "cuda" and cluster.grows):
+    if cluster and cluster.is_multi_node and config.device in ("auto", "cuda"):
+        if cluster.total("GPU") or (config.device == "cuda" and cluster.autoscales):
             return "cuda", True
-        if config.device == "auto" and not cluster.own.get("CPU"):
+        if config.device == "auto" and not cluster.this_node.get("CPU"):
             return "cpu", False
     return str(named_device(config.device)), False

@@ -35,16 +35,16 @@ class RayContext(LocalContext):
 
     @cached_property
     def _cluster(self) -> Cluster:
-        return Cluster.look()
+        return Cluster.current()
 
     def spawn(
         self, factory: Callable[..., Any], *args: Any, cpus: float = 0, gpus: float = 0
     ) -> "Actor":
         bundle = nonzero({"CPU": cpus, "GPU": gpus})
-        if bundle and self._cluster.is_spread:
+        if bundle and self._cluster.is_multi_node:
             bundle |= self._settings.collectors
         else:
-            self._cluster.refuse([bundle])
+            self._cluster.check_fits([bundle])
         # `resources` may have declared only totals, in pieces that are smaller than this worker.
         wanted = self._declared if not bundle or fits([bundle], self._declared) else [bundle]
         request = ResourceRequest(wanted, self._settings.wait_seconds)

@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -45,7 +46,7 @@ def start_ranks(job: Job, placement: Placement) -> Iterator[Callable[[], bool]]:
         trainer = ray_compat.torch_trainer_class(partial(_abort_with_driver, job.mailbox))(
             run_rank,
             train_loop_config={"job": job},
-            torch_config=_RendezvousConfig(None if placement.remote else folder),
+            torch_config=_RendezvousConfig(folder=None if placement.remote else folder),
             scaling_config=ScalingConfig(
                 num_workers=placement.resources.ranks,
                 use_gpu="GPU" in placement.learner,
@@ -134,9 +135,7 @@ class _Rendezvous(Backend):
         worker_group.execute(lambda: os.environ.update(variables))
 
 
+@dataclass
 class _RendezvousConfig(TorchConfig):
     backend_cls = _Rendezvous
-
-    def __init__(self, folder: str | None) -> None:
-        super().__init__()
-        self.folder = folder  # given if all the ranks are on this machine
+    folder: str | None = None  # given if all the ranks are on this machine

@@ -78,8 +78,8 @@ def run_remotely(
             running = is_running()  # Checked first, so that a learner's last messages are read.
             messages, outcome = ray.get(mailbox.collect.remote(stop.requested))
             for message in map(cloudpickle.loads, messages):
-                if isinstance(message, _LogMessage):
-                    log.log(message.level, "%s", message.text)
+                if isinstance(message, logging.LogRecord):
+                    log.log(message.levelno, "%s", message.msg)
                 else:
                     has_reported = True
                     report(message)
@@ -94,12 +94,6 @@ def run_remotely(
                 if stop.requested:
                     raise InterruptedError("The workers had not started.")
             time.sleep(POST_SECONDS)
-
-
-@dataclass(frozen=True)
-class _LogMessage:
-    level: int
-    text: str
 
 
 class DriverLink(logging.Handler, Stop):
@@ -133,7 +127,7 @@ class DriverLink(logging.Handler, Stop):
             self._queue.append(cloudpickle.dumps(event))
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.report(_LogMessage(record.levelno, record.getMessage()))
+        self.report(logging.makeLogRecord({"levelno": record.levelno, "msg": record.getMessage()}))
 
     def succeed(self, result: object) -> None:
         self._post(cloudpickle.dumps(result))

@@ -94,7 +94,7 @@ def slots_for(
     """For an embedded Ray the result is final. For a cluster, `within` has yet to be applied."""
     configs = [each.model_copy(update={"device": device_for(each, cluster)[0]}) for each in configs]
     devices = {named_device(config.device) for config in configs}
-    asked = configs[0]._placement() if cluster and cluster.is_spread else None
+    asked = configs[0]._placement() if cluster and cluster.is_multi_node else None
     learner, rank_count = dict(asked.learner if asked else {}), 0
     own_gpus, own_cpus = learner.pop("GPU", None), learner.pop("CPU", 0)
     device = max(devices, key=lambda each: each.type == "cuda")
@@ -141,12 +141,12 @@ def available_slots(
         from rlplatform.runtime.shared_storage import refuse_unshared
 
         for _ in range(2):  # An autoscaled cluster may show its resources only once a node is up.
-            slots = slots_for(configs, concurrency, gpu_share, cluster := Cluster.look())
-            cluster.refuse(slots.bundles)
+            slots = slots_for(configs, concurrency, gpu_share, cluster := Cluster.current())
+            cluster.check_fits(slots.bundles)
             ResourceRequest(slots.bundles, configs[0]._placement().wait_seconds).wait(lambda: False)
         refuse_unshared(folder, configs)
         cpus, gpus = cluster.total("CPU"), cluster.total("GPU")
-        if cluster.grows and not cluster.possible:
+        if cluster.autoscales and not cluster.startable:
             cpus, gpus = (each * (concurrency or 1) for each in (cpus, gpus))
         yield slots.within(cpus, gpus)
 

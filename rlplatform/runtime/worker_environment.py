@@ -39,7 +39,7 @@ class WorkerEnvironment:
             return _entered
         where = list(sys.path), str(Path.cwd()), ray.get_runtime_context().get_node_id()
         found = {name: file for name, file in user_modules().items() if not is_uploaded(str(file))}
-        if not (found and Cluster.look().is_spread):
+        if not (found and Cluster.current().is_multi_node):
             return WorkerEnvironment(*where)
         sources = {str(file): _hash(file) for file in found.values()}
         roots = frozenset(_root(name, file) for name, file in found.items())

@@ -95,7 +95,7 @@ def test_auto_asks_for_the_gpus_that_an_autoscaler_can_start():
     with pytest.raises(InputError, match="NCCL refuses two ranks on one"):
         placed("diffusion", workers=2, placement={"learner": {"GPU": 0.5}})
     with pytest.raises(InputError, match="need 3 GPUs, and the Ray cluster can grow to 2"):
-        CLOUD.refuse(placed("diffusion", workers=3).bundles)
+        CLOUD.check_fits(placed("diffusion", workers=3).bundles)
 
 
 def test_a_learner_stays_with_its_driver_on_one_node_or_beside_a_robot():
