@@ -71,7 +71,10 @@ def page() -> str:
     for title, model in models.items():
         parts += [f"## {title}\n", table({k: v for k, v in leaves(model) if k not in common})]
     shared = {k: v for k, v in leaves(BaselineConfig) if k not in common}
-    parts += ["## SAC and PPO\n", "They also have the `env.*` settings of every off-policy agent.\n"]
+    parts += [
+        "## SAC and PPO\n",
+        "They also have the `env.*` settings of every off-policy agent.\n",
+    ]
     parts += [table({k: v for k, v in shared.items() if not k.startswith("env.")})]
     for title, model in (("SAC", SACConfig), ("PPO", PPOConfig)):
         own = {k: v for k, v in leaves(model) if k not in common | shared}

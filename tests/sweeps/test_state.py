@@ -91,6 +91,7 @@ def test_a_winner_that_fails_on_fresh_seeds_gives_way_to_the_next():
     assert (state.winner(), state.scores("final")) == (0, {0: height(0)})
 
 
+@pytest.mark.learning  # It measures how well 300 whole sweeps choose.
 def test_at_equal_budget_seeds_and_confirmation_pick_better_and_report_without_bias():
     plain, *_, careful = (luck.measure(plan, 150) for plan in list(luck.PLANS.values())[::3])
     assert careful["regret"][0] < 0.7 * plain["regret"][0]
