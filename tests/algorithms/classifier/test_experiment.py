@@ -47,7 +47,7 @@ def test_a_small_network_learns_and_reports_more_than_accuracy(call):
     assert 0 < test["latency_ms/median"] <= test["latency_ms/p95"]
     drawn = {path.name.partition("-")[2] for path in Path(result, "media").glob("step*")}
     assert drawn == {"precision_recall.png", "episodes.png", "samples.png"}
-    assert "too few for the figures" in Path(result, "log.txt").read_text()
+    assert "too few for the metrics" in Path(result, "log.txt").read_text()
     again = evaluate(result, {"seed": 5}).metrics  # The split is the stored one.
     assert again == {key: x for key, x in result.metrics.items() if "latency" not in key}
 

@@ -39,6 +39,7 @@ MASKED = {"model.denoiser": "actiondiffusion", "model.attention": True, "noise.m
 MASKED |= {"model.multipliers": [1, 1], "model.width": 32}
 # Sampling takes most of a short run's time.
 LITTLE_SAMPLING = {"sampler.steps": 2, "uncertainty.windows": 1, "train_windows": 4}
+RANDOM_PLANS = {"sampler.deterministic": False, "sampler.steps": 10}
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +66,7 @@ def state(run, name):
         ("niv", {}),
         ("niv", {"noise.mask": "single", "noise.normalise": "zscore", "sampler.method": "ddpm"}),
         ("crosstask", {"model.denoiser": "pdpp", "model.multipliers": [1, 1], "model.width": 64}),
-        ("coin", MASKED | {"model.width": 64, "lr": 0.003, "sampler.deterministic": False}),
+        ("coin", MASKED | RANDOM_PLANS | {"model.width": 64, "lr": 0.003, "steps": 150}),
         ("coin", {"model.denoiser": "examples.denoiser:Attending", "model.kwargs.width": 32}),
     ],
 )

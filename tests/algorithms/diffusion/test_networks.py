@@ -36,7 +36,9 @@ def pair(request):
     torch.manual_seed(0)
     torch.set_default_dtype(torch.float64)
     name, attention = request.param
-    model = {"denoiser": name, "attention": attention, "width": 64, "multipliers": [1, 1, 2]}
+    # PDPP's lowest level has length 1. Were it narrower, its group norms would magnify rounding.
+    multipliers = [1, 2, 4] if name == "pdpp" else [1, 1, 2]
+    model = {"denoiser": name, "attention": attention, "width": 64, "multipliers": multipliers}
     settings = config(**{f"model.{key}": value for key, value in model.items()})
     networks, other = build_networks(settings, SMALL), twin(settings, SMALL)
     for parameter in networks.parameters():  # Nothing may be zero, and hide a difference.
