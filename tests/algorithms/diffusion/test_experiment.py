@@ -39,7 +39,9 @@ MASKED = {"model.denoiser": "actiondiffusion", "model.attention": True, "noise.m
 MASKED |= {"model.multipliers": [1, 1], "model.width": 32}
 # Sampling takes most of a short run's time.
 LITTLE_SAMPLING = {"sampler.steps": 2, "uncertainty.windows": 1, "train_windows": 4}
+# To draw good plans at random, the U-Net has to be larger and to visit more noise levels.
 RANDOM_PLANS = {"sampler.deterministic": False, "sampler.steps": 10}
+RANDOM_PLANS |= {"model.multipliers": [1, 2], "model.width": 64}
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +68,7 @@ def state(run, name):
         ("niv", {}),
         ("niv", {"noise.mask": "single", "noise.normalise": "zscore", "sampler.method": "ddpm"}),
         ("crosstask", {"model.denoiser": "pdpp", "model.multipliers": [1, 1], "model.width": 64}),
-        ("coin", MASKED | RANDOM_PLANS | {"model.width": 64, "lr": 0.003, "steps": 150}),
+        ("coin", MASKED | RANDOM_PLANS | {"lr": 0.003, "steps": 150}),
         ("coin", {"model.denoiser": "examples.denoiser:Attending", "model.kwargs.width": 32}),
     ],
 )
