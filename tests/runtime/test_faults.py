@@ -134,8 +134,9 @@ def test_an_environment_that_retries_for_ever_and_will_not_close_times_out(call)
 
 def test_time_spent_suspended_does_not_count_as_a_hang():
     code = (
-        "import os, signal, time; from rlplatform.core.watchdog import limited\n"
-        "limited(lambda: (os.kill(os.getpid(), signal.SIGSTOP), time.sleep(0.01)), 1, str)"
+        "import os, signal, time\n"
+        "from rlplatform.core.watchdog import time_limited\n"
+        "time_limited(lambda: (os.kill(os.getpid(), signal.SIGSTOP), time.sleep(0.01)), 1, str)"
     )
     process = psutil.Popen([sys.executable, "-c", code])
     os.waitpid(process.pid, os.WUNTRACED)

@@ -20,15 +20,18 @@ pytestmark = pytest.mark.integration
 def test_the_authentication_settings_follow_the_environment():
     from ray._raylet import AuthenticationMode, AuthenticationTokenLoader, get_authentication_mode
 
-    for token in ("first", "second"):
-        with pytest.MonkeyPatch.context() as patch:
+    with ExitStack() as stack:
+        stack.callback(ray_compat.reload_auth_settings)
+        patch = stack.enter_context(pytest.MonkeyPatch.context())
+        for token in ("first", "second"):
+            patch.setenv("RAY_AUTH_MODE", "disabled")
+            ray_compat.reload_auth_settings()
+            assert get_authentication_mode() == AuthenticationMode.DISABLED
             patch.setenv("RAY_AUTH_MODE", "token")
             patch.setenv("RAY_AUTH_TOKEN", token)
             ray_compat.reload_auth_settings()
             assert get_authentication_mode() == AuthenticationMode.TOKEN
             assert AuthenticationTokenLoader.instance().get_raw_token() == token
-    ray_compat.reload_auth_settings()
-    assert get_authentication_mode() == AuthenticationMode.DISABLED
 
 
 def test_a_ray_that_is_already_imported_can_be_bound_to_loopback(monkeypatch):
