@@ -10,8 +10,8 @@ def learning_curve(rows: Sequence[dict[str, Any]], metric: str, title: str) -> b
     """Plot `metric`, and any matching `train/` metric, as a PNG. An offline phase is shaded."""
     from matplotlib.figure import Figure  # Not pyplot, which would pick a display.
 
-    figure = Figure(figsize=(7, 4), dpi=120, layout="constrained")
-    axes = figure.subplots()
+    figure = Figure(figsize=(7, 4), dpi=120)
+    axes = figure.add_axes((0.12, 0.12, 0.85, 0.8))  # An automatic layout would draw it all twice.
     styles: dict[str, dict[str, Any]] = {
         metric.replace("eval/", "train/", 1): {"color": "0.7", "linewidth": 1},
         metric: {"color": "tab:blue", "marker": "o", "markersize": 4},

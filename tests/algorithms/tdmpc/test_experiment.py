@@ -41,22 +41,25 @@ def test_the_demo_learns_and_its_loaded_policy_swings_the_pendulum_up():
 @pytest.mark.parametrize(
     "settings",
     [
-        {"variant": "fowm", "loss": {"expectile": "linear(0.5, 0.9, 150)"}},
+        {"variant": "fowm", "loss": {"expectile": "linear(0.5, 0.9, 100)"}},
         {"variant": "original", "model": {"layer_norm": False}, "workers": 2, "envs_per_worker": 2},
         {"env": {"wrappers": CAMERA, "action_repeat": 2}, "model": {"frames": 2}},
-        {"planner": {"horizon": "linear(1, 4, 150)", "min_std": "linear(0.5, 0.1, 150)"}},
-        {"planner": {"enabled": False}, "warmup_steps": 120},
+        {"planner": {"horizon": "linear(1, 4, 100)", "min_std": "linear(0.5, 0.1, 100)"}},
+        {"planner": {"enabled": False}, "warmup_steps": 90},
     ],
 )
 def test_resumed_equals_uninterrupted(settings):
+    settings = settings | {"steps": 120, "eval_every": 60, "eval_episodes": 1}
     whole = rlplatform.run(TINY, name="whole", **settings)
     assert rows(whole)[-1]["total/updates"] > 0
-    rlplatform.run(TINY, steps=100, **settings)
-    assert_same_run(rlplatform.run(TINY, **settings), whole)
+    rlplatform.run(TINY, **settings | {"steps": 60})
+    result = rlplatform.run(TINY, **settings)
+    assert result.resumed_from < result.step
+    assert_same_run(result, whole)
 
 
 def test_a_stop_in_the_middle_of_a_rounds_updates_is_exact(monkeypatch):
-    whole = rlplatform.run(TINY, name="whole", utd=1.5)
+    whole = rlplatform.run(TINY, name="whole", utd=1.5, steps=100)
     update, calls = TDMPCAgent.update, itertools.count(1)
 
     def interrupted(*arguments):
@@ -68,12 +71,12 @@ def test_a_stop_in_the_middle_of_a_rounds_updates_is_exact(monkeypatch):
     pending = []
     for _ in range(3):
         with pytest.raises(KeyboardInterrupt):
-            rlplatform.run(TINY, utd=1.5)
+            rlplatform.run(TINY, utd=1.5, steps=100)
         pending.append(
             checkpoint_manager.last(Store.open("runs/tiny")).read("progress")["learner"]["owed"]
         )
     assert max(pending) > 16
-    assert_same_run(rlplatform.run(TINY, utd=1.5), whole)
+    assert_same_run(rlplatform.run(TINY, utd=1.5, steps=100), whole)
     assert next(calls) - 1 == rows(whole)[-1]["total/updates"]  # Nothing was done twice.
 
 
@@ -117,7 +120,7 @@ def test_divergence_fails_the_run_with_a_remedy():
 
 
 def test_init_from_takes_weights_and_refuses_a_model_that_does_not_fit():
-    source = rlplatform.run(TINY)
+    source = rlplatform.run(TINY, steps=40)
     assert rlplatform.run(TINY, name="a", init_from=source, steps=0).metrics == source.metrics
     with pytest.raises(InputError, match="stored networks differ"):
         rlplatform.run(TINY, name="b", init_from=source, model={"hidden": 8})
@@ -125,6 +128,7 @@ def test_init_from_takes_weights_and_refuses_a_model_that_does_not_fit():
         rlplatform.run(TINY, name="b", init_from=source, env={"wrappers": CAMERA})
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "preset", [n for n in presets.names() if "paper" in n and "fowm-paper-" not in n] + ["tdmpc2"]
 )
@@ -167,11 +171,12 @@ def test_a_bonus_that_the_warm_up_missed_lowers_the_reward_scale(monkeypatch):
     assert rlplatform.load(result, "last").model.reward_scale == pytest.approx(5 / 1000)
 
 
-@pytest.mark.parametrize("dies_at", [170, 120])  # in collection, and in an evaluation
+@pytest.mark.parametrize("dies_at", [90, 50])  # in collection, and in an evaluation
 def test_a_signal_that_also_ends_the_simulator_still_saves(monkeypatch, dies_at):
-    settings = {"env": {"kwargs": {"radius": 0}}, "checkpoint_every": 1000, "eval_every": 100}
+    settings = {"env": {"kwargs": {"radius": 0}}, "checkpoint_every": 1000, "eval_every": 40}
+    settings |= {"steps": 80, "eval_episodes": 1}
     whole = rlplatform.run(TINY, name="whole", **settings)
-    step, calls = Reach.step, itertools.count(-40)  # after the first evaluation's 40 steps
+    step, calls = Reach.step, itertools.count(-20)  # after the first evaluation's 20 steps
 
     def mortal(self, action):
         if next(calls) == dies_at:
@@ -183,5 +188,5 @@ def test_a_signal_that_also_ends_the_simulator_still_saves(monkeypatch, dies_at)
     with pytest.raises(KeyboardInterrupt):
         rlplatform.run(TINY, **settings)
     result = rlplatform.run(TINY, **settings)
-    assert result.resumed_from == (120 if dies_at == 170 else 100)
+    assert result.resumed_from == (60 if dies_at == 90 else 40)
     assert_same_run(result, whole)

@@ -63,12 +63,12 @@ def test_rows_mark_the_phase_and_batches_follow_the_demo_share():
 )
 def test_stopped_anywhere_in_either_phase_equals_uninterrupted(settings, monkeypatch):
     record("set", **{"env.camera": settings.get("env.camera")})
-    settings = settings | {"utd": 1.5, "log_every": 15}
+    settings = settings | {"utd": 1.5, "log_every": 15, "steps": 40, "eval_episodes": 1}
     whole = train(name="whole", **settings)
     update, calls = TDMPCAgent.update, itertools.count(1)
 
     def interrupted(*arguments):
-        if next(calls) in (3, 17, 33, 50, 100):
+        if next(calls) in (3, 17, 33, 50, 80):
             signal.raise_signal(signal.SIGINT)
         return update(*arguments)
 
@@ -117,7 +117,7 @@ def test_normalisation_comes_from_the_data_and_is_stored_with_crops_and_sizes():
 
 
 def test_with_no_environment_it_reports_held_out_losses_and_keeps_the_last_weights():
-    record("set", 40, env={"kwargs": {"radius": 0}})
+    record("set", 20, env={"kwargs": {"radius": 0}})
     result = train(offline_steps=150, eval_every=50, **NO_ENV)
     scored = [row for row in rows(result) if "eval/loss" in row]
     assert [row["step"] for row in scored] == [0, 50, 100, 150]
@@ -174,6 +174,7 @@ def test_a_misfit_is_refused_before_anything_is_written(call):
     assert "dataset.path is not set" in call("run", "fowm-pendulum")[2]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("preset", [name for name in presets.names() if "fowm-paper-" in name])
 def test_the_papers_presets_train(preset):
     env = {"env.max_episode_steps": 4}

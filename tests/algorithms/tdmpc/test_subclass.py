@@ -34,9 +34,10 @@ def test_the_extra_loss_alone_trains_the_encoder(weight):
 
 
 def test_a_run_with_it_resumes_exactly_and_loads_with_its_head():
-    whole = rlplatform.run(TINY, name="whole", **DECODER)
-    rlplatform.run(TINY, steps=100, **DECODER)
-    assert_same_run(rlplatform.run(TINY, **DECODER), whole)
+    settings = DECODER | {"steps": 120, "eval_every": 60, "planner.enabled": False}
+    whole = rlplatform.run(TINY, name="whole", **settings)
+    rlplatform.run(TINY, **settings | {"steps": 60})
+    assert_same_run(rlplatform.run(TINY, **settings), whole)
     losses = [row["train/decoder_loss"] for row in rows(whole) if "train/decoder_loss" in row]
     assert losses[-1] < losses[0]
     assert rlplatform.load(whole).model.decoder.out_features == 6

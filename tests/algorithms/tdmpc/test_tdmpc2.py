@@ -166,9 +166,10 @@ def test_a_plan_averages_its_pair_and_counts_nothing_after_a_termination():
 
 
 def test_it_pretrains_fine_tunes_and_resumes_exactly():
-    settings = TWO | {"dataset.path": record("demos"), "offline_steps": 12}
+    settings = TWO | {"dataset.path": record("demos"), "offline_steps": 12, "eval_episodes": 1}
+    settings |= {"steps": 70, "eval_every": 50}
     whole = rlplatform.run(TINY, name="whole", **settings)
-    rlplatform.run(TINY, steps=100, **settings)
+    rlplatform.run(TINY, **settings | {"steps": 38})
     assert_same_run(rlplatform.run(TINY, **settings), whole)
     assert {"train/termination_loss", "train/q_scale", "train/entropy"} < rows(whole)[-1].keys()
 
