@@ -73,7 +73,7 @@ def page() -> str:
     shared = {k: v for k, v in leaves(BaselineConfig) if k not in common}
     parts += [
         "## SAC and PPO\n",
-        "They also have the `env.*` settings of every off-policy agent.\n",
+        "They also have the `env.*` settings that are above.\n",
     ]
     parts += [table({k: v for k, v in shared.items() if not k.startswith("env.")})]
     for title, model in (("SAC", SACConfig), ("PPO", PPOConfig)):

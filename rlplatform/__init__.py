@@ -1,6 +1,6 @@
 """Robot-learning experiments on Ray.
 
-The names in `__all__` are the public interface. Every submodule is private.
+The names in `__all__` are public, and so are `rl`, `tdmpc` and `cli.main`. The rest is private.
 """
 
 from importlib import import_module as _import_module
@@ -58,6 +58,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
+    if name in ("rl", "tdmpc"):
+        return _import_module(f"rlplatform.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'rlplatform' has no attribute {name!r}")
     return getattr(_import_module(f"rlplatform.{_HOMES[name]}"), name)

@@ -58,11 +58,11 @@ class ColumnMapping:
 
 
 def map_columns(
-    stats: DatasetStats, config: DatasetConfig, target: Target | None, judged: bool
+    stats: DatasetStats, config: DatasetConfig, target: Target | None, relabelled: bool
 ) -> ColumnMapping:
     """Choose the columns. With no `target`, the agent's inputs and actions are the dataset's.
 
-    `judged` means that a classifier gives the rewards, so the dataset needs none.
+    `relabelled` means that a classifier gives the rewards, so the dataset needs none.
     """
     if not stats.columns:
         stats.refuse_faults(())
@@ -70,8 +70,8 @@ def map_columns(
     inputs, sources = _observations(stats, config, target, misfits)
     action = _find_action(stats, config)
     bounds = _action_bounds(stats, config, action, target, misfits)
-    reward = None if judged else find_scalar(stats, config.reward, "dataset.reward", REWARDS)
-    if reward is None and not judged:
+    reward = None if relabelled else find_scalar(stats, config.reward, "dataset.reward", REWARDS)
+    if reward is None and not relabelled:
         label = stats.first(SUCCESSES)
         example = f", as in dataset.reward={label}" if label else " as dataset.reward"
         misfits.append(

@@ -12,7 +12,7 @@ class Outline:
     terminated: bool
     rewards: np.ndarray | None = None  # for each decision, if they are a classifier's
 
-    def judged(self, successes: np.ndarray, reward: float, terminate: bool) -> "Outline":
+    def relabelled(self, successes: np.ndarray, reward: float, terminate: bool) -> "Outline":
         """Add a classifier's rewards. As online, each is for the frame that a decision leads to."""
         successes = successes[1:] & (np.diff(self.frames) > 0)  # No frame is rewarded twice.
         if not (terminate and successes.any()):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -22,6 +22,7 @@ from rlplatform.rl.replay import Episode
 
 if TYPE_CHECKING:
     from rlplatform.envs.video import VideoRecorder
+    from rlplatform.rl.config import RewardModelConfig
     from rlplatform.rl.reward_model import RewardModel
 
 Mode = Literal["random", "explore", "evaluate"]
@@ -36,11 +37,9 @@ class EpisodeResult:
     total_reward: float = 0.0
     max_reward: float = -math.inf
     success: bool | None = None  # at any step; None if the environment never says
-    classifier_return: float | None = (
-        None  # the return from a classifier, if any; 0 if it saw no success
-    )
+    classifier_return: float | None = None  # None unless a classifier gives the rewards
     overridden: int | None = None  # steps that ran another action; None if it never says
-    latencies: list[float] = field(default_factory=list)  # seconds, for each planned decision
+    latencies: list[float] = field(default_factory=list)  # seconds, for each decision of the policy
     episode: Episode | None = None  # left out in evaluation
     video: bytes | None = None
     video_error: str | None = None
@@ -109,9 +108,7 @@ class Collector:
             prepared = policy.prepare(self._stack(rollouts))
             if mode != "evaluate":
                 for index, rollout in enumerate(rollouts):
-                    rollout.observations.append(
-                        {k: v[index].cpu().numpy() for k, v in prepared.items()}
-                    )
+                    rollout.observations.append(_row(prepared, index))
             if any(rollout.done for rollout in rollouts):
                 going = [index for index, rollout in enumerate(rollouts) if not rollout.done]
                 rollouts, state = [rollouts[index] for index in going], state[going]
@@ -129,7 +126,7 @@ class Collector:
                 decision = policy.decide(prepared, state, noise, explore=mode == "explore")
                 actions, state, extras = _checked(decision, policy, len(rollouts))
                 for index, rollout in enumerate(rollouts):
-                    rollout.extras.append({k: x[index].cpu().numpy() for k, x in extras.items()})
+                    rollout.extras.append(_row(extras, index))
             commands = policy.to_environment(actions.cpu())
             latency = time.perf_counter() - began
             for rollout, action, command in zip(rollouts, actions.cpu(), commands, strict=True):
@@ -140,7 +137,7 @@ class Collector:
                 began = time.perf_counter()
                 verdicts = self._reward_model.sees_success([each.observation for each in rollouts])
                 for rollout, verdict in zip(rollouts, verdicts, strict=True):
-                    rollout.take_verdict(verdict, self._reward_model)
+                    rollout.take_verdict(verdict, self._reward_model.settings)
                 classifying = time.perf_counter() - began
 
     def _stack(self, rollouts: list[_Rollout]) -> dict[str, np.ndarray]:
@@ -180,7 +177,7 @@ class _Rollout:
         self.generator = torch.Generator().manual_seed(derive_seed(self.seed, "policy"))
 
     def step(self, action: np.ndarray, command: np.ndarray) -> None:
-        """Hold one action, given in [-1, 1] for the record and as the environment takes it."""
+        """Hold one decision. `action` is in [-1, 1], and `command` in the environment's units."""
         result, total, executed = self.result, 0.0, []
         for _ in range(self.factory.config.action_repeat):
             sent = command[()] if self.spaces.choices else command.copy()
@@ -208,11 +205,11 @@ class _Rollout:
                 "steps. Set env.max_episode_steps."
             )
 
-    def take_verdict(self, success: bool, reward_model: RewardModel) -> None:
-        """It replaces the last decision's reward. The result keeps the environment's own."""
-        self.rewards[-1] = reward_model.reward * success
+    def take_verdict(self, success: bool, settings: RewardModelConfig) -> None:
+        """Replace the last decision's reward. The reported return stays the environment's own."""
+        self.rewards[-1] = settings.reward * success
         self.result.classifier_return = (self.result.classifier_return or 0) + self.rewards[-1]
-        if success and reward_model.terminate:
+        if success and settings.terminate:
             self.terminated = self.done = True
 
     def _executed(self, reported: Any, action: np.ndarray, command: np.ndarray) -> np.ndarray:
@@ -237,21 +234,16 @@ class _Rollout:
         try:
             if self.video:
                 self.video.add(np.asarray(self.env.render()))
-        except Exception as error:  # No display or no graphics library: the score still counts.
+        except Exception as error:  # The score still counts if there is nothing to render with.
             self.video, self.result.video_error = None, f"{type(error).__name__}: {error}"
 
     def finish(self, keep: bool) -> EpisodeResult:
         if self.video:
             self.result.video = self.video.finish()
         if keep:
-            rewards = np.array(self.rewards, np.float32)
-            self.result.episode = Episode(
-                _stacked(self.observations),
-                np.stack(self.actions),
-                rewards,
-                self.terminated,
-                _stacked(self.extras),
-            )
+            actions, rewards = np.stack(self.actions), np.array(self.rewards, np.float32)
+            observations, extras = _stacked(self.observations), _stacked(self.extras)
+            self.result.episode = Episode(observations, actions, rewards, self.terminated, extras)
         return self.result
 
     def error(self, problem: str) -> RuntimeError:
@@ -259,6 +251,10 @@ class _Rollout:
             f"{self.factory.config.id} {problem}, at step {self.result.steps} of the episode "
             f"that reset(seed={self.seed}) starts."
         )
+
+
+def _row(batch: Mapping[str, torch.Tensor], index: int) -> dict[str, np.ndarray]:
+    return {key: x[index].cpu().numpy() for key, x in batch.items()}
 
 
 def _stacked(steps: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:

@@ -48,7 +48,6 @@ def open_task(config: OffPolicyConfig, start: StartInfo) -> Iterator[TaskInputs]
         raise InputError("This run has eval_episodes=0. Say how many to play with --episodes N.")
 
     reward_model = _load_reward_model(config, start)
-
     with ExitStack() as stack:
         factory = env_info = robot = dataset = None
         if config.env.id:
@@ -60,21 +59,17 @@ def open_task(config: OffPolicyConfig, start: StartInfo) -> Iterator[TaskInputs]
             else:
                 env_info = factory.check()
             timing = env_info.rates, config.env.action_repeat
-            spaces = (
-                adopt(spaces, env_info.spaces, factory.id, *timing) if spaces else env_info.spaces
-            )
-
+            offered = env_info.spaces
+            spaces = adopt(spaces, offered, factory.id, *timing) if spaces else offered
             if reward_model:
-                reward_model = reward_model.in_environment(env_info.spaces, factory.id)
+                reward_model = reward_model.in_environment(offered, factory.id)
 
         if config.dataset.path and not (evaluating and factory):
             from rlplatform.rl.transitions import prepare_transitions  # It loads every reader.
 
             target = Target("the stored model", spaces, stored=True) if spaces else None
-            if factory and env_info and spaces:
-                target = Target(
-                    factory.id, spaces, checkpoint is not None, *timing, env_info.spaces
-                )
+            if factory and spaces:
+                target = Target(factory.id, spaces, checkpoint is not None, *timing, offered)
             dataset = prepare_transitions(
                 config.dataset,
                 target,

@@ -45,34 +45,25 @@ class CollectorPool:
         period: float | None,
         retries: int = 0,
     ) -> None:
-        """
-        Args:
-            period: The seconds that a decision may take, on a robot.
-            retries: How often a collector that dies or hangs is replaced for one rollout.
-        """
+        """A decision on a robot has `period` seconds. A rollout gets `retries` new collectors."""
         self._collectors = collectors
         self._context, self._record_video, self._retries = context, record_video, retries
         self._period, self._side_by_side = period, 1 if exclusive else EVALUATION_BATCH
         self.size, self._generations = len(collectors), [0] * len(collectors)
 
     def collect(
-        self, policy: torch.nn.Module, seeds: Sequence[int], mode: Mode, batch: int
+        self, policy: Policy, seeds: Sequence[int], mode: Mode, batch: int
     ) -> list[EpisodeResult]:
         """Play an episode for each seed, `batch` at a time in each collector."""
-        weights, record_video, requests = (
-            _weights(policy),
-            self._record_video and mode == "evaluate",
-            [],
-        )
+        weights, requests = _weights(policy), []
+        record_video = self._record_video and mode == "evaluate"
         for turn, start in enumerate(range(0, len(seeds), batch)):
             arguments = seeds[start : start + batch], mode, record_video and turn == 0
             requests.append(RolloutRequest(turn % self.size, weights, arguments))
             self._send(requests[-1], with_weights=turn < self.size)
         return [result for request in requests for result in self.finish(request)]
 
-    def start(
-        self, collector: int, policy: torch.nn.Module, seeds: list[int], mode: Mode
-    ) -> RolloutRequest:
+    def start(self, collector: int, policy: Policy, seeds: list[int], mode: Mode) -> RolloutRequest:
         self._send(request := RolloutRequest(collector, _weights(policy), (seeds, mode, False)))
         return request
 
@@ -84,9 +75,8 @@ class CollectorPool:
                 self._warn_if_late(results)
                 return results
             except Exception as error:
-                if self._context.stopping or not (
-                    is_worker_death(error) or isinstance(error, Hung)
-                ):
+                replaceable = is_worker_death(error) or isinstance(error, Hung)
+                if self._context.stopping or not replaceable:
                     raise
                 if request.generation == self._generations[request.collector]:
                     if (failures := failures + 1) > self._retries:
@@ -107,7 +97,7 @@ class CollectorPool:
         request.calls.append(collector.call("play", *request.arguments))
         request.generation = self._generations[request.collector]
 
-    def evaluate(self, policy: torch.nn.Module, seed: int, episodes: int) -> dict[str, float]:
+    def evaluate(self, policy: Policy, seed: int, episodes: int) -> dict[str, float]:
         """Every agent meets the same episodes for a given `seed`."""
         seeds = [derive_seed(seed, episode) for episode in range(episodes)]
         share = -(-len(seeds) // len(self._collectors))
@@ -173,7 +163,7 @@ def _collector_device(config: OffPolicyConfig) -> torch.device:
     return named_device("cpu" if config.collector_device == "cpu" else config.device)
 
 
-def _weights(policy: torch.nn.Module) -> dict[str, np.ndarray]:
+def _weights(policy: Policy) -> dict[str, np.ndarray]:
     return {key: value.cpu().numpy() for key, value in policy.state_dict().items()}
 
 

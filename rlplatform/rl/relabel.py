@@ -3,35 +3,30 @@
 from collections.abc import Callable, Mapping
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rlplatform.core.console import progress_bar
 from rlplatform.data.frames import CameraFrames
+from rlplatform.data.outline import Outline
 from rlplatform.data.stats import DatasetStats
+from rlplatform.rl.reward_model import RewardModel
 from rlplatform.storage import cache
-
-if TYPE_CHECKING:
-    from rlplatform.rl.reward_model import RewardModel
 
 
 class Relabeller:
     def __init__(
-        self, stats: DatasetStats, reward_model: "RewardModel", digest_of: Callable[[Path], str]
+        self, stats: DatasetStats, reward_model: RewardModel, digest_of: Callable[[Path], str]
     ) -> None:
         self._stats, self._reward_model = stats, reward_model
-        self.names = list(
-            stats.cameras_for(
-                reward_model.model._inputs,
-                reward_model.camera_names,
-                "classifier.cameras.CAMERA=NAME",
-            ).values()
-        )
+        wanted, given = reward_model.model._inputs, reward_model.settings.cameras
+        paired = stats.cameras_for(wanted, given, "classifier.cameras.CAMERA=NAME")
+        self.names = list(paired.values())
         self.cameras = [CameraFrames(stats, name, digest_of) for name in self.names]
 
-    def verdicts(self, kept: Mapping[int, np.ndarray]) -> dict[int, np.ndarray]:
-        """For each episode, whether each of its `kept` frames shows a success."""
+    def relabel(self, outlines: Mapping[int, Outline]) -> dict[int, Outline]:
+        """The episodes' outlines, with the classifier's rewards and terminations."""
+        kept = {index: outline.frames for index, outline in outlines.items()}
         counts = [len(frames) for frames in kept.values()]
 
         def fill(append: cache.Append) -> None:
@@ -49,4 +44,6 @@ class Relabeller:
         entry = cache.Entry(key | sources, {"success": ((sum(counts),), "bool")}, fill)
         entry.build()
         parts = np.split(cache.load(entry.folder)["success"], np.cumsum(counts)[:-1])
-        return dict(zip(kept, parts, strict=True))
+        reward, ends = self._reward_model.settings.reward, self._reward_model.settings.terminate
+        pairs = zip(kept, parts, strict=True)
+        return {index: outlines[index].relabelled(x, reward, ends) for index, x in pairs}

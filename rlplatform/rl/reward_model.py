@@ -1,6 +1,6 @@
 """A trained classifier in the place of an environment's reward."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,9 +21,7 @@ from rlplatform.runs.loading import predictor_of
 class RewardModel:
     model: Any  # what `rlplatform.load` gives for a classifier
     fingerprint: str  # of its weights, preprocessing and threshold
-    reward: float
-    terminate: bool
-    camera_names: Mapping[str, str]  # as `classifier.cameras` pairs its cameras with others
+    settings: RewardModelConfig
     inputs: tuple[Input, ...] = ()  # where an environment's observation has each camera
 
     @classmethod
@@ -38,35 +36,26 @@ class RewardModel:
                 f"classifier.run is a run of {config.experiment}. Give a classifier's."
             )
         fingerprint = best.manifest["files"][best.file("model")][:32]
-        return cls(
-            predictor_of(config, best),
-            fingerprint,
-            settings.reward,
-            settings.terminate,
-            settings.cameras,
-        )
+        return cls(predictor_of(config, best), fingerprint, settings)
 
     def in_environment(self, spaces: Spaces, env_id: str) -> "RewardModel":
+        """A copy that knows which of the environment's images each of its cameras is."""
         keys = {each.name: each for each in spaces.inputs if each.kind == "image"}
-        chosen = {
-            named(camera, self.model.cameras, "classifier.cameras"): keys[
-                named(key, keys, "classifier.cameras")
-            ]
-            for camera, key in self.camera_names.items()
-        }
+        chosen, setting = {}, "classifier.cameras"
+        for name, key in self.settings.cameras.items():
+            chosen[named(name, self.model.cameras, setting)] = keys[named(key, keys, setting)]
         remedy = "Pair them as classifier.cameras.CAMERA=KEY, or add one with env.camera"
         pairs: dict[str, Input] = {}
         for camera in self.model._inputs:
             if camera.name in chosen:
                 pairs |= match_cameras([camera], [chosen[camera.name]], env_id, remedy)
         rest = [each for each in self.model._inputs if each.name not in chosen]
-        pairs |= match_cameras(
-            rest, [x for x in keys.values() if x not in chosen.values()], env_id, remedy
-        )
+        free = [each for each in keys.values() if each not in chosen.values()]
+        pairs |= match_cameras(rest, free, env_id, remedy)
         return replace(self, inputs=tuple(pairs[camera] for camera in self.model.cameras))
 
     def sees_success(self, observations: Sequence[Any]) -> list[bool]:
-        """For raw observations of the environment."""
+        """Whether each raw observation of the environment shows a success."""
         frames = []
         for each in self.inputs:
             batch = torch.stack([as_tensor(each.pick(observation)) for observation in observations])
@@ -74,6 +63,6 @@ class RewardModel:
         return self.model.is_success(dict(zip(self.model.cameras, frames, strict=True))).tolist()
 
     def sees_success_in(self, frames: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
-        """For some frames of a dataset, each with a picture from every camera."""
+        """The same for frames of a dataset, each of which has a picture from every camera."""
         batches = map(np.stack, zip(*frames, strict=True))
         return self.model.is_success(dict(zip(self.model.cameras, batches, strict=True))).numpy()

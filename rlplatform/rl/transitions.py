@@ -4,8 +4,8 @@ import logging
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import lru_cache, partial
+from itertools import accumulate
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -23,17 +23,15 @@ from rlplatform.data.stats import DatasetStats
 from rlplatform.nn.prepare import as_tensor, prepare_state, prepared_shapes
 from rlplatform.rl.relabel import Relabeller
 from rlplatform.rl.replay import Episode, as_rows
+from rlplatform.rl.reward_model import RewardModel
 from rlplatform.storage import cache
-
-if TYPE_CHECKING:
-    from rlplatform.rl.reward_model import RewardModel
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Transitions:
-    """Small enough to send to a worker, which maps the arrays itself."""
+    """Where a dataset's rows are cached. A worker that is sent this maps the arrays itself."""
 
     fingerprint: str  # of the files' content, wherever they are
     source: str
@@ -57,7 +55,7 @@ def prepare_transitions(
     image_size: int | None,
     reward_shift: float,
     *,
-    reward_model: "RewardModel | None" = None,
+    reward_model: RewardModel | None = None,
     expected: tuple[str, str] | None = None,
     build: bool = True,
 ) -> Transitions:
@@ -71,7 +69,7 @@ def prepare_transitions(
     """
     with open_dataset(config) as dataset:
         stats, digest_of = DatasetStats(dataset, config), lru_cache(None)(cache.file_digest)
-        mapping = map_columns(stats, config, target, judged=reward_model is not None)
+        mapping = map_columns(stats, config, target, relabelled=reward_model is not None)
         images = [each for each in mapping.spaces.inputs if each.kind == "image"]
         names = [mapping.inputs[each.name][0].name for each in images]
         cameras = [CameraFrames(stats, name, digest_of) for name in names]
@@ -88,12 +86,8 @@ def prepare_transitions(
                 "at those files, or start a run of another name with init_from."
             )
         outlines = _outlines(stats, mapping, read, config.stride)
-        if reward_model and relabeller and build:
-            verdicts = relabeller.verdicts({index: each.frames for index, each in outlines.items()})
-            for index, successes in verdicts.items():
-                outlines[index] = outlines[index].judged(
-                    successes, reward_model.reward, reward_model.terminate
-                )
+        if relabeller and build:
+            outlines = relabeller.relabel(outlines)
         kept = {index: each.frames for index, each in outlines.items()}
         shapes = prepared_shapes(mapping.spaces, image_size)
         entries = {}
@@ -106,13 +100,10 @@ def prepare_transitions(
             for entry in (table, *entries.values()):
                 entry.build()
 
-    held_out = _hold_out(
-        list(outlines), config.holdout, has_env=bool(target and target.action_repeat)
-    )
+    has_env = bool(target and target.action_repeat)
+    held_out = _hold_out(list(outlines), config.holdout, has_env)
     _report(stats, mapping, outlines, held_out)
-    ends = dict(
-        zip(outlines, np.cumsum([len(each) for each in kept.values()]).tolist(), strict=True)
-    )
+    ends = dict(zip(kept, accumulate(map(len, kept.values())), strict=True))
     return Transitions(
         fingerprint,
         str(dataset.root),
@@ -127,7 +118,7 @@ def prepare_transitions(
 def _each_episode(
     stats: DatasetStats, mapping: ColumnMapping
 ) -> Iterator[tuple[RecordedEpisode, Columns]]:
-    """With D4RL's `next_observations` supplying the final observation."""
+    """Each episode's columns. In D4RL, `next_observations` supplies the final observation."""
     for episode in progress_bar(stats.episodes, "Reading", "episode"):
         try:
             columns = episode.read()
@@ -198,8 +189,8 @@ def _table(
     settings = config.model_dump(include={"stride", "reward_scale", "reward_shift"})
     key = {"source": fingerprint, "fit": asdict(mapping), "shift": reward_shift, **settings}
     if not mapping.reward:
-        judged = [(x.terminated, np.asarray(x.rewards).tolist()) for x in outlines.values()]
-        key["judged"] = cache.digest(judged)
+        labels = [(x.terminated, np.asarray(x.rewards).tolist()) for x in outlines.values()]
+        key["judged"] = cache.digest(labels)
     return cache.Entry(key, layout, fill)
 
 
@@ -245,7 +236,7 @@ def _returns(
 
 
 def _hold_out(episodes: list[int], share: float | None, has_env: bool) -> list[int]:
-    """The same episodes whatever the run's seed, so that runs can be compared on them."""
+    """Choose the held-out episodes. They do not depend on the seed, so runs can be compared."""
     if not (wanted := (0 if has_env else 0.1) if share is None else share):
         return []
     if len(episodes) == 1:

@@ -12,7 +12,7 @@ from rlplatform.config.settings import Settings
 from rlplatform.core.errors import InputError, brief, suggest
 from rlplatform.core.seeding import seeded
 from rlplatform.core.stopping import Stop
-from rlplatform.experiment import changes, registry
+from rlplatform.experiment import changes
 from rlplatform.experiment.interface import Metric
 from rlplatform.launch.spec import RunSpec, prepare
 from rlplatform.runs.metrics import default_last
@@ -147,33 +147,27 @@ def _check_budget(definition: Definition) -> None:
             )
 
 
-def _first_valid(definition: Definition, pinned: Settings | None = None) -> Settings:
+def _first_valid(definition: Definition) -> Settings:
     """Draw values until they are valid together. Invalid combinations become failed trials."""
     space, seed, errors = definition.space, definition.config.search_seed, []
     tried: list[Settings] = []
     while len(tried) < min(200, search.size(space)):
         tried.append(search.propose(space, "random", seed, tried))
         try:
-            for number, task in enumerate(definition.tasks):
-                config = definition.run_config(tried[-1] | (pinned or {}), number)
-                with errors_in(task.name and f"tasks: {task.name}"):
-                    registry.experiment_class(config.experiment).check(config)
+            for task in range(len(definition.tasks)):
+                definition.run_config(tried[-1], task)
         except InputError as error:
             errors.append(error)
         else:
             return tried[-1]
-    if not pinned:
-        _check_values(definition, tried[0], valid=False)  # It may find a key that is at fault.
+    _check_values(definition, tried[0])  # It may find a key that is at fault.
     raise errors[0]
 
 
-def _check_values(
-    definition: Definition, anchor: Settings, valid: bool = True
-) -> list[tuple[str | None, Config]]:
+def _check_values(definition: Definition, anchor: Settings) -> list[tuple[str | None, Config]]:
     """Try each option and each end of a range, with the other keys at their values in `anchor`.
 
-    `valid` says whether the anchor itself is. Returns the configs that pass, each with its key if
-    the value is a name that has yet to be opened.
+    Returns the valid configs, each with its key if the value is a name that has yet to be opened.
     """
     fields = dict(leaves(definition.model))
     configs: list[tuple[str | None, Config]] = []
@@ -183,18 +177,13 @@ def _check_values(
             raise InputError(f"space: {key} takes whole numbers. Use integer, choice or grid.")
         for value in dimension.values:
             is_name = isinstance(value, str) and value != anchor[key] and len(configs) < 100
-            config = None
             try:
                 config = definition.run_config(anchor | {key: value})
-                registry.experiment_class(config.experiment).check(config)
                 configs.append((key if is_name else None, config))
             except InputError as error:
                 for line in str(error).splitlines():
                     if f"{key}.".startswith(line.partition(" is ")[0] + "."):
                         raise InputError(f"space: {line}") from None
-                if valid and is_name and config:  # Refuse a name that always fails `check`.
-                    with errors_in(f"space: {key}"):
-                        _first_valid(definition, {key: value})
                 log.warning("Some trials may fail, such as one with %s=%s: %s", key, value, error)
     return configs
 

@@ -5,6 +5,7 @@ import hashlib
 import json
 import math
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -74,8 +75,8 @@ def output(name, model):
 
 def assert_nearly(row, expected):
     """The tolerance is for processors other than the one that made the fixtures."""
-    assert row.pop("phase") == expected.pop("phase")
-    assert row == pytest.approx(expected, rel=1e-3, abs=1e-4)
+    near = partial(pytest.approx, rel=1e-3, abs=1e-4)
+    assert row == {key: near(x) if isinstance(x, float) else x for key, x in expected.items()}
 
 
 def committed_rows(run):

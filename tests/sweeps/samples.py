@@ -84,7 +84,7 @@ class DistributedHill(Hill):
 
 
 class PickyHill(Hill):
-    """Its `check` refuses some values alone, and others only together."""
+    """Its `check` refuses some values."""
 
     @classmethod
     def check(cls, config):
@@ -92,8 +92,6 @@ class PickyHill(Hill):
             raise rlplatform.InputError(f"width is {config.width}. Use 8 or less.")
         if config.fault == "unknown":
             raise rlplatform.InputError("There is no such fault.")
-        if config.fault == "nan" and config.width == 1:
-            raise rlplatform.InputError("A nan needs a wider hill.")
 
 
 def hill(**settings):

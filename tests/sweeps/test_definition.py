@@ -15,7 +15,7 @@ from rlplatform.sweeps.checks import continued
 from rlplatform.sweeps.definition import Definition, define
 from rlplatform.sweeps.driver import dry_run, plan_sweep
 from rlplatform.sweeps.space import Dimension
-from tests.helpers import ROOT
+from tests.helpers import ROOT, TINY
 from tests.sweeps.samples import BASE, hill
 
 PICKY = BASE | {"experiment": "tests.sweeps.samples:PickyHill"}
@@ -112,9 +112,8 @@ def test_a_grid_is_crossed_with_draws_and_no_configuration_comes_twice():
         ({"tasks": [{"scale": 1}, {"scale": 1}]}, "is there twice"),
         ({"tasks": [{"scale": 1}, {"scale": 2}], "scheduler": "asha"}, "Give each `range"),
         ({"tasks": [{"scale": 1, "range": [1, 0]}]}, "has the range"),
-        ({"base": PICKY, "space": {"width": [1, 9]}}, "^space: width is 9"),
-        ({"base": PICKY, "space": {"width": [9, 10]}}, "^space: width is 9"),
-        ({"base": PICKY, "space": {"fault": ["", "unknown"]}}, "^space: fault: There is no such"),
+        ({"base": PICKY, "space": {"width": [9, 10]}}, "^width is 9|^width is 10"),
+        ({"base": PICKY, "space": {"fault": ["", "unknown"]}}, "There is no such fault"),
         ({"base": PICKY, "space": {"fault": ["", "raise"]}, "set": {"width": 9}}, "^width is 9"),
         ({"base": PICKY, "tasks": [{"width": 1}, {"width": 9}]}, "^tasks: 9: width is 9"),
         ({"tasks": [{"scale": 1, "range": [0, 1]}, {"scale": 2}]}, "only some have a range"),
@@ -141,12 +140,10 @@ def test_a_mistake_is_refused_with_its_remedy(change, message):
     assert not Path("runs").exists()
 
 
-@pytest.mark.parametrize("search_seed", range(4))
-def test_values_that_the_experiments_check_refuses_only_together_are_let_through(search_seed):
-    sweep = hill(base=PICKY, space={"fault": ["", "nan"], "width": [1, 2]}, search_seed=search_seed)
-    plan = plan_sweep(sweep, {})
-    assert ("nan", 1) not in {(each.fault, each.width) for each in plan.checked.examples}
-    assert len(dry_run(plan)[0].trials) == 4
+def test_values_that_cannot_work_together_only_warn(caplog):
+    sweep = {"base": TINY, "set": {"model.latent": 50}, "space": {"variant": ["fowm", "tdmpc2"]}}
+    assert len(listed(sweep)) == 2
+    assert "Some trials may fail, such as one with variant=tdmpc2" in caplog.text
 
 
 def test_an_override_that_is_varied_or_lacks_its_section_is_refused():

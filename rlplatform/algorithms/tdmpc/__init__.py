@@ -1,1 +1,1 @@
-"""TD-MPC (Hansen et al., 2022) and its offline-to-online variant FOWM (Feng et al., 2023)."""
+"""The TD-MPC family: the original, FOWM and TD-MPC2."""

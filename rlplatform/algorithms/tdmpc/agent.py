@@ -21,7 +21,6 @@ from torch import Tensor, nn
 
 from rlplatform.algorithms.tdmpc.batch import Draws, absorb, draw, stack_frames
 from rlplatform.algorithms.tdmpc.model import LatentModel, Shapes, as_convolved
-from rlplatform.core.errors import InputError
 from rlplatform.nn.adam import Adam
 from rlplatform.nn.graphs import Graphs
 from rlplatform.nn.layers import ema_update
@@ -83,13 +82,6 @@ class TDMPCAgent(Agent):
     def extra_losses(self, batch: Batch, latents: Tensor) -> Metrics:
         """Named numbers to add to the model's loss. `latents` are [H+1, B, L], with gradients."""
         return {}
-
-    @classmethod
-    def check(cls, config: TDMPCConfig) -> None:
-        if config.model.termination:
-            raise InputError(
-                "model.termination needs variant=tdmpc2. Otherwise use absorbing=true."
-            )
 
     def __init__(self, config: TDMPCConfig, policy: PlanningPolicy) -> None:
         super().__init__(config, policy)

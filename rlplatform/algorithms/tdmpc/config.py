@@ -8,6 +8,10 @@ from rlplatform.config.base import Section, setting
 from rlplatform.core.schedule import Schedule
 from rlplatform.rl.config import Fraction, ModelConfig, OffPolicyConfig, schedule_within
 
+# For each variant: the size of the groups that its latents come in, and whether its networks can
+# have a termination head. It is stated here so that a config can be checked without torch.
+_NETWORKS = {"fowm": (1, False), "original": (1, False), "tdmpc2": (8, True)}
+
 
 def _scale(value: object) -> object:
     if value not in ("auto", "return_range") and not (isinstance(value, int | float) and value > 0):
@@ -150,7 +154,15 @@ class TDMPCConfig(OffPolicyConfig):
     loss: LossConfig = LossConfig()
 
     @model_validator(mode="after")
-    def _returns_need_a_dataset(self) -> Self:
+    def _settings_agree(self) -> Self:
+        (group, can_terminate), width = _NETWORKS[self.variant], self.model.latent
+        if width % group:
+            raise ValueError(
+                f"model.latent is {width}, and the latents of {self.variant} come in groups of "
+                f"{group}. Use {width + group - width % group}"
+            )
+        if self.model.termination and not can_terminate:
+            raise ValueError("model.termination needs variant=tdmpc2. Otherwise use absorbing=true")
         if self.reward_scale == "return_range" and not self.dataset.path:
             raise ValueError("reward_scale=return_range needs a dataset. Use a number, or auto")
         return self

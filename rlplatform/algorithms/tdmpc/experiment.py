@@ -37,13 +37,11 @@ class TDMPC(OffPolicyExperiment):
 
     @classmethod
     def check(cls, config: TDMPCConfig) -> None:
-        agent = cls.Agent or AGENTS[config.variant]
-        if agent.variant != config.variant:
+        if (agent := cls.Agent) and agent.variant != config.variant:
             raise InputError(
                 f"variant is {config.variant}, but {agent.__name__} builds on {agent.variant}. "
                 f"Set variant={agent.variant}, or subclass {AGENTS[config.variant].__name__}."
             )
-        agent.check(config)
 
     @classmethod
     def check_inputs(cls, config: TDMPCConfig, inputs: TaskInputs) -> None:

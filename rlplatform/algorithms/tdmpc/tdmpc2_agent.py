@@ -19,8 +19,7 @@ from rlplatform.algorithms.tdmpc.agent import (
 )
 from rlplatform.algorithms.tdmpc.batch import Draws, can_act, draw
 from rlplatform.algorithms.tdmpc.model import Shapes
-from rlplatform.algorithms.tdmpc.tdmpc2_model import DROPOUT, SIMPLEX, TDMPC2Model
-from rlplatform.core.errors import InputError
+from rlplatform.algorithms.tdmpc.tdmpc2_model import DROPOUT, TDMPC2Model
 from rlplatform.nn.adam import Adam
 from rlplatform.nn.two_hot import cross_entropy, expected_value
 from rlplatform.rl.agent import Batch
@@ -40,14 +39,6 @@ class TDMPC2Agent(TDMPCAgent):
     @classmethod
     def make_model(cls, config: TDMPCConfig, shapes: Shapes, actions: int) -> TDMPC2Model:
         return TDMPC2Model(config.model, shapes, actions)
-
-    @classmethod
-    def check(cls, config: TDMPCConfig) -> None:
-        if (width := config.model.latent) % SIMPLEX:
-            raise InputError(
-                f"model.latent is {width}, and TD-MPC2's latents come in groups of {SIMPLEX}. "
-                f"Use {width + SIMPLEX - width % SIMPLEX}."
-            )
 
     def __init__(self, config: TDMPCConfig, policy: PlanningPolicy) -> None:
         super().__init__(config, policy)

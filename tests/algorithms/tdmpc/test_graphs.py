@@ -58,7 +58,7 @@ def batch(policy, seed):
     ended = random.random((1, 2, 5)) < 0.3
     numbers = (random.random((1, *shape), "f") for shape in ((2, 5, 2), (2, 5), (5,)))
     action, reward, weight = numbers
-    arrays = Batch(seen, action, reward, ended, ended.cumsum(1) - ended == 0, weight, ended)
+    arrays = Batch(seen, action, reward, ended, ended.cumsum(1) - ended == 0, weight, ended, {})
     return Upload(arrays, policy.step.device).batch(0)
 
 

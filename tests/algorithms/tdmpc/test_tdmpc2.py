@@ -185,4 +185,4 @@ def test_it_exports(call):
 )
 def test_networks_that_do_not_fit_the_variant_are_refused(settings, message):
     with pytest.raises(InputError, match=message):
-        rlplatform.run(TINY, **settings)
+        resolve(TINY, settings)
