@@ -39,17 +39,11 @@ if TYPE_CHECKING:
     from rlplatform.runs.loading import load
     from rlplatform.sweeps.driver import tune
 
-# Imported on first use, so that `--help` and a model's own file load next to nothing.
+# Each name is imported on first use, so that `--help` and a model's own file load next to nothing.
+# Those that are not listed here come from `experiment.interface`.
 _HOMES = {
-    "Checkpoint": "experiment.interface",
     "Config": "config.base",
-    "Context": "experiment.interface",
-    "Experiment": "experiment.interface",
     "InputError": "core.errors",
-    "Metric": "experiment.interface",
-    "Resources": "experiment.interface",
-    "Setup": "experiment.interface",
-    "StartInfo": "experiment.interface",
     "load": "runs.loading",
     "run": "launch.driver",
     "setting": "config.base",
@@ -60,9 +54,9 @@ _HOMES = {
 def __getattr__(name: str) -> object:
     if name in ("rl", "tdmpc"):
         return _import_module(f"rlplatform.{name}")
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'rlplatform' has no attribute {name!r}")
-    return getattr(_import_module(f"rlplatform.{_HOMES[name]}"), name)
+    return getattr(_import_module(f"rlplatform.{_HOMES.get(name, 'experiment.interface')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -55,7 +55,7 @@ class Adam:
     def _step(self, group: range, lr: float, skip: Tensor | None) -> None:
         parameters: list[Any] = [self.parameters[i] for i in group]
         t, m, v = ([self.state[i][key] for i in group] for key in self.state[0])
-        gradients = [p.grad for p in parameters]
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
         adam(parameters, gradients, m, v, [], t, lr=lr, eps=self._eps, found_inf=skip, **_DEFAULTS)
 
 

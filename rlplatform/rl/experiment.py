@@ -15,20 +15,12 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import nn
 
+from rlplatform import Checkpoint, Context, Experiment, Metric, Resources, Setup, StartInfo
 from rlplatform.config.base import budget
 from rlplatform.core.errors import InputError
 from rlplatform.core.means import Means
 from rlplatform.core.seeding import derive_seed
 from rlplatform.core.spaces import Spaces
-from rlplatform.experiment.interface import (
-    Checkpoint,
-    Context,
-    Experiment,
-    Metric,
-    Resources,
-    Setup,
-    StartInfo,
-)
 from rlplatform.rl.agent import Agent
 from rlplatform.rl.async_collection import AsyncCollection
 from rlplatform.rl.collector import EpisodeResult, Mode
@@ -132,6 +124,7 @@ class OffPolicyExperiment(Experiment):
         if not report:
             return self.step, {}
         totals = {"total/episodes": self._episodes, "total/updates": self.agent.updates}
+        totals["total/skipped_updates"] = self._learner.skipped_updates
         return self.step, self._means.pop() | totals
 
     def evaluate(self, seed: int) -> Mapping[str, float]:
@@ -165,12 +158,14 @@ class OffPolicyExperiment(Experiment):
 
     def load(self, checkpoint: Checkpoint) -> None:
         self._load_policy(checkpoint)
-        self.agent.load_state_dict(checkpoint.read("agent"))
-        progress = checkpoint.read("progress")
+        agent, progress = checkpoint.read("agent"), checkpoint.read("progress")
+        if "skipped" not in (learner := progress["learner"]):  # TD-MPC's agent once counted them.
+            learner["skipped"] = learner["updates"] - agent["applied"]
+        self.agent.load_state_dict(agent)
         self.step, self._collected = progress["step"], progress["collected"]
         self._episodes, self._means = progress["episodes"], Means(progress["means"])
         self._episodes_started = progress.get("dealt", self._episodes)  # The oldest runs lack it.
-        self._learner.load_state_dict(progress["learner"])
+        self._learner.load_state_dict(learner)
         self._shards = load_replay(self.replay, checkpoint)
 
     def load_weights(self, checkpoint: Checkpoint) -> None:

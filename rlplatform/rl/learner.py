@@ -67,7 +67,7 @@ class Learner:
         batch_bytes = self.config.batch_size * window * observation_bytes(agent.policy.shapes)
         self.chunk_size = max(1, min(CHUNK_UPDATES, CHUNK_BYTES // batch_bytes))
         self.pending_updates = 0.0  # that collected decisions have earned, by `utd`
-        self._failures_in_a_row = 0
+        self.skipped_updates = self._failures_in_a_row = 0
         self._queued_writes: Writes = {}  # from the last whole chunk, and not yet sent to replay
         self._chunk_writes: Writes = {}  # from the chunk in progress
         self._waiting_since = 0.0
@@ -136,7 +136,7 @@ class Learner:
         for key, writes in (("unsent", self._queued_writes), ("recent", self._chunk_writes)):
             extras = dict(writes)
             state |= {key: extras.pop("priority", None), f"{key}_extras": extras}
-        return state | {"skips_in_a_row": self._failures_in_a_row}
+        return state | {"skipped": self.skipped_updates, "skips_in_a_row": self._failures_in_a_row}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         def writes(key: str) -> Writes:
@@ -144,7 +144,7 @@ class Learner:
             return priorities | state.get(f"{key}_extras", {})
 
         self.pending_updates, self.agent.updates = state["owed"], state["updates"]
-        self._failures_in_a_row = state["skips_in_a_row"]
+        self.skipped_updates, self._failures_in_a_row = state["skipped"], state["skips_in_a_row"]
         self._queued_writes, self._chunk_writes = writes("unsent"), writes("recent")
 
     def _request(self, first_update: int, count: int, demos: int | None) -> Chunk:
@@ -198,9 +198,11 @@ class Learner:
         """Log an update's metrics, and keep what it has to write to replay."""
         if not isinstance(update, Update):
             raise TypeError(f"update must return rl.Update(metrics), and returned {update!r}.")
-        metrics = update.read_metrics() if update.applied else {}
+        applied = bool(update.applied)
+        self.skipped_updates += not applied
+        metrics = update.read_metrics() if applied else {}
         means.add({f"train/{name}": value for name, value in metrics.items()})
-        if not (update.applied and all(map(math.isfinite, metrics.values()))):
+        if not (applied and all(map(math.isfinite, metrics.values()))):
             self._failures_in_a_row += 1
             return
         self._failures_in_a_row = 0

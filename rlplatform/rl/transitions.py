@@ -1,10 +1,10 @@
 """A dataset as the rows of a replay buffer, in the cache."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import lru_cache, partial
-from itertools import accumulate
+from itertools import accumulate, islice
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +21,6 @@ from rlplatform.data.outline import Outline, outline
 from rlplatform.data.sources import Target, as_input, joined
 from rlplatform.data.stats import DatasetStats
 from rlplatform.nn.prepare import as_tensor, prepare_state, prepared_shapes
-from rlplatform.rl.relabel import Relabeller
 from rlplatform.rl.replay import Episode, as_rows
 from rlplatform.rl.reward_model import RewardModel
 from rlplatform.storage import cache
@@ -73,7 +72,7 @@ def prepare_transitions(
         images = [each for each in mapping.spaces.inputs if each.kind == "image"]
         names = [mapping.inputs[each.name][0].name for each in images]
         cameras = [CameraFrames(stats, name, digest_of) for name in names]
-        relabeller = Relabeller(stats, reward_model, digest_of) if reward_model else None
+        relabeller = _Relabeller(stats, reward_model, digest_of) if reward_model else None
         stats.refuse_faults([*mapping.columns, *(relabeller.names if relabeller else ())])
         read = cameras + (relabeller.cameras if relabeller else [])
 
@@ -267,3 +266,40 @@ def _report(
         ", ".join(key if key == text else f"{text} as {key}" for key, text in pairs.items()),
         f" Held out: {as_ranges(held_out, most=12)}." if held_out else "",
     )
+
+
+class _Relabeller:
+    """A classifier's verdicts on a dataset's frames, computed once and then cached."""
+
+    def __init__(
+        self, stats: DatasetStats, reward_model: RewardModel, digest_of: Callable[[Path], str]
+    ) -> None:
+        self._stats, self._reward_model = stats, reward_model
+        wanted, given = reward_model.model._inputs, reward_model.settings.cameras
+        paired = stats.cameras_for(wanted, given, "classifier.cameras.CAMERA=NAME")
+        self.names = list(paired.values())
+        self.cameras = [CameraFrames(stats, name, digest_of) for name in self.names]
+
+    def relabel(self, outlines: Mapping[int, Outline]) -> dict[int, Outline]:
+        """The episodes' outlines, with the classifier's rewards and terminations."""
+        kept = {index: outline.frames for index, outline in outlines.items()}
+        counts = [len(frames) for frames in kept.values()]
+
+        def fill(append: cache.Append) -> None:
+            streams = [camera.pictures(kept) for camera in self.cameras]
+            frames = zip(*streams, strict=False)
+            with progress_bar(None, "Relabelling", "frame", sum(counts)) as bar:
+                while batch := list(islice(frames, 16)):
+                    append("success", self._reward_model.sees_success_in(batch))
+                    bar.update(len(batch))
+            self._stats.refuse_faults(self.names)
+
+        rows = cache.digest([(index, frames.tolist()) for index, frames in kept.items()])
+        key = {"classifier": self._reward_model.fingerprint, "rows": rows}
+        sources = {"sources": [camera.fingerprint for camera in self.cameras]}
+        entry = cache.Entry(key | sources, {"success": ((sum(counts),), "bool")}, fill)
+        entry.build()
+        parts = np.split(cache.load(entry.folder)["success"], np.cumsum(counts)[:-1])
+        reward, ends = self._reward_model.settings.reward, self._reward_model.settings.terminate
+        pairs = zip(kept, parts, strict=True)
+        return {index: outlines[index].relabelled(x, reward, ends) for index, x in pairs}

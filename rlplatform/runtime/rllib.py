@@ -25,7 +25,7 @@ _SHOWN = {"total_loss": "loss", "policy_loss": "policy_loss", "entropy": "entrop
 _SHOWN |= {"qf_loss": "value_loss", "vf_loss": "value_loss", "alpha_value": "temperature"}
 
 
-class Learning:
+class RLlibTrainer:
     def __init__(
         self, config: Any, make_env: Callable[[], Any], device: torch.device, seed: int, step: int
     ) -> None:

@@ -3,9 +3,8 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from rlplatform.core.errors import InputError
+from rlplatform import Checkpoint, Experiment, InputError, Resources
 from rlplatform.data.dataset import Unreadable
-from rlplatform.experiment.interface import Checkpoint, Experiment, Resources
 from rlplatform.supervised.config import SupervisedConfig
 from rlplatform.supervised.pretrained import Backbone
 from rlplatform.supervised.trainer import Trainer

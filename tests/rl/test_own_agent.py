@@ -243,6 +243,16 @@ def test_a_wrong_decision_is_explained(monkeypatch, answer, message):
         train()
 
 
+def test_skipped_updates_are_counted_across_a_stop_and_not_logged(monkeypatch):
+    def update(self, batch, step, seed):
+        return rl.Update({"loss": self.updates % 2}, applied=self.updates % 2 == 1)
+
+    monkeypatch.setattr(TD3Agent, "update", update)
+    train(steps=40)
+    row = rows(train())[-1]
+    assert (row["total/skipped_updates"], row["train/loss"]) == ((row["total/updates"] + 1) // 2, 1)
+
+
 @pytest.mark.parametrize(
     ("answer", "message"),
     [({"loss": 1}, r"must return rl\.Update"), (rl.Update({"loss": torch.nan}), "has diverged")],

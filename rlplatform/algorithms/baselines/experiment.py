@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from rlplatform import Checkpoint, Context, Experiment, Metric, Resources, Setup, StartInfo
 from rlplatform.algorithms.baselines.config import BaselineConfig, PPOConfig, SACConfig
 from rlplatform.algorithms.baselines.environment import Flattened
 from rlplatform.algorithms.baselines.policy import BaselinePolicy
@@ -12,21 +13,12 @@ from rlplatform.core.errors import InputError
 from rlplatform.core.seeding import derive_seed
 from rlplatform.core.spaces import Spaces
 from rlplatform.envs.factory import EnvFactory, EnvInfo
-from rlplatform.experiment.interface import (
-    Checkpoint,
-    Context,
-    Experiment,
-    Metric,
-    Resources,
-    Setup,
-    StartInfo,
-)
 from rlplatform.experiment.local_worker import LocalWorker
 from rlplatform.rl.collector import Collector
 from rlplatform.rl.pool import CollectorPool
 
 if TYPE_CHECKING:
-    from rlplatform.runtime.rllib import Learning
+    from rlplatform.runtime.rllib import RLlibTrainer
 
 
 class Baseline(Experiment):
@@ -57,7 +49,7 @@ class Baseline(Experiment):
 
     @classmethod
     def resources(cls, config: BaselineConfig) -> Resources:
-        """One worker is the learner's own process."""
+        """With workers=1, RLlib collects in the learner's own process."""
         actors = config.workers if config.workers > 1 else 0
         return Resources(cpus=actors, workers=actors)
 
@@ -80,16 +72,16 @@ class Baseline(Experiment):
         )
         video = env_info.renders and config.eval_video
         self.pool = CollectorPool([self.collector], context, video, False, None)
-        self.learning: Learning | None = None  # RLlib starts only when there is something to train.
-        self.stored: dict[str, Any] = {}  # what it will then be given
+        self.trainer: RLlibTrainer | None = None  # built at the first `advance`, as it is slow
+        self.stored: dict[str, Any] = {}  # the trainer's state, until the trainer is built
         self.shards: list[tuple[int, str]] = []  # each one's transitions, and its file
         self.source: Checkpoint | None = None
 
     def advance(self, target: int) -> tuple[int, Mapping[str, float]]:
-        self.learning = self.learning or self._start()
-        decisions, metrics = self.learning.iterate()
+        self.trainer = self.trainer or self._start()
+        decisions, metrics = self.trainer.iterate()
         self.step += decisions * self.config.env.action_repeat
-        self.policy.copy_layers(self.learning.actor_layers())
+        self.policy.copy_layers(self.trainer.actor_layers())
         if not all(each.isfinite().all() for each in self.policy.parameters()):
             raise FloatingPointError(f"Training has diverged at step {self.step}. Lower `lr`.")
         return self.step, metrics
@@ -100,12 +92,12 @@ class Baseline(Experiment):
     def save(self, checkpoint: Checkpoint) -> None:
         saved = {"spaces": self.policy.spaces.state_dict(), "hidden": self.config.hidden}
         checkpoint.write("policy", saved | {"weights": self.policy.state_dict()})
-        checkpoint.write("learner", self.learning.state_dict() if self.learning else self.stored)
+        checkpoint.write("learner", self.trainer.state_dict() if self.trainer else self.stored)
         while sum(count for count, _ in self.shards[1:]) >= getattr(self.config, "capacity", 1):
             del self.shards[0]
         for _, path in self.shards:
             checkpoint.keep_shard(path)
-        if rows := self.learning and self.learning.take_new_transitions():
+        if rows := self.trainer and self.trainer.take_new_transitions():
             self.shards.append((len(rows["rewards"]), checkpoint.write_shard("replay", rows)))
         checkpoint.write("replay", self.shards)
 
@@ -120,21 +112,21 @@ class Baseline(Experiment):
 
     def close(self) -> None:
         self.collector.close()
-        if self.learning:
-            self.learning.close()
+        if self.trainer:
+            self.trainer.close()
 
-    def _start(self) -> "Learning":
-        from rlplatform.runtime.rllib import Learning
+    def _start(self) -> "RLlibTrainer":
+        from rlplatform.runtime.rllib import RLlibTrainer
 
         make_env = partial(Flattened, self.factory, self.policy.spaces)
         seed = derive_seed(self.config.seed, "rllib", self.step) // 2  # RLlib adds to it.
-        learning = Learning(self.config, make_env, self.context.device, seed, self.step)
+        trainer = RLlibTrainer(self.config, make_env, self.context.device, seed, self.step)
         if self.stored:
-            learning.load_state_dict(self.stored)
+            trainer.load_state_dict(self.stored)
         for _, path in self.shards:
             assert self.source
-            learning.restore_transitions(self.source.read_shard(path))
-        return learning
+            trainer.restore_transitions(self.source.read_shard(path))
+        return trainer
 
 
 class SAC(Baseline):

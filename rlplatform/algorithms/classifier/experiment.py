@@ -12,16 +12,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from rlplatform import Checkpoint, Context, InputError, Metric, Setup, StartInfo
 from rlplatform.algorithms.classifier.config import ClassifierConfig
 from rlplatform.algorithms.classifier.latency import measure_latency
 from rlplatform.algorithms.classifier.model import Classifier, Head, Network, success_log_odds
 from rlplatform.algorithms.classifier.prediction import predict
 from rlplatform.algorithms.classifier.sampling import BalancedSampler, parts_of
 from rlplatform.algorithms.classifier.setup import ClassifierData, open_training_data
-from rlplatform.core.errors import InputError
 from rlplatform.core.seeding import derive_seed
 from rlplatform.core.spaces import Input
-from rlplatform.experiment.interface import Checkpoint, Context, Metric, Setup, StartInfo
 from rlplatform.nn.augment import random_shift
 from rlplatform.nn.backbones import SmallCNN
 from rlplatform.nn.layers import feature_scales

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from rlplatform import Checkpoint, Context, Metric, Setup, StartInfo
 from rlplatform.algorithms.diffusion import noise
 from rlplatform.algorithms.diffusion.building import build_networks
 from rlplatform.algorithms.diffusion.config import DiffusionConfig
@@ -23,7 +24,6 @@ from rlplatform.algorithms.diffusion.prediction import predict
 from rlplatform.algorithms.diffusion.process import add_noise, cosine_schedule, weighted_loss
 from rlplatform.algorithms.diffusion.setup import PlannerData, open_training_data
 from rlplatform.core.seeding import derive_seed
-from rlplatform.experiment.interface import Checkpoint, Context, Metric, Setup, StartInfo
 from rlplatform.supervised.ema import update_average
 from rlplatform.supervised.experiment import SupervisedExperiment
 from rlplatform.supervised.pretrained import stored_backbone

@@ -52,7 +52,7 @@ class TwoStepUpdate(Update):
 
     policy_applied: Tensor | bool = True
     policy_metrics: Metrics = field(default_factory=dict)
-    scheduled: dict[str, float] = field(default_factory=dict)  # settings, as they stand now
+    scheduled: dict[str, float] = field(default_factory=dict)
 
     def read_metrics(self) -> dict[str, float]:
         metrics: Any = {**self.metrics, **(self.policy_metrics if self.policy_applied else {})}
@@ -100,8 +100,10 @@ class TDMPCAgent(Agent):
         draws = self.draw(batch, step, seed, training=True)
         with tf32_if(self.config.precision, self.device):
             if self.config.compile:
-                return TwoStepUpdate(**self._graphs.run(self._update, batch, draws))
-            return TwoStepUpdate(**self._update(batch, draws))
+                results = self._graphs.run(self._update, batch, draws)
+            else:
+                results = self._update(batch, draws)
+        return TwoStepUpdate(**results, scheduled=self.scheduled_settings(step))
 
     def _update(self, batch: Batch, draws: Draws) -> dict[str, Any]:
         """A step whose loss or gradient is not finite is skipped, and changes nothing."""
@@ -142,6 +144,10 @@ class TDMPCAgent(Agent):
                 )
             loss, metrics[f"{name}_loss"] = loss + term, term.detach()
         return model._replace(loss=loss, z=model.z.detach(), metrics=metrics)
+
+    def scheduled_settings(self, step: int) -> dict[str, float]:
+        """The settings of the losses that follow a schedule. They are logged with the metrics."""
+        return {}
 
     def draw(self, batch: Batch, step: int, seed: int, training: bool) -> Draws:
         return draw(self.config, batch, seed, augment=training)
@@ -210,7 +216,7 @@ class TDMPCAgent(Agent):
         return Adam((rest, self.config.lr)), Adam((policy, self.config.lr))
 
     def _parameters_outside(self, *networks: str) -> list[nn.Parameter]:
-        named = self.model.named_parameters()
+        named = [(name, p) for name, p in self.model.named_parameters() if p.requires_grad]
         return [p for name, p in named if name.partition(".")[0] not in networks]
 
     # The parts from which each paper's losses are made.

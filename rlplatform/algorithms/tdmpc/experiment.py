@@ -25,7 +25,6 @@ class TDMPC(OffPolicyExperiment):
     Config = TDMPCConfig
     Agent: ClassVar[type[TDMPCAgent] | None] = None  # By default, `variant` chooses it.
     held_out_metric = "eval/loss"
-    agent: TDMPCAgent
     policy: PlanningPolicy
 
     @classmethod
@@ -51,13 +50,6 @@ class TDMPC(OffPolicyExperiment):
                 "reward_scale is return_range, and every episode of the dataset has the same "
                 "return. Use a number, or auto."
             )
-
-    def advance(self, target: int) -> tuple[int, Mapping[str, float]]:
-        step, metrics = super().advance(target)
-        if metrics:
-            skipped = self.agent.updates - int(self.agent.applied)
-            metrics = {**metrics, "total/skipped_updates": skipped}
-        return step, metrics
 
     def parameter_counts(self) -> Mapping[str, int]:
         parts = {"total": self.policy.model, **dict(self.policy.model.named_children())}

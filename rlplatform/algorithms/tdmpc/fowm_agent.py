@@ -6,20 +6,12 @@ V learns an expectile of Q, Q bootstraps from V, and the policy imitates the dat
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from rlplatform.algorithms.tdmpc.agent import (
-    Metrics,
-    ModelLoss,
-    TDMPCAgent,
-    TwoStepUpdate,
-    masked_mean,
-    min_of,
-)
+from rlplatform.algorithms.tdmpc.agent import Metrics, ModelLoss, TDMPCAgent, masked_mean, min_of
 from rlplatform.algorithms.tdmpc.batch import Draws, draw
 from rlplatform.algorithms.tdmpc.model import Shapes, WorldModel
 from rlplatform.core.schedule import value_at
@@ -67,11 +59,10 @@ class FOWMAgent(TDMPCAgent):
         loss = -(self.rho[:-1] * batch.mask * weight * log_prob).mean()
         return loss, {"advantage": masked_mean(advantage, batch.mask)}
 
+    def scheduled_settings(self, step: int) -> dict[str, float]:
+        return {"expectile": value_at(self.config.loss.expectile, step)}
+
     def draw(self, batch: Batch, step: int, seed: int, training: bool) -> Draws:
-        kappa = value_at(self.config.loss.expectile, step)
+        kappa = self.scheduled_settings(step)["expectile"]
         draws = draw(self.config, batch, seed, augment=training, policy_noise=False)
         return draws._replace(expectile=send(torch.tensor([kappa, 1.0 - kappa]), self.device))
-
-    def update(self, batch: Batch, step: int, seed: int) -> TwoStepUpdate:
-        scheduled = {"expectile": value_at(self.config.loss.expectile, step)}
-        return replace(super().update(batch, step, seed), scheduled=scheduled)

@@ -36,11 +36,11 @@ def at_start(monkeypatch):
     found, start = [], Baseline._start
 
     def watched(self):
-        learning = start(self)
-        buffer = learning._algorithm.local_replay_buffer
-        state = torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, learning.state_dict())
-        found.append((learning, state, buffer and buffer.get_num_timesteps()))
-        return learning
+        trainer = start(self)
+        buffer = trainer._algorithm.local_replay_buffer
+        state = torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, trainer.state_dict())
+        found.append((trainer, state, buffer and buffer.get_num_timesteps()))
+        return trainer
 
     monkeypatch.setattr(Baseline, "_start", watched)
     return found
@@ -70,14 +70,14 @@ def test_a_resume_restores_rllibs_state_and_the_plain_module_acts_as_rllibs(
     first = rlplatform.run(preset, **settings)
     saved = checkpoint_manager.last(Store.open(first.run)).read("learner")
     result = rlplatform.run(preset, **settings | {"steps": first.step + 1, "lr": 1e-5})
-    learning, restored, transitions = at_start[1]
+    trainer, restored, transitions = at_start[1]
     assert result.resumed_from == first.step and all(saved["optimizers"].values())
     assert_identical(restored, saved)
     assert transitions == (first.step // 2 if preset == "sac" else None)
-    assert {o.param_groups[0]["lr"] for o in learning._learner._named_optimizers.values()} == {1e-5}
+    assert {o.param_groups[0]["lr"] for o in trainer._learner._named_optimizers.values()} == {1e-5}
     assert "train/loss" in rows(result)[-1]  # The warm-up does not start again.
 
-    policy, module = rlplatform.load(result, "last"), learning._module
+    policy, module = rlplatform.load(result, "last"), trainer._module
     seen = 3 * torch.randn(50, *policy.shapes["state"])
     logits = module.forward_inference({"obs": seen})["action_dist_inputs"]
     theirs = module.get_inference_action_dist_cls().from_logits(logits).to_deterministic().sample()

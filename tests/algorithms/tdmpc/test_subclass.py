@@ -33,6 +33,15 @@ def test_the_extra_loss_alone_trains_the_encoder(weight):
     assert moved == [bool(weight)] * 2
 
 
+def test_a_head_may_be_frozen_or_unused():
+    agent = make()
+    agent.model.frozen = torch.nn.Linear(1, 1).requires_grad_(False)
+    agent = tdmpc.FOWMAgent(agent.config, agent.policy)  # It has no loss for the decoder.
+    before = agent.model.decoder.weight.clone()
+    assert updated(agent, batch())[1]["loss"] > 0
+    assert torch.equal(agent.model.decoder.weight, before)
+
+
 def test_a_run_with_it_resumes_exactly_and_loads_with_its_head():
     settings = DECODER | {"steps": 120, "eval_every": 60, "planner.enabled": False}
     whole = rlplatform.run(TINY, name="whole", **settings)
