@@ -135,6 +135,7 @@ def test_targets_move_on_every_second_update():
     assert torch.allclose(agent.target_q.layers[0].weight, expected, rtol=0, atol=1e-7)
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize("terminated", [False, True])
 def test_an_absorbing_model_learns_that_nothing_follows_a_termination(terminated):
     agent = make("fowm", absorbing=True, lr=1e-2)

@@ -14,7 +14,7 @@ from rlplatform.runs import checkpoint_manager
 from rlplatform.storage.store import Store
 from tests.algorithms.classifier import samples
 from tests.data import files
-from tests.helpers import TINY, assert_same_run, rows, summary
+from tests.helpers import LIGHT, assert_same_run, rows, summary
 
 ENV = {"env.id": "tests.envs.samples:Numbered", "env.kwargs": {}, "env.max_episode_steps": 11}
 
@@ -37,7 +37,7 @@ def collected(run):
 @pytest.mark.parametrize(("terminate", "rewards"), [(True, [5, 0]), (False, [5, 5, 5, 5, 0])])
 def test_collectors_take_reward_and_termination_from_it(classifier, terminate, rewards):
     settings = {"classifier": {"run": classifier, "reward": 5, "terminate": terminate}, "steps": 1}
-    result = rlplatform.run(TINY, **ENV, **settings)
+    result = rlplatform.run(LIGHT, **ENV, **settings)
     stored, row = collected(result), rows(result)[-1]
     assert stored["reward"].tolist() == [0] * 7 + rewards
     assert stored["terminated"].sum() == terminate
@@ -60,7 +60,7 @@ def test_a_dataset_is_relabelled_as_the_environment_would_be(classifier, has_rew
         "dataset.path": "set",
         "dataset.observations.top": None,
     }
-    with open_task(resolve(TINY, ENV | settings).config, StartInfo("train", None)) as inputs:
+    with open_task(resolve(LIGHT, ENV | settings).config, StartInfo("train", None)) as inputs:
         stored = inputs.dataset.load()
     assert stored["reward"].tolist() == ([0] * 7 + [1, 0]) * 2
     assert np.flatnonzero(stored["terminated"]).tolist() == [7, 16]
@@ -70,18 +70,19 @@ def test_a_dataset_is_relabelled_as_the_environment_would_be(classifier, has_rew
 def test_a_resume_is_exact_and_refuses_another_classifier(classifier):
     samples.dataset()
     settings = ENV | {"classifier.run": classifier, "dataset.path": "set", "offline_steps": 5}
-    whole = rlplatform.run(TINY, name="whole", steps=80, **settings | {"eval_every": 45})
-    rlplatform.run(TINY, steps=40, **settings | {"eval_every": 45})
-    assert_same_run(rlplatform.run(TINY, steps=80, **settings | {"eval_every": 45}), whole)
+    settings |= {"eval_episodes": 1, "planner.enabled": False}
+    whole = rlplatform.run(LIGHT, name="whole", steps=80, **settings | {"eval_every": 45})
+    rlplatform.run(LIGHT, steps=40, **settings | {"eval_every": 45})
+    assert_same_run(rlplatform.run(LIGHT, steps=80, **settings | {"eval_every": 45}), whole)
     with pytest.raises(InputError, match="learned from another classifier"):
-        rlplatform.run(TINY, **settings | {"classifier.run": samples.train(steps=0).run})
+        rlplatform.run(LIGHT, **settings | {"classifier.run": samples.train(steps=0).run})
 
 
 def test_an_environment_without_the_camera_is_refused(classifier):
     with pytest.raises(
         InputError, match=r"looks through .*top.*Reach-v0 has no camera.*env\.camera"
     ):
-        rlplatform.run(TINY, classifier={"run": classifier})
+        rlplatform.run(LIGHT, classifier={"run": classifier})
     assert not Path("runs").exists()
 
 

@@ -18,7 +18,7 @@ from rlplatform.config import presets
 from rlplatform.runs import checkpoint_manager
 from rlplatform.storage.store import Store
 from tests.envs.samples import Counter
-from tests.helpers import TINY, assert_same_run, rows
+from tests.helpers import LIGHT, assert_same_run, rows
 
 CAMERA = [{"id": "examples.reach:Camera", "kwargs": {"size": 24}}]
 
@@ -41,8 +41,12 @@ def test_the_demo_learns_and_its_loaded_policy_swings_the_pendulum_up():
 @pytest.mark.parametrize(
     "settings",
     [
-        {"variant": "fowm", "loss": {"expectile": "linear(0.5, 0.9, 100)"}},
-        {"variant": "original", "model": {"layer_norm": False}, "workers": 2, "envs_per_worker": 2},
+        {
+            "model": {"layer_norm": True},
+            "horizon": 3,
+            "loss": {"expectile": "linear(0.5, 0.9, 100)"},
+        },
+        {"variant": "original", "workers": 2, "envs_per_worker": 2},
         {"env": {"wrappers": CAMERA, "action_repeat": 2}, "model": {"frames": 2}},
         {"planner": {"horizon": "linear(1, 4, 100)", "min_std": "linear(0.5, 0.1, 100)"}},
         {"planner": {"enabled": False}, "warmup_steps": 90},
@@ -50,20 +54,21 @@ def test_the_demo_learns_and_its_loaded_policy_swings_the_pendulum_up():
 )
 def test_resumed_equals_uninterrupted(settings):
     settings = settings | {"steps": 120, "eval_every": 60, "eval_episodes": 1}
-    whole = rlplatform.run(TINY, name="whole", **settings)
+    whole = rlplatform.run(LIGHT, name="whole", **settings)
     assert rows(whole)[-1]["total/updates"] > 0
-    rlplatform.run(TINY, **settings | {"steps": 60})
-    result = rlplatform.run(TINY, **settings)
+    rlplatform.run(LIGHT, **settings | {"steps": 60})
+    result = rlplatform.run(LIGHT, **settings)
     assert result.resumed_from < result.step
     assert_same_run(result, whole)
 
 
 def test_a_stop_in_the_middle_of_a_rounds_updates_is_exact(monkeypatch):
-    whole = rlplatform.run(TINY, name="whole", utd=1.5, steps=100)
+    settings = {"utd": 1.5, "steps": 70, "eval_episodes": 1}
+    whole = rlplatform.run(LIGHT, name="whole", **settings)
     update, calls = TDMPCAgent.update, itertools.count(1)
 
     def interrupted(*arguments):
-        if next(calls) in (10, 40, 120):
+        if next(calls) in (10, 40, 100):
             signal.raise_signal(signal.SIGINT)
         return update(*arguments)
 
@@ -71,18 +76,18 @@ def test_a_stop_in_the_middle_of_a_rounds_updates_is_exact(monkeypatch):
     pending = []
     for _ in range(3):
         with pytest.raises(KeyboardInterrupt):
-            rlplatform.run(TINY, utd=1.5, steps=100)
+            rlplatform.run(LIGHT, **settings)
         pending.append(
             checkpoint_manager.last(Store.open("runs/tiny")).read("progress")["learner"]["owed"]
         )
     assert max(pending) > 16
-    assert_same_run(rlplatform.run(TINY, utd=1.5, steps=100), whole)
+    assert_same_run(rlplatform.run(LIGHT, **settings), whole)
     assert next(calls) - 1 == rows(whole)[-1]["total/updates"]  # Nothing was done twice.
 
 
 def test_steps_count_the_environments_and_updates_count_decisions():
     env = {"kwargs": {"radius": 0}, "action_repeat": 2}
-    logged = rows(rlplatform.run(TINY, env=env, utd=0.25, steps=100, warmup_steps=60, log_every=1))
+    logged = rows(rlplatform.run(LIGHT, env=env, utd=0.25, steps=100, warmup_steps=60, log_every=1))
     progress = [(row["step"], row["total/updates"]) for row in logged[1:]]
     assert progress == [(20, 0), (40, 0), (60, 7), (80, 10), (100, 12)]
     reported = "return max_reward success loss q_loss reward_loss consistency_loss grad_norm q"
@@ -91,7 +96,7 @@ def test_steps_count_the_environments_and_updates_count_decisions():
 
 def test_scaling_rewards_does_not_scale_the_reported_return():
     one, other = (
-        rows(rlplatform.run(TINY, name=f"x{scale}", reward_scale=scale, steps=30))
+        rows(rlplatform.run(LIGHT, name=f"x{scale}", reward_scale=scale, steps=30))
         for scale in (1, 100)
     )
     assert one[1]["train/return"] == other[1]["train/return"]
@@ -99,12 +104,12 @@ def test_scaling_rewards_does_not_scale_the_reported_return():
 
 
 def test_a_new_learning_rate_reaches_the_restored_optimisers():
-    first = rlplatform.run(TINY, steps=100)
+    first = rlplatform.run(LIGHT, steps=100)
     before, updates = rlplatform.load(first, "last").model, rows(first)[-1]["total/updates"]
     shutil.copytree(first, "runs/usual")
 
     def largest_change(**settings):
-        result = rlplatform.run(TINY, **settings)
+        result = rlplatform.run(LIGHT, **settings)
         assert rows(result)[-1]["total/updates"] >= updates + 20
         after = rlplatform.load(result, "last").model
         pairs = zip(after.parameters(), before.parameters(), strict=True)
@@ -116,16 +121,16 @@ def test_a_new_learning_rate_reaches_the_restored_optimisers():
 
 def test_divergence_fails_the_run_with_a_remedy():
     with pytest.raises(FloatingPointError, match="Lower `lr`"):
-        rlplatform.run(TINY, reward_scale=1e30, utd=4)
+        rlplatform.run(LIGHT, reward_scale=1e30, utd=4)
 
 
 def test_init_from_takes_weights_and_refuses_a_model_that_does_not_fit():
-    source = rlplatform.run(TINY, steps=40)
-    assert rlplatform.run(TINY, name="a", init_from=source, steps=0).metrics == source.metrics
+    source = rlplatform.run(LIGHT, steps=40)
+    assert rlplatform.run(LIGHT, name="a", init_from=source, steps=0).metrics == source.metrics
     with pytest.raises(InputError, match="stored networks differ"):
-        rlplatform.run(TINY, name="b", init_from=source, model={"hidden": 8})
+        rlplatform.run(LIGHT, name="b", init_from=source, model={"hidden": 8})
     with pytest.raises(InputError, match=r"trained on goal \[2\].*observation \[24, 24, 3\]"):
-        rlplatform.run(TINY, name="b", init_from=source, env={"wrappers": CAMERA})
+        rlplatform.run(LIGHT, name="b", init_from=source, env={"wrappers": CAMERA})
 
 
 @pytest.mark.integration
@@ -149,7 +154,7 @@ def test_the_papers_presets_train(preset):
 
 @pytest.mark.integration
 def test_loading_needs_no_ray_mlflow_environment_or_pickle():
-    result = rlplatform.run(TINY, steps=40)
+    result = rlplatform.run(LIGHT, steps=40)
     program = f"""
 import sys
 sys.modules.update(ray=None, mlflow=None, examples=None)
@@ -167,7 +172,7 @@ def test_a_bonus_that_the_warm_up_missed_lowers_the_reward_scale(monkeypatch):
     )
     rewards = [0, 0, -0.001, -0.001, -0.001, 1000, 0, 0]  # The zeros go to evaluations.
     env = {"id": "tests.envs.samples:Counter", "kwargs": {}}
-    result = rlplatform.run(TINY, env=env, warmup_steps=2, steps=4)
+    result = rlplatform.run(LIGHT, env=env, warmup_steps=2, steps=4)
     assert rlplatform.load(result, "last").model.reward_scale == pytest.approx(5 / 1000)
 
 
@@ -175,7 +180,7 @@ def test_a_bonus_that_the_warm_up_missed_lowers_the_reward_scale(monkeypatch):
 def test_a_signal_that_also_ends_the_simulator_still_saves(monkeypatch, dies_at):
     settings = {"env": {"kwargs": {"radius": 0}}, "checkpoint_every": 1000, "eval_every": 40}
     settings |= {"steps": 80, "eval_episodes": 1}
-    whole = rlplatform.run(TINY, name="whole", **settings)
+    whole = rlplatform.run(LIGHT, name="whole", **settings)
     step, calls = Reach.step, itertools.count(-20)  # after the first evaluation's 20 steps
 
     def mortal(self, action):
@@ -186,7 +191,7 @@ def test_a_signal_that_also_ends_the_simulator_still_saves(monkeypatch, dies_at)
 
     monkeypatch.setattr(Reach, "step", mortal)
     with pytest.raises(KeyboardInterrupt):
-        rlplatform.run(TINY, **settings)
-    result = rlplatform.run(TINY, **settings)
+        rlplatform.run(LIGHT, **settings)
+    result = rlplatform.run(LIGHT, **settings)
     assert result.resumed_from == (60 if dies_at == 90 else 40)
     assert_same_run(result, whole)

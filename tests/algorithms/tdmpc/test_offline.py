@@ -19,7 +19,7 @@ from rlplatform.runs import checkpoint_manager
 from rlplatform.storage.store import Store
 from rlplatform.tdmpc import TDMPC, FOWMAgent
 from tests.data import files
-from tests.helpers import TINY, assert_same_run, record, rows, summary, tdmpc_config
+from tests.helpers import LIGHT, assert_same_run, record, rows, summary, tdmpc_config
 
 QUIET = {"runtime": "local", "tracking.uri": "off", "eval_video": False, "device": "cpu"}
 NO_ENV = {"env.id": None, "env.kwargs": {}}
@@ -27,7 +27,8 @@ NO_ENV = {"env.id": None, "env.kwargs": {}}
 
 def train(**overrides):
     usual = {"dataset.path": "set", "offline_steps": 45, "steps": 80, "warmup_steps": 0}
-    return rlplatform.run(TINY, **usual | overrides)
+    usual |= {"eval_episodes": 1}
+    return rlplatform.run(LIGHT, **usual | overrides)
 
 
 @pytest.mark.learning

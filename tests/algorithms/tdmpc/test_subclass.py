@@ -10,7 +10,7 @@ from rlplatform import InputError, tdmpc
 from rlplatform.envs.spaces import describe_spaces
 from rlplatform.experiment.request import resolve
 from tests.algorithms.tdmpc.test_agent import batch, updated
-from tests.helpers import ROOT, TINY, assert_same_run, rows, summary
+from tests.helpers import LIGHT, ROOT, assert_same_run, rows, summary
 
 DECODER = {"experiment": "examples.extra_loss:DecoderTDMPC"}
 
@@ -44,9 +44,9 @@ def test_a_head_may_be_frozen_or_unused():
 
 def test_a_run_with_it_resumes_exactly_and_loads_with_its_head():
     settings = DECODER | {"steps": 120, "eval_every": 60, "planner.enabled": False}
-    whole = rlplatform.run(TINY, name="whole", **settings)
-    rlplatform.run(TINY, **settings | {"steps": 60})
-    assert_same_run(rlplatform.run(TINY, **settings), whole)
+    whole = rlplatform.run(LIGHT, name="whole", **settings)
+    rlplatform.run(LIGHT, **settings | {"steps": 60})
+    assert_same_run(rlplatform.run(LIGHT, **settings), whole)
     losses = [row["train/decoder_loss"] for row in rows(whole) if "train/decoder_loss" in row]
     assert losses[-1] < losses[0]
     assert rlplatform.load(whole).model.decoder.out_features == 6
@@ -61,7 +61,7 @@ def test_it_is_part_of_the_compiled_update(graphs):
 
 def test_a_variant_that_the_agent_is_not_is_refused():
     with pytest.raises(InputError, match="Set variant=fowm, or subclass TDMPC2Agent"):
-        rlplatform.run(TINY, variant="tdmpc2", **DECODER)
+        rlplatform.run(LIGHT, variant="tdmpc2", **DECODER)
 
 
 @pytest.mark.parametrize(("name", "shape"), [("mine", (2, 4)), ("reward", ())])
@@ -73,4 +73,4 @@ def test_a_term_of_the_wrong_shape_or_name_is_explained(name, shape):
 
 
 def test_a_run_of_the_public_class_stores_its_short_name():
-    assert summary(rlplatform.run(TINY, experiment=tdmpc.TDMPC, steps=0))["experiment"] == "tdmpc"
+    assert summary(rlplatform.run(LIGHT, experiment=tdmpc.TDMPC, steps=0))["experiment"] == "tdmpc"
