@@ -138,7 +138,8 @@ def _improvement(
 
 def _describe_scoring(comparison: Comparison) -> str:
     metric, last = comparison.metric, comparison.last
-    how = f"the mean of its last {last} values of {metric}" if last else f"its best {metric}"
+    how = f"the mean of its last {last} values of" if last else "its best"
+    how += f" {metric} after step 0"
     if not comparison.has_curves:
         how = f"its {metric}"
     better = "higher" if comparison.mode == "max" else "lower"

@@ -9,6 +9,7 @@ from typing import Any
 from rlplatform.config.base import RESERVED_NAMES, Config, flatten, leaves, on_resume
 from rlplatform.config.settings import Settings
 from rlplatform.experiment import registry
+from rlplatform.rl.config import OffPolicyConfig
 from rlplatform.runs import folder, sweep
 from rlplatform.runs.metrics import Row, read_rows
 from rlplatform.storage.store import Store
@@ -100,7 +101,8 @@ def _read_run(
 def _settings_of(config: dict[str, Any]) -> tuple[Settings, set[str]]:
     """Settings by dotted key. A user's experiment is not imported, as its code may be missing."""
     built_in = config["experiment"] in registry.BUILT_IN
-    model = registry.config_class(config["experiment"]) if built_in else Config
+    shared = OffPolicyConfig if OffPolicyConfig.model_fields.keys() <= config.keys() else Config
+    model = registry.config_class(config["experiment"]) if built_in else shared
     fields = dict(leaves(model))
     ignored = {k for k, f in fields.items() if on_resume(f) == "operational" and k not in _DEFINING}
     if built_in:  # An older release's run lacks the newer settings.

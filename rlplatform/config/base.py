@@ -17,12 +17,7 @@ AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) 
 
 
 def setting(
-    default: Any,
-    description: str,
-    *,
-    resume: OnResume = "fixed",
-    path: bool = False,
-    **limits: Any,
+    default: Any, description: str, *, resume: OnResume = "fixed", path: bool = False, **limits: Any
 ) -> Any:
     """Declare a field of a config.
 

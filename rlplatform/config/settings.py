@@ -25,7 +25,7 @@ def read_layer(
     model: type[Section],
     tree: Mapping[str, Any],
     beside: Path,
-    listing: str = "`rlplatform run CONFIG --dry-run` lists the settings there are.",
+    listing: str = "Without it, `rlplatform run CONFIG --dry-run` lists the settings there are.",
 ) -> Settings:
     """Check the keys of one file or one set of overrides, and give its values their types.
 

@@ -1,6 +1,7 @@
 """Running averages of metrics."""
 
 from collections.abc import Mapping
+from typing import Any
 
 
 class Means:
@@ -17,3 +18,13 @@ class Means:
     def pop(self) -> dict[str, float]:
         sums, self.sums = self.sums, {}
         return {key: total / count if count > 1 else total for key, (total, count) in sums.items()}
+
+
+def as_numbers(metrics: Mapping[str, Any], method: str) -> dict[str, float]:
+    """Plain numbers, from the tensors and NumPy scalars that metrics may be."""
+    try:
+        values = {k: v.item() if hasattr(v, "item") else v for k, v in metrics.items()}
+        return {str(k): v if type(v) is int else float(v) for k, v in values.items()}
+    except (AttributeError, TypeError, ValueError, RuntimeError):
+        remedy = "Reduce a tensor first, for example with .mean()"
+        raise TypeError(f"{method} must give single numbers by name. {remedy}: {metrics}") from None

@@ -163,7 +163,7 @@ def _limits_on_use(stats: DatasetStats) -> Iterator[str]:
         yield "The actions are discrete, and TD-MPC needs continuous ones."
     for name in (*REWARDS, *SUCCESSES):
         if name in stats.columns and len(labels := stats.columns[name].labels or ()) == 1:
-            yield f"{name} is {next(iter(labels)):g} in every frame, so it has a single class."
+            yield f"{name} is always {next(iter(labels)):g}, a single class for a classifier."
 
 
 def _save_contact_sheet(stats: DatasetStats, config: SourceConfig, path: Path) -> None:

@@ -12,7 +12,7 @@ from rlplatform.config.base import Config, budget
 from rlplatform.config.settings import validate
 from rlplatform.core.errors import InputError
 from rlplatform.core.importing import define
-from rlplatform.core.means import Means
+from rlplatform.core.means import Means, as_numbers
 from rlplatform.core.seeding import (
     derive_seed,
     global_generators,
@@ -285,12 +285,3 @@ def evaluate(experiment: Experiment, metric: Metric, seed: int) -> dict[str, flo
             f"{sorted(scores)}. Make the names agree."
         )
     return scores
-
-
-def as_numbers(metrics: Mapping[str, Any], method: str) -> dict[str, float]:
-    """Plain numbers, from the tensors and NumPy scalars that metrics may be."""
-    try:
-        values = {k: v.item() if hasattr(v, "item") else v for k, v in metrics.items()}
-        return {str(k): v if type(v) is int else float(v) for k, v in values.items()}
-    except (AttributeError, TypeError, ValueError, RuntimeError):
-        raise TypeError(f"{method} must give a dict of single numbers: {metrics!r}") from None

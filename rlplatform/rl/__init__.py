@@ -20,21 +20,18 @@ if TYPE_CHECKING:
 
 # Each is imported on first use, so that a policy's file needs no Gymnasium and a config no torch.
 _HOMES = {
-    "Agent": "rl.agent",
-    "Batch": "rl.agent",
-    "Decision": "rl.policy",
-    "EnvConfig": "envs.config",
-    "ModelConfig": "rl.config",
-    "OffPolicyConfig": "rl.config",
-    "OffPolicyExperiment": "rl.experiment",
-    "Policy": "rl.policy",
-    "Spaces": "core.spaces",
-    "TaskInputs": "rl.inputs",
-    "Update": "rl.agent",
+    "core.spaces": ("Spaces",),
+    "envs.config": ("EnvConfig",),
+    "rl.agent": ("Agent", "Batch", "Update"),
+    "rl.config": ("ModelConfig", "OffPolicyConfig"),
+    "rl.experiment": ("OffPolicyExperiment",),
+    "rl.inputs": ("TaskInputs",),
+    "rl.policy": ("Decision", "Policy"),
 }
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'rlplatform.rl' has no attribute {name!r}")
-    return getattr(_import_module(f"rlplatform.{_HOMES[name]}"), name)
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(_import_module(f"rlplatform.{module}"), name)
+    raise AttributeError(f"module 'rlplatform.rl' has no attribute {name!r}")

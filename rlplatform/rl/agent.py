@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves_with_path
 
+from rlplatform.core.means import as_numbers
 from rlplatform.rl.policy import Policy
 
 
@@ -40,7 +41,7 @@ class Update:
     applied: Tensor | bool = True  # False if the agent skipped it, and then the rest is ignored
 
     def read_metrics(self) -> dict[str, float]:
-        return {k: x.item() if isinstance(x, Tensor) else x for k, x in self.metrics.items()}
+        return as_numbers(self.metrics, "Agent.update")
 
 
 class Agent(ABC):

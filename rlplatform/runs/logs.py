@@ -4,11 +4,13 @@ import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import TYPE_CHECKING
 
 from rlplatform.core.console import log
 from rlplatform.core.errors import InputError
-from rlplatform.storage.store import Store
-from rlplatform.storage.uploads import uploading
+
+if TYPE_CHECKING:  # Storage loads PyArrow, which `--help` and a mistake in a config do not need.
+    from rlplatform.storage.store import Store
 
 
 class _Screen(logging.Handler):
@@ -30,7 +32,8 @@ class LogFile(logging.Handler):
         self._run: Store | None = None
         self._held, self._uploads = "", ExitStack()
 
-    def attach(self, run: Store, require_ownership: Callable[[], None]) -> None:
+    def attach(self, run: "Store", require_ownership: Callable[[], None]) -> None:
+        from rlplatform.storage.uploads import uploading
 
         self._run = self._uploads.enter_context(uploading(run, require_ownership))
 

@@ -42,7 +42,7 @@ def serve(location: str, port: int) -> int:
 
     mirror = StorageMirror(storage, home)
     mirror.refresh()
-    print(f"Serving http://127.0.0.1:{port} until Ctrl-C.", file=sys.stderr)
+    print(f"Serving http://127.0.0.1:{port} shortly, and until Ctrl-C.", file=sys.stderr)
     command = [sys.executable, "-P", "-m", "mlflow", "server", "--workers", "1"]
     command += ["--host", "127.0.0.1", "--port", str(port), "--no-serve-artifacts"]
     command += ["--backend-store-uri", sqlite_uri(home.path("mlflow.db"))]

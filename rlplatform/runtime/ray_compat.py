@@ -68,6 +68,14 @@ def torch_trainer_class(watch: Callable[[], None]) -> Any:
     return Trainer
 
 
+def register_env(name: str, make: Any) -> None:
+    """Tune would file it under the first Ray job of this process, where no later job looks."""
+    from ray.tune import registry
+
+    registry._global_registry._prefix = None
+    registry.register_env(name, make)
+
+
 def rllib_learner(learner_group: Any) -> tuple[Any, dict[str, Any]]:
     """The learner that RLlib runs in this process, and its optimisers by name."""
     return learner_group._learner, learner_group._learner._named_optimizers

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from ray import cloudpickle, tune
+from ray import cloudpickle
 from ray.tune.trainable import trainable
 from torch import nn
 
@@ -35,7 +35,7 @@ class RLlibTrainer:
         with warnings.catch_warnings(action="ignore"), ExitStack() as building:
             name = f"rlplatform-{seed}-{id(self)}"
             pickled = cloudpickle.dumps(make_env)
-            tune.register_env(name, partial(_make_env, pickled, WorkerEnvironment.here()))
+            ray_compat.register_env(name, partial(_make_env, pickled, WorkerEnvironment.here()))
             settings = _sac(config, step) if self._sac else _ppo(config)
             runners = config.workers if config.workers > 1 else 0
             settings.environment(name, normalize_actions=False, disable_env_checking=True)

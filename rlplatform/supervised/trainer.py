@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from rlplatform.experiment.interface import Context
-from rlplatform.supervised.config import SupervisedConfig
+from rlplatform.nn.layers import ema_update
+from rlplatform.supervised.config import EMAConfig, SupervisedConfig
 
 ExampleBatch = dict[str, Tensor]
 Rate = float | Callable[[int], float]  # a constant, or a function of the update, counted from 1
@@ -142,3 +143,12 @@ def map_sharded(
     }
     found = {start: values for part in context.gather(mine) for start, values in part.items()}
     return torch.from_numpy(np.concatenate([found[start] for start in starts]))
+
+
+@torch.no_grad()
+def update_average(average: nn.Module, trained: nn.Module, config: EMAConfig, step: int) -> None:
+    """Move the weights' moving average on after an update. Buffers are simply copied."""
+    if step % config.every == 0:
+        ema_update(average, trained, 1.0 if step < config.start else 1 - config.decay)
+        for ours, theirs in zip(average.buffers(), trained.buffers(), strict=True):
+            ours.copy_(theirs)

@@ -242,7 +242,7 @@ def _objective(config: SweepConfig, own: Metric, spec: RunSpec) -> Objective:
 
 def _evaluated_names(spec: RunSpec) -> list[str]:
     """Evaluate the untrained experiment once to learn its metrics, unless that moves a robot."""
-    from rlplatform.launch.loop import as_numbers
+    from rlplatform.core.means import as_numbers
     from rlplatform.runtime.executor import open_context
     from rlplatform.runtime.placement import has_a_robot
 

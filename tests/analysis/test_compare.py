@@ -90,7 +90,7 @@ def test_it_says_when_there_are_too_few_seeds(call, runs):
     options = ["--task=scale", "--mode=min", "--last=1"]
     status, out, _ = call("compare", *runs.glob("?-0-[12]"), *options)
     assert status == 0 and out.count("too few seeds to tell") == 2 and "[" not in out
-    assert "its last 1 values of eval/height; lower is better" in out
+    assert "its last 1 values of eval/height after step 0; lower is better" in out
     assert Path("comparison/report.html").exists()
 
 

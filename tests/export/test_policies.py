@@ -13,6 +13,7 @@ from torch.testing import assert_close
 import rlplatform
 from rlplatform.algorithms.baselines.policy import BaselinePolicy
 from rlplatform.envs.spaces import describe_spaces
+from rlplatform.experiment.request import resolve
 from rlplatform.export import check, onnx_model, program
 from rlplatform.export.signature import call_of
 from rlplatform.tdmpc import TDMPC
@@ -154,7 +155,7 @@ def test_every_kind_of_observation_gives_the_same_actions():
 @pytest.mark.parametrize("actions", [ACTIONS, spaces.Discrete(4, start=-1)], ids=["sac", "ppo"])
 def test_a_baseline_has_the_same_call_with_an_empty_state(actions):
     described = describe_spaces(spaces.Box(-1, 1, (3,)), actions, "Test-v0", discrete=True)
-    actor = BaselinePolicy(described, [16], 1, squashed=actions is ACTIONS)
+    actor = BaselinePolicy(resolve("ppo", {"hidden": [16]}).config, described, actions is ACTIONS)
     module, session = converted(actor)
     observation, state = 5 * torch.randn(50, 3), torch.zeros(50, 0)
     expected = actor(observation)

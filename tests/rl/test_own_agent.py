@@ -136,6 +136,12 @@ def test_it_records_a_dataset_and_repeats_actions(call):
     assert (status, json.loads(out)["episodes"]) == (0, 3)
 
 
+def test_compare_tells_its_methods_apart_by_what_matters(call):
+    one, other = train(name="a", steps=40), train(name="b", steps=40, lr=0.1, eval_episodes=1)
+    methods = json.loads(call("compare", one.run, other.run, "--json")[1])["methods"]
+    assert sorted(each["method"] for each in methods) == ["lr=0.002", "lr=0.1"]
+
+
 def test_it_refuses_images_before_anything_is_written():
     with pytest.raises(InputError, match="takes no images"):
         train(**{"env.camera": 16})
@@ -255,7 +261,11 @@ def test_skipped_updates_are_counted_across_a_stop_and_not_logged(monkeypatch):
 
 @pytest.mark.parametrize(
     ("answer", "message"),
-    [({"loss": 1}, r"must return rl\.Update"), (rl.Update({"loss": torch.nan}), "has diverged")],
+    [
+        ({"loss": 1}, r"must return rl\.Update"),
+        (rl.Update({"q": torch.ones(2)}), r"\.mean\(\): \{.q."),
+        (rl.Update({"loss": torch.nan}), "has diverged"),
+    ],
 )
 def test_a_wrong_update_is_explained(monkeypatch, answer, message):
     monkeypatch.setattr(TD3Agent, "update", lambda *arguments: answer)

@@ -45,6 +45,15 @@ def test_a_ray_that_is_already_imported_can_be_bound_to_loopback(monkeypatch):
     assert ray_constants.ENABLE_RAY_CLUSTER
 
 
+def test_an_environment_is_registered_under_the_current_job(ray):
+    from ray.tune import registry
+
+    registry._global_registry._prefix = "an earlier job"
+    ray_compat.register_env("mine", print)
+    assert registry._global_registry.prefix == ray.get_runtime_context().get_job_id()
+    assert registry._global_registry.contains(registry.ENV_CREATOR, "mine")
+
+
 def test_rllibs_learner_its_optimisers_and_its_loggers_are_found():
     import gymnasium
     import torch

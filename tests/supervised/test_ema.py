@@ -2,7 +2,7 @@ import pytest
 from torch import nn
 
 from rlplatform.supervised.config import EMAConfig
-from rlplatform.supervised.ema import update_average
+from rlplatform.supervised.trainer import update_average
 
 
 def test_the_average_copies_and_then_follows_on_its_period():

@@ -23,10 +23,7 @@ class LabelledConfig(SourceConfig):
         None, "A value of that column above this is a success. Dense rewards need it."
     )
     label_shift: int = setting(
-        0,
-        "Each frame takes the label from this many rows earlier in its episode.",
-        ge=-100,
-        le=100,
+        0, "Each frame takes the label from this many rows earlier in its episode.", ge=-100, le=100
     )
     labels: str | None = setting(
         None,

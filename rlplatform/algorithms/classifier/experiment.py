@@ -1,7 +1,8 @@
 """The classifier as an experiment."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
@@ -14,7 +15,6 @@ from torch.nn import functional as F
 
 from rlplatform import Checkpoint, Context, InputError, Metric, Setup, StartInfo
 from rlplatform.algorithms.classifier.config import ClassifierConfig
-from rlplatform.algorithms.classifier.latency import measure_latency
 from rlplatform.algorithms.classifier.model import Classifier, Head, Network, success_log_odds
 from rlplatform.algorithms.classifier.prediction import predict
 from rlplatform.algorithms.classifier.sampling import BalancedSampler, parts_of
@@ -30,6 +30,7 @@ from rlplatform.supervised.pretrained import Backbone, stored_backbone
 from rlplatform.supervised.trainer import ExampleBatch, Trainer, map_sharded
 
 EVALUATION_BATCH = 64
+WARM_UP_CALLS, TIMED_CALLS = 10, 100  # for the latency
 
 
 class RewardClassifier(SupervisedExperiment):
@@ -210,3 +211,17 @@ def _encoder(backbone: Backbone | None) -> nn.Module:
 def _loss(network: nn.Module, batch: ExampleBatch) -> Tensor:
     cameras = [x for key, x in batch.items() if key.startswith("camera")]
     return F.cross_entropy(network(cameras, batch["dropout"]), batch["label"], reduction="none")
+
+
+@torch.no_grad()
+def measure_latency(call: Callable[[], object], device: torch.device) -> dict[str, float]:
+    """Return statistics of the call's duration, in milliseconds."""
+    times = []
+    for _ in range(WARM_UP_CALLS + TIMED_CALLS):
+        began = time.perf_counter()
+        call()
+        torch.get_device_module(device).synchronize()
+        times.append(1e3 * (time.perf_counter() - began))
+    kept = np.array(times[WARM_UP_CALLS:])
+    median, p95 = np.percentile(kept, [50, 95])
+    return {"mean": kept.mean(), "median": median, "std": kept.std(), "p95": p95}

@@ -24,10 +24,9 @@ from rlplatform.algorithms.diffusion.prediction import predict
 from rlplatform.algorithms.diffusion.process import add_noise, cosine_schedule, weighted_loss
 from rlplatform.algorithms.diffusion.setup import PlannerData, open_training_data
 from rlplatform.core.seeding import derive_seed
-from rlplatform.supervised.ema import update_average
 from rlplatform.supervised.experiment import SupervisedExperiment
 from rlplatform.supervised.pretrained import stored_backbone
-from rlplatform.supervised.trainer import ExampleBatch, Rate, Trainer, map_sharded
+from rlplatform.supervised.trainer import ExampleBatch, Rate, Trainer, map_sharded, update_average
 
 PREFIXES = {"train": "train", "validation": "eval", "test": "test"}
 

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
+from torch.nn import Module
+
 from rlplatform.algorithms.tdmpc.agent import TDMPCAgent
 from rlplatform.algorithms.tdmpc.config import TDMPCConfig
 from rlplatform.algorithms.tdmpc.fowm_agent import FOWMAgent
@@ -32,7 +34,14 @@ class TDMPC(OffPolicyExperiment):
         return PlanningPolicy(config, spaces, (cls.Agent or AGENTS[config.variant]).make_model)
 
     def make_agent(self, policy: PlanningPolicy) -> TDMPCAgent:
-        return (self.Agent or AGENTS[self.config.variant])(self.config, policy)
+        agent = (self.Agent or AGENTS[self.config.variant])(self.config, policy)
+        for name, part in agent._parts().items():
+            if isinstance(part, Module) and any(p.requires_grad for p in part.parameters()):
+                raise InputError(
+                    f"{type(agent).__name__}.{name} would be neither trained nor saved. Attach it "
+                    "to the model in make_model, or freeze it with requires_grad_(False)."
+                )
+        return agent
 
     @classmethod
     def check(cls, config: TDMPCConfig) -> None:

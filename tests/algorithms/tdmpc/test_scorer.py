@@ -94,8 +94,11 @@ def test_a_large_plan_takes_the_fast_path_and_picks_the_same_action(monkeypatch)
 @pytest.mark.integration
 def test_with_it_a_run_resumes_exactly_and_exports(int8, call):
     settings = LARGE | {"model.hidden": 256, "planner.int8": int8, "eval_episodes": 1}
-    whole = rlplatform.run(TINY, name="whole", steps=140, **settings)
-    rlplatform.run(TINY, steps=100, **settings)
-    assert_same_run(rlplatform.run(TINY, steps=140, **settings), whole)
+    settings |= {"horizon": 1, "steps": 70, "eval_every": 40}
+    whole = rlplatform.run(TINY, name="whole", **settings)
+    rlplatform.run(TINY, **settings | {"steps": 40})
+    result = rlplatform.run(TINY, **settings)
+    assert result.resumed_from < result.step
+    assert_same_run(result, whole)
     if int8:  # An export takes the readable planner in float32, whichever path the run took.
         assert call("export", whole.run)[0] == 0

@@ -17,7 +17,9 @@ DECODER = {"experiment": "examples.extra_loss:DecoderTDMPC"}
 
 def make(**settings):
     torch.manual_seed(0)
-    config = resolve(ROOT / "examples/extra_loss.yaml", {"horizon": 2} | settings).config
+    config = resolve(
+        ROOT / "examples/extra_loss.yaml", {"horizon": 2, "model.layer_norm": False} | settings
+    ).config
     spaces = describe_spaces(Box(-1, 1, (3,)), Box(-1, 1, (2,)), "Test-v0")
     return DecoderAgent(config, DecoderTDMPC.make_policy(config, spaces))
 
@@ -57,6 +59,17 @@ def test_it_is_part_of_the_compiled_update(graphs):
     plain, fast = (updated(make(compile=compile), batch()) for compile in (False, True))
     torch.testing.assert_close(fast, plain, atol=1e-3, rtol=1e-3)
     assert len(graphs) == 1
+
+
+def test_a_head_on_the_agent_instead_of_its_model_is_refused(monkeypatch):
+    class Forgetful(DecoderAgent):
+        def __init__(self, config, policy):
+            super().__init__(config, policy)
+            self.head = torch.nn.Linear(1, 1)
+
+    monkeypatch.setattr(DecoderTDMPC, "Agent", Forgetful)
+    with pytest.raises(InputError, match=r"Forgetful\.head would be neither trained nor saved"):
+        rlplatform.run(LIGHT, **DECODER)
 
 
 def test_a_variant_that_the_agent_is_not_is_refused():

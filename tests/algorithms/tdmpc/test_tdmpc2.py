@@ -176,7 +176,7 @@ def test_it_pretrains_fine_tunes_and_resumes_exactly():
 
 @pytest.mark.integration
 def test_it_exports(call):
-    assert call("export", rlplatform.run(TINY, steps=40, **TWO).run, "--onnx")[0] == 0
+    assert call("export", rlplatform.run(TINY, steps=40, horizon=1, **TWO).run, "--onnx")[0] == 0
 
 
 @pytest.mark.parametrize(
