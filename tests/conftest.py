@@ -13,6 +13,7 @@ from tests.helpers import ROOT
 from tests.shared_ray import SharedRay
 
 SLOW = ("tests/cluster", "tests/runtime", "tests/sweeps", "tests/export", "tests/algorithms")
+RAY_FILES = set()  # the test files that use Ray, which run before the others
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -55,7 +56,9 @@ def ray():
 
 def pytest_runtest_setup(item):
     """Runs before the test's fixtures, whatever their scope."""
-    if "ray" not in item.fixturenames:
+    if item.path not in RAY_FILES:
+        SHARED_RAY.close()  # Its users have all been handed out, and an idle Ray costs CPU time.
+    elif "ray" not in item.fixturenames:
         SHARED_RAY.disconnect()
     elif is_quick(item):
         refuse_ray()
@@ -98,9 +101,13 @@ def call(capfd):
     return call
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     """The slowest folders go first, so that no core is left alone with one at the end."""
+    RAY_FILES.update(item.path for item in items if "ray" in item.fixturenames)
+    RAY_FILES.update(item.path for item in items if item.nodeid.startswith(SLOW[:2]))
     items.sort(key=lambda item: [not item.nodeid.startswith(folder) for folder in SLOW])
+    items.sort(key=lambda item: item.path not in RAY_FILES)
     gc.collect()
     gc.freeze()  # Or each full collection walks through all of torch.
 

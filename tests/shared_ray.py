@@ -42,6 +42,7 @@ class SharedRay:
     def close(self):
         self.disconnect()
         self._lifetime.close()
+        self._head = None
 
     def _start(self):
         folder = self._lifetime.enter_context(TemporaryDirectory())

@@ -1,18 +1,29 @@
 """The settings of a dataset."""
 
 import re
+from collections.abc import Iterable
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from rlplatform.config.base import Section, dotted, operational, setting
-from rlplatform.data.dataset import format_ranges
 
 
 def ranges(episodes: str) -> list[tuple[int, int]]:
     """Return the first and last episode of each part of a text such as `0-9,12`."""
     parts = [part.split("-") for part in episodes.split(",") if part]
     return [(int(part[0]), int(part[-1])) for part in parts]
+
+
+def format_ranges(ranges: Iterable[tuple[int, int]]) -> list[str]:
+    """Merge the inclusive ranges that touch or overlap, and write each as `0-3` or `7`."""
+    merged: list[list[int]] = []
+    for first, last in sorted(ranges):
+        if merged and first <= merged[-1][1] + 1:
+            merged[-1][1] = max(merged[-1][1], last)
+        else:
+            merged.append([first, last])
+    return [str(first) if first == last else f"{first}-{last}" for first, last in merged]
 
 
 def _episodes(value: Any) -> str | None:

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from rlplatform.core.errors import printable
+from rlplatform.data.config import format_ranges
 
 Columns = dict[str, np.ndarray]
 
@@ -98,17 +99,6 @@ def as_ranges(indices: Iterable[int], most: int | None = None) -> str:
     """Write indices as `0-3,7`, the form that `dataset.episodes` and `dataset.exclude` take."""
     words = format_ranges((index, index) for index in indices)
     return ",".join(words[:most]) + (",..." if most and len(words) > most else "")
-
-
-def format_ranges(ranges: Iterable[tuple[int, int]]) -> list[str]:
-    """Merge the inclusive ranges that touch or overlap, and write each as `0-3` or `7`."""
-    merged: list[list[int]] = []
-    for first, last in sorted(ranges):
-        if merged and first <= merged[-1][1] + 1:
-            merged[-1][1] = max(merged[-1][1], last)
-        else:
-            merged.append([first, last])
-    return [str(first) if first == last else f"{first}-{last}" for first, last in merged]
 
 
 def _relative(file: Path, root: Path) -> str:
