@@ -20,6 +20,7 @@ from rlplatform.experiment.request import resolve
 TASKS = {
     "pendulum": "tdmpc-pendulum",
     "offline": "fowm-pendulum",
+    "td3": "examples/td3.yaml",
     "reach": "examples/reach.yaml",
     "pixels": "examples/reach_pixels.yaml",
 }
