@@ -29,7 +29,7 @@ WARNINGS = {
     "hilserl_gamepad_v30": [],
     "minari_door_human": ["limits episodes to 200 steps"],
     "rebot_state_v30": ["one episode"],
-    "rm75_success_v30": ["success is 0 in every frame"],
+    "rm75_success_v30": ["success is always 0"],
     "so101_cloth_v21": ["episodes 5-24", "paired by position", "stored as float64"],
     "so101_novideo_v30": ["front/chunk-000/file-000.mp4 is missing"],
     "studio_image_v21": ["stored as float64"],

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from rlplatform import InputError
-from rlplatform.algorithms.classifier import latency
+from rlplatform.algorithms.classifier import experiment
 from rlplatform.algorithms.classifier.config import LabelledConfig
 from rlplatform.algorithms.classifier.examples import Examples, open_examples
 from rlplatform.algorithms.classifier.plots import worst_first
@@ -179,12 +179,13 @@ def test_only_triggers_before_the_first_success_are_early_and_mistakes_come_firs
 
 
 def test_latency_leaves_out_the_warm_up_and_waits_for_the_device(monkeypatch):
-    clock, durations = [0.0], iter([9.0] * latency.WARM_UP + [0.001] * latency.TIMED)
-    monkeypatch.setattr(latency.time, "perf_counter", lambda: clock[0])
+    clock = [0.0]
+    durations = iter([9.0] * experiment.WARM_UP_CALLS + [0.001] * experiment.TIMED_CALLS)
+    monkeypatch.setattr(experiment.time, "perf_counter", lambda: clock[0])
     monkeypatch.setattr(
         torch.cpu, "synchronize", lambda: clock.__setitem__(0, clock[0] + next(durations))
     )
-    found = latency.measure_latency(lambda: None, torch.device("cpu"))
+    found = experiment.measure_latency(lambda: None, torch.device("cpu"))
     assert found == pytest.approx({"mean": 1, "median": 1, "std": 0, "p95": 1}, abs=1e-6)
 
 
