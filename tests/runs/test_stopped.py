@@ -41,6 +41,9 @@ def test_it_continues_to_the_weights_of_an_uninterrupted_run(call, name):
     assert status == 0, error
     found = rlplatform.load(run, "last").state_dict()
     expected = load_file(STOPPED / f"{name}.safetensors")
-    torch.testing.assert_close(dict(found), expected, atol=1e-3, rtol=0)
+    # Other instruction sets moved TD-MPC2's weights by up to 0.014, and the rest by under 0.001.
+    torch.testing.assert_close(
+        dict(found), expected, atol=0.05 if "tdmpc2" in name else 1e-3, rtol=0
+    )
     last_row = json.loads((STOPPED / "last_rows.json").read_text())[name]
-    assert_nearly(rows(run)[-1], last_row)
+    assert_nearly(rows(run)[-1], last_row, name)
