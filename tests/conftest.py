@@ -9,6 +9,7 @@ import torch
 from hypothesis import settings
 
 from rlplatform.cli import main
+from rlplatform.runs.curves import learning_curve
 from tests.helpers import ROOT
 from tests.shared_ray import SharedRay
 
@@ -40,6 +41,18 @@ def in_an_empty_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("RLPLATFORM_CACHE", str(cache := tmp_path_factory.mktemp("cache")))
     monkeypatch.setattr(sys, "path", list(sys.path))
     SHARED_RAY.use_cache(cache)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def one_learning_curve():
+    """Drawing one takes a tenth of a short run or more, so runs in this process share a picture.
+
+    `runs/test_curves.py` tests the drawing, and a run in another process draws its own.
+    """
+    picture = learning_curve([], "eval/return", "shared")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("rlplatform.launch.driver.learning_curve", lambda *arguments: picture)
+        yield
 
 
 @pytest.fixture(scope="session")

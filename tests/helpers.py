@@ -26,8 +26,8 @@ PATIENCE = 900  # seconds. It only ends a hang: a slow, busy machine takes minut
 COMMAND = [sys.executable, "-m", "rlplatform"]
 # A whole TD-MPC run in a second or two, with terminations and a replay buffer that wraps.
 TINY = str(ROOT / "tests/tiny.yaml")
-# The same with half the operations, for tests of the schedule that make many runs.
-LIGHT = yaml.safe_load(Path(TINY).read_text()) | {"horizon": 2}
+# The same with fewer operations, for tests of the schedule that make many runs.
+LIGHT = yaml.safe_load(Path(TINY).read_text())
 LIGHT["model"]["layer_norm"] = False
 SINE = {
     "experiment": "examples.regression:Regression",

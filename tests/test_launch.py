@@ -26,7 +26,6 @@ def test_the_example_experiment_learns_its_task():
     assert result.metrics["eval/loss"] < 0.02  # The noise alone gives 0.01.
     x = torch.linspace(-2, 2, 9)[:, None]
     torch.testing.assert_close(rlplatform.load(result)(x), torch.sin(2 * x), atol=0.2, rtol=0)
-    assert Path(result, "media/learning_curve.png").read_bytes().startswith(b"\x89PNG")
     assert "Finished at step 1000" in Path(result, "log.txt").read_text()
 
 

@@ -14,6 +14,7 @@ eval_every: 100
 eval_episodes: 2
 eval_video: false
 checkpoint_every: 40
+horizon: 2
 batch_size: 8
 utd: 0.3
 model: {latent: 8, hidden: 16, encoder_hidden: 16, q_count: 3}

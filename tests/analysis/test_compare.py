@@ -49,7 +49,6 @@ def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("compared")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        patch.setattr("rlplatform.launch.driver.learning_curve", lambda *_: b"")
         for x, scale, seed in np.ndindex(2, 2, 5):
             name = NAMES[x] if seed == scale == 0 else f"{x}-{scale}-{seed}"
             settings = {"x": 0.3 + x, "scale": 100**scale, "fault": NAMES[1 - x], "noise": 0.1}

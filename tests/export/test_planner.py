@@ -12,17 +12,17 @@ from tests.export.samples import export, in_new_folder, seeded
 
 pytestmark = pytest.mark.integration
 RANDOM = {"sampler.deterministic": False, "sampler.steps": 2}
+OWN = {"model.denoiser": "examples.denoiser:Attending"}
 UNET = {"model.multipliers": [1, 2], "model.denoiser": "pdpp", "model.width": 64, "horizon": 2}
 
 
 @pytest.mark.parametrize(
     ("settings", "draws"),
     [
-        (RANDOM | {"sampler.method": "ddpm", "noise.levels": 4, "oracle": "ends"}, 4),
-        (RANDOM | UNET | {"oracle": "task", "sampler.clamp": True}, 1),
-        (RANDOM | {"model.denoiser": "examples.denoiser:Attending", "sampler.steps": 1}, 1),
+        (RANDOM | UNET | {"sampler.method": "ddpm", "noise.levels": 4, "oracle": "task"}, 4),
+        (RANDOM | OWN | {"sampler.steps": 1, "sampler.clamp": True, "oracle": "ends"}, 1),
     ],
-    ids=["ddpm", "unet", "own"],
+    ids=["unet-ddpm", "own-ddim"],
 )
 def test_the_same_noise_gives_the_same_plans(settings, draws, monkeypatch):
     with monkeypatch.context() as patch:  # From zeros, a U-Net long has one plan for everything.
@@ -31,7 +31,7 @@ def test_the_same_noise_gives_the_same_plans(settings, draws, monkeypatch):
     files, planner = export(run, "--onnx", "--checkpoint", "last"), rlplatform.load(run, "last")
     assert (files.about["steps"], files.about["tasks"]) == (planner.steps, planner.tasks)
     assert files.about["caveats"] == run.caveats
-    assert ("oracle" in files.about["caveats"]) == ("oracle" in settings)
+    assert "oracle" in files.about["caveats"]
     shape = planner.horizon, len(planner.steps)
     assert files.about["onnx"]["noise_shape"] == [1, draws * np.prod(shape)]
 
@@ -39,8 +39,7 @@ def test_the_same_noise_gives_the_same_plans(settings, draws, monkeypatch):
         inputs = {
             x: torch.randn(batch, files.about["inputs"][0]["shape"][1]) for x in ("start", "goal")
         }
-        if "oracle" in settings:
-            inputs["task"] = torch.randint(len(planner.tasks), (batch,))
+        inputs["task"] = torch.randint(len(planner.tasks), (batch,))
         expected = seeded(planner, *inputs.values())
         assert seeded(files.module, *inputs.values()).equal(expected)
         torch.manual_seed(7)
@@ -93,7 +92,7 @@ def test_a_run_on_videos_plans_from_pictures(from_videos):
 
 def test_a_deterministic_planner_takes_no_noise_and_gives_the_same_plans(from_videos):
     files, planner = from_videos
-    assert files.about["onnx"]["noise_shape"] is None
+    assert files.about["onnx"]["noise_shape"] is None and not files.about["caveats"]
     start, goal = (torch.tensor(np.stack([picture(n % k) for n in range(20)])) for k in (8, 7))
     expected = planner(*(planner._encoder(x).repeat(1, 3) for x in (start, goal)))
     assert files.module(start, goal).equal(expected) and len(expected.unique(dim=0)) > 1

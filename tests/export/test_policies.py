@@ -88,8 +88,10 @@ def test_an_episode_is_the_same_where_rlplatform_cannot_be_imported(pendulum, tm
         np.testing.assert_allclose(second, action, atol=1e-4)
 
 
-def test_an_untrained_planner_exports_though_all_its_candidates_are_level():
-    files = export(rlplatform.run(TINY, steps=0, horizon=1, planner={"samples": 64}), "--onnx")
+def test_an_untrained_planner_exports_with_level_candidates_and_every_fast_setting():
+    fast = {"compile": True, "precision": "bf16", "planner.int8": True, "planner.samples": 128}
+    fast |= {"model.hidden": 256, "model.layer_norm": False}
+    files = export(rlplatform.run(TINY, steps=0, eval_episodes=0, horizon=1, **fast), "--onnx")
     assert files.about["step"] == 0
 
 
@@ -97,6 +99,7 @@ def test_a_run_on_a_dataset_alone_crops_resizes_and_stacks_its_pictures():
     record("set", 3, **{"env.camera": 32})
     settings = {"dataset.path": "set", "dataset.crop.pixels": [2, 0, 24, 32], "dataset.stride": 2}
     settings |= {"env.id": None, "env.kwargs": {}, "offline_steps": 10, "steps": 0}
+    settings |= {"planner.enabled": False, "model.layer_norm": False}
     run = rlplatform.run(TINY, **settings, horizon=1, model={"frames": 2, "image_size": 20})
     files, policy = export(run, "--onnx"), rlplatform.load(run)
     assert files.about["action_repeat"] == 2

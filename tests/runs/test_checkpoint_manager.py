@@ -9,7 +9,6 @@ import torch
 
 import rlplatform
 from rlplatform import InputError
-from rlplatform.launch import driver
 from rlplatform.storage.store import Store
 from tests.helpers import SINE, TINY, assert_same_run, checkpoints, rows, snapshot, summary
 
@@ -90,7 +89,6 @@ class Killed(BaseException):
 @pytest.mark.integration
 def test_dying_at_any_write_or_delete_loses_nothing(monkeypatch):
     """From the nth change to the folder on, nothing more reaches it, as after SIGKILL."""
-    monkeypatch.setattr(driver, "learning_curve", lambda *arguments: b"")
     settings = SINE | {"steps": 30, "log_every": 10, "keep_checkpoints": 2}
     whole, allowed = rlplatform.run(settings, name="whole"), [0]
 

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 import rlplatform
-from rlplatform.launch import driver
 from rlplatform.runs import attempts, checkpoint_manager, sweep
 from rlplatform.runs.checkpoint import verify
 from rlplatform.runs.metrics import read_rows
@@ -20,7 +19,6 @@ SETTINGS |= {"planner.enabled": False, "eval_every": 1000, "eval_episodes": 0}
 @pytest.mark.integration
 def test_a_process_paused_before_any_write_or_delete_damages_nothing(monkeypatch, copy_of_run):
     """During the pause another process takes over and finishes. Then the first one goes on."""
-    monkeypatch.setattr(driver, "learning_curve", lambda *arguments: b"")
     monkeypatch.setattr(attempts, "is_live", lambda run, record: False)
     monkeypatch.setattr(attempts, "HEARTBEAT_SECONDS", 1e6)
     start = SETTINGS | {"steps": 80}  # Every run continues a copy of this one.

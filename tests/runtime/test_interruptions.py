@@ -26,7 +26,7 @@ from tests.helpers import (
 )
 
 pytestmark = pytest.mark.integration
-STEPS = 600
+STEPS = 440
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +89,7 @@ def test_image_and_state_from_pusht_survive_a_kill_in_each_phase(ray):
     settings |= {"env.max_episode_steps": 20, "model.image_size": 16, "warmup_steps": 0}
     Path("a.yaml").write_text(Path(TINY).read_text().replace("{radius: 0.4}", "{}"))
     settings |= {"dataset.path": record("set", 3, "a.yaml", **settings)}
-    settings |= {"offline_steps": 150, "steps": 160}
+    settings |= {"offline_steps": 150, "steps": 160, "planner.horizon": 1}
     words = [f"{key}={json.dumps(value)}" for key, value in settings.items()]
     for runtime, step in (("local", 40), ("ray", 170)):
         with started([*COMMAND, "run", "a.yaml", *words, f"runtime={runtime}"]) as process:

@@ -20,6 +20,7 @@ from rlplatform.algorithms.tdmpc.experiment import AGENTS
 from rlplatform.experiment.request import resolve
 from rlplatform.nn.transfer import Upload
 from rlplatform.rl.agent import Batch
+from rlplatform.tdmpc import FOWMAgent
 from tests.algorithms.tdmpc.test_agent import agent_for, everything, updated
 from tests.helpers import ROOT, TINY, assert_identical, assert_same_run, checkpoints, tdmpc_config
 
@@ -40,6 +41,13 @@ SMALL = {
 WAITING = ("_local_scalar_dense", "nonzero", "masked_select", "lift_fresh", "index_put")
 
 
+class WithExtraLoss(FOWMAgent):
+    """A user's loss has to be part of the graph too."""
+
+    def extra_losses(self, batch, latents):
+        return {"size": latents.square().mean()}
+
+
 def make(device="cpu", **settings):
     torch.manual_seed(0)
     config = tdmpc_config(**SMALL | settings)
@@ -47,7 +55,7 @@ def make(device="cpu", **settings):
     if config.model.frames > 1:
         seen["image"] = Box(0, 255, (1, 21, 21), np.uint8)
     policy = agent_for(config, Dict(seen), shake=0.1).policy.to(device)
-    return policy, AGENTS[config.variant](config, policy)
+    return policy, (AGENTS | {"fowm": WithExtraLoss})[config.variant](config, policy)
 
 
 def batch(policy, seed):
@@ -112,7 +120,7 @@ def test_a_copy_of_a_compiled_policy_plans_with_its_own_weights(graphs):
         assert (decide(twin, 1, 0)[0] > before).all()
 
 
-def test_a_compiled_run_resumes_exactly_and_exports(call, graphs):
+def test_a_compiled_run_resumes_exactly(graphs):
     settings = {"compile": True, "horizon": 1, "model.layer_norm": False, "variant": "original"}
     whole = rlplatform.run(TINY, name="whole", **settings)
     shutil.rmtree(checkpoints(shutil.copytree(whole, "runs/tiny"))[0])
@@ -120,7 +128,6 @@ def test_a_compiled_run_resumes_exactly_and_exports(call, graphs):
     assert 30 < resumed.resumed_from < 190
     assert_same_run(resumed, whole)
     assert len(graphs) == 2 * 3  # for each command: the update, and plans that explore or do not
-    assert call("export", whole.run)[0] == 0
 
 
 def test_without_a_compiler_it_says_so_once_and_computes_the_same(caplog):

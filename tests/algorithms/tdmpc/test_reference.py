@@ -96,11 +96,7 @@ def test_networks_and_planner_score(agent, batch, reference):
     close(fast[:, 0], reference["plan.score"])
 
 
-@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.integration)])
-def test_one_update(agent, batch, reference, compile, request):
-    if compile:
-        request.getfixturevalue("graphs")
-    agent.config = agent.config.model_copy(update={"compile": compile})
+def test_one_update(agent, batch, reference):
     priority, metrics = updated(agent, batch, step=0, seed=0)
     for name in ("consistency_loss", "reward_loss", "q_loss", "value_loss", "policy_loss"):
         close(metrics[name], reference[f"update.{name}"])

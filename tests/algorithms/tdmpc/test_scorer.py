@@ -92,13 +92,21 @@ def test_a_large_plan_takes_the_fast_path_and_picks_the_same_action(monkeypatch)
 
 @pytest.mark.parametrize("int8", [False, True])
 @pytest.mark.integration
-def test_with_it_a_run_resumes_exactly_and_exports(int8, call):
+def test_with_it_a_run_resumes_exactly(int8):
     settings = LARGE | {"model.hidden": 256, "planner.int8": int8, "eval_episodes": 1}
-    settings |= {"horizon": 1, "steps": 70, "eval_every": 40}
+    settings |= {"horizon": 1, "steps": 70, "eval_every": 40, "env.action_repeat": 4}
     whole = rlplatform.run(TINY, name="whole", **settings)
     rlplatform.run(TINY, **settings | {"steps": 40})
     result = rlplatform.run(TINY, **settings)
     assert result.resumed_from < result.step
     assert_same_run(result, whole)
-    if int8:  # An export takes the readable planner in float32, whichever path the run took.
-        assert call("export", whole.run)[0] == 0
+
+
+@torch.no_grad()
+def test_an_export_is_checked_against_the_plain_planner_in_float32():
+    fast = make(**{"planner.int8": True, "compile": True, "precision": "bf16"})
+    found, observation = [], torch.rand(2, 3)
+    for policy in (fast._exported_call().source, make()):
+        torch.manual_seed(1)
+        found.append(policy(observation))
+    torch.testing.assert_close(*found, atol=1e-6, rtol=0)

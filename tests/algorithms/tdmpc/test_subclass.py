@@ -54,13 +54,6 @@ def test_a_run_with_it_resumes_exactly_and_loads_with_its_head():
     assert rlplatform.load(whole).model.decoder.out_features == 6
 
 
-@pytest.mark.integration
-def test_it_is_part_of_the_compiled_update(graphs):
-    plain, fast = (updated(make(compile=compile), batch()) for compile in (False, True))
-    torch.testing.assert_close(fast, plain, atol=1e-3, rtol=1e-3)
-    assert len(graphs) == 1
-
-
 def test_a_head_on_the_agent_instead_of_its_model_is_refused(monkeypatch):
     class Forgetful(DecoderAgent):
         def __init__(self, config, policy):
