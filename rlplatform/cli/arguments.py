@@ -45,7 +45,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     ls = add("ls", "List runs and sweeps, or the trials of a sweep.")
     add("presets", "List the named configs.")
     ui = add("ui", "Serve MLflow's pages for the runs, on this machine only.")
-    for command in (ls, ui):
+    doctor = add("doctor", "Check this machine, and say what to mend.")
+    for command in (ls, ui, doctor):
         command.add_argument(
             "storage", metavar="STORAGE", nargs="?", default="runs", help="default: runs"
         )
@@ -112,7 +113,7 @@ def _add_export(commands: Any) -> None:
 
 
 def _add_data(commands: Any) -> None:
-    summary = "Inspect, record or embed a dataset."
+    summary = "Inspect, record or embed a dataset, or look after the cache."
     data = commands.add_parser("data", help=summary, description=summary)
     add = partial(_add, data.add_subparsers(dest="verb", metavar="COMMAND", required=True))
     inspect = add(
@@ -141,3 +142,9 @@ def _add_data(commands: Any) -> None:
         "PATH: a dataset, a folder of pictures for each class, or a CSV of procedures",
         example="model.backbone=facebook/dinov2-small",
     ).add_argument("--config", help="a preset or YAML; default: classifier, or diffusion for a CSV")
+    add("cache", "List what the cache holds, or clear it.").add_argument(
+        "--clear",
+        nargs="*",
+        metavar="NAME",
+        help="remove the entries with these names, or all, except those that a run is using",
+    )

@@ -105,7 +105,13 @@ def export(arguments: Namespace) -> Answer:
 def data(arguments: Namespace) -> Answer:
     from rlplatform.cli import data_commands
 
-    return getattr(data_commands, arguments.verb)(arguments, arguments.overrides)
+    return getattr(data_commands, arguments.verb)(arguments, vars(arguments).get("overrides", {}))
+
+
+def doctor(arguments: Namespace) -> Answer:
+    from rlplatform.doctor.command import doctor
+
+    return doctor(arguments.storage.removeprefix("storage="))
 
 
 def ls(arguments: Namespace) -> Answer:
