@@ -20,6 +20,10 @@ class Failure(RuntimeError):
     """
 
 
+class Diverged(Failure, FloatingPointError):
+    """Training has produced numbers that are not finite. The run does not save such a state."""
+
+
 class Outage(Failure, OSError):
     """The storage no longer accepts writes, because it is full or cannot be reached."""
 

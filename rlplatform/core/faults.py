@@ -1,8 +1,12 @@
-"""Telling a dead process or node, which a restart may cure, from an error in the code."""
+"""Telling faults apart: a dead process, which a restart may cure, or an error in the code."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from rlplatform.core.errors import Failure, first_line
+from rlplatform.core.errors import Diverged, Failure, first_line
+
+_INTACT = "rlplatform_state_is_intact"  # the attribute that marks an error
 
 
 class WorkerDied(Failure):
@@ -11,6 +15,47 @@ class WorkerDied(Failure):
 
 class NodesUnavailable(Failure):
     """The nodes that the run waited for did not come."""
+
+
+@contextmanager
+def exits_as_errors(kind: type[BaseException] = SystemExit) -> Iterator[None]:
+    """Turn `sys.exit()` in users' code into an error, since its status of 0 would mean success.
+
+    A worker passes `BaseException`, as Ray takes a `KeyboardInterrupt` for a cancelled call.
+    """
+    try:
+        yield
+    except kind as error:
+        if isinstance(error, Exception) or is_rays_exit(error):
+            raise
+        did = f"raised {error!r}"
+        if isinstance(error, SystemExit):
+            did = f"called sys.exit({'' if error.code is None else repr(error.code)})"
+        raise RuntimeError(f"Your code {did} before the work was done.") from error
+
+
+def is_rays_exit(error: BaseException) -> bool:
+    """Whether Ray is ending this worker, for example because its node is shutting down."""
+    return hasattr(error, "ray_terminate_msg")
+
+
+@contextmanager
+def leaves_state_intact() -> Iterator[None]:
+    """Mark work that changes nothing of the learner's, so that the run can save after its error."""
+    try:
+        yield
+    except BaseException as error:
+        mark_intact(error, not isinstance(error, Diverged | KeyboardInterrupt))
+        raise
+
+
+def mark_intact(error: BaseException, intact: bool) -> None:
+    vars(error)[_INTACT] = intact
+
+
+def is_intact(error: BaseException) -> bool:
+    """Whether a checkpoint that is taken after this error is as good as any other."""
+    return vars(error).get(_INTACT, False)
 
 
 def is_worker_death(error: BaseException) -> bool:

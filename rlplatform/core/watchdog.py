@@ -12,6 +12,7 @@ from types import FrameType
 from typing import TypeVar
 
 from rlplatform.core.errors import Failure
+from rlplatform.core.faults import exits_as_errors
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -41,6 +42,7 @@ def expendable() -> Iterator[None]:
         _armed_at = None
 
 
+@exits_as_errors()
 def time_limited(call: Callable[[], T], seconds: float | None, describe: Callable[[str], str]) -> T:
     """Run `call`. If it takes too long, raise `Hung` with `describe(line)` of where it was stuck.
 

@@ -12,7 +12,8 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from rlplatform.core.errors import InputError, brief
+from rlplatform.core import stopping
+from rlplatform.core.errors import Diverged, InputError, brief
 from rlplatform.core.seeding import derive_seed, seeded
 from rlplatform.core.spaces import Spaces, to_unit_range
 from rlplatform.envs.factory import EnvFactory
@@ -115,6 +116,7 @@ class Collector:
                 prepared = {key: value[going] for key, value in prepared.items()}
                 if not rollouts:
                     break
+            stopping.check()
             if mode == "random":
                 size = policy.spaces.action_size
                 draws = [torch.rand(size, generator=each.generator) for each in rollouts]
@@ -275,7 +277,7 @@ def _checked(decision: Decision, policy: Policy, count: int) -> Decision:
             f"`extra_shapes`, they have to be {expected}."
         )
     if not decision.action.isfinite().all():
-        raise FloatingPointError(
+        raise Diverged(
             f"{name} returned an action that is NaN or infinite, and it was not sent to the "
             "environment. Training has probably diverged, so lower `lr`."
         )
