@@ -10,7 +10,12 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 
 def send(x: Tensor, device: torch.device) -> Tensor:
-    return x.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else x.to(device)
+    return pin(x).to(device, non_blocking=True) if device.type == "cuda" else x.to(device)
+
+
+def pin(x: Tensor) -> Tensor:
+    """A copy in pinned memory. `pin_memory` keeps the strides, and so fails on an expanded view."""
+    return x.contiguous().pin_memory()
 
 
 class Upload:

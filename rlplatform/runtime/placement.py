@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import torch
+
 from rlplatform.config.base import Config
 from rlplatform.core.devices import gpu_share, named_device
 from rlplatform.core.errors import InputError
@@ -12,6 +14,8 @@ from rlplatform.experiment.interface import Resources
 
 if TYPE_CHECKING:
     from rlplatform.runtime.cluster import Bundle, Cluster
+
+SMALLEST_SHARE = 1e-4  # of a GPU, that Ray can reserve
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,17 @@ class Placement:
     learner: "Bundle | None"  # what it, or each rank, reserves. None keeps it in this process.
     workers: "list[Bundle]"  # what the workers that it spawns reserve
     remote: bool  # If True, the learner may be on another node, so it opens its data itself.
+    in_a_trial: bool = False
+
+    @property
+    def device_in_worker(self) -> str:
+        """Ray shows a worker only the GPUs that it was given, and numbers them from 0."""
+        return self.config.device.partition(":")[0] if "cuda" in self.device else self.device
+
+    def gpus_for_worker(self, asked: float) -> float:
+        """A trial has reserved its workers' part of a GPU, which may be less than they ask for."""
+        shared = self.in_a_trial and self.resources.gpus < 1
+        return min(asked, SMALLEST_SHARE) if shared else asked
 
     @property
     def bundles(self) -> "list[Bundle]":
@@ -48,6 +63,8 @@ def place(config: Config, cluster: "Cluster | None", in_a_trial: bool = False) -
     no_cpus_here = cluster and not cluster.this_node.get("CPU")
     learner = None
     if needed.ranks and config.runtime == "ray":
+        if cluster:
+            refuse_numbered_gpu(named_device(device), "ranks")
         learner = nonzero({"CPU": config.threads, "GPU": int(device.startswith("cuda"))} | extra)
         if needed.ranks > 1 and learner.get("GPU", 0) % 1:
             raise InputError(
@@ -57,7 +74,17 @@ def place(config: Config, cluster: "Cluster | None", in_a_trial: bool = False) -
     elif multi_node and not (pinned or in_a_trial) and (on_a_gpu or extra or no_cpus_here):
         gpus = round(1 - needed.gpus % 1, 4) if on_a_gpu else 0  # Its workers have the rest.
         learner = nonzero({"CPU": config.threads, "GPU": gpus} | extra)
-    return Placement(config, device, needed, learner, workers, multi_node and learner is not None)
+    remote = multi_node and learner is not None
+    return Placement(config, device, needed, learner, workers, remote, in_a_trial)
+
+
+def refuse_numbered_gpu(device: torch.device, processes: str) -> None:
+    """An embedded Ray is started with only the GPU that was named. A cluster has all of its own."""
+    if device.index:
+        raise InputError(
+            f"device is {device}, but a Ray cluster chooses the GPUs of {processes} itself. Set "
+            "device=cuda, or unset RAY_ADDRESS to run on that GPU of this machine."
+        )
 
 
 def nonzero(bundle: "Bundle") -> "Bundle":

@@ -12,11 +12,11 @@ import torch
 
 from rlplatform.config.base import Config
 from rlplatform.core import machine
-from rlplatform.core.devices import named_device
+from rlplatform.core.devices import choose_device, named_device
 from rlplatform.core.errors import InputError
 from rlplatform.experiment import registry
 from rlplatform.experiment.interface import Resources
-from rlplatform.runtime.placement import device_for, has_a_robot
+from rlplatform.runtime.placement import device_for, has_a_robot, refuse_numbered_gpu
 from rlplatform.runtime.session import connected, joined, refuse_ranks, starts_its_own
 from rlplatform.storage.store import Store
 
@@ -36,7 +36,7 @@ class Slots:
     ranks: tuple[float, float]  # for all its ranks, in Ray Train's placement group
     concurrency: int | None
     device: torch.device
-    can_share_gpu: bool  # The trial's own share of a GPU may shrink to fit `concurrency`.
+    can_share_gpu: bool  # The trial's share of a GPU may shrink to fit `concurrency`.
     rank_count: int
     learner: "Bundle"  # what `placement.learner` adds on a cluster
     collectors: "Bundle"  # what `placement.collectors` adds, for all of a trial's collectors
@@ -55,17 +55,23 @@ class Slots:
     @property
     def total(self) -> tuple[float, float]:
         cpus, gpus = map(sum, zip(self.own, self.actors, self.ranks, strict=True))
-        return cpus, gpus
+        return cpus, round(gpus, 4)
 
     def __str__(self) -> str:
         return "{:g} CPU(s) and {:g} GPU(s)".format(*self.total)
 
+    def sharing(self, share: float) -> "Slots":
+        """Reserve this much of a GPU in all, for the trial's process and its actors."""
+        actors = self.actors[1] and max(math.floor(1e3 * share * self.actors[1]) / 1e3, 0.005)
+        own = self.own[0], round(share - actors, 3)
+        return replace(self, own=own, actors=(self.actors[0], actors), can_share_gpu=False)
+
     def within(self, cpus: float, gpus: float, oversubscription: int = 1) -> "Slots":
         """Settle the concurrency. Only one that the user set may oversubscribe the CPUs."""
-        own, (need_cpus, need_gpus) = self.own, self.total
         if self.can_share_gpu and self.concurrency and gpus:
-            own = (own[0], math.floor(100 / math.ceil(self.concurrency / gpus)) / 100 or 0.01)
-            need_gpus += own[1] - self.own[1]
+            share = math.floor(100 / math.ceil(self.concurrency / gpus)) / 100 or 0.01
+            return self.sharing(share).within(cpus, gpus, oversubscription)
+        need_cpus, need_gpus = self.total
         on_gpus = gpus // need_gpus if need_gpus else math.inf
         if 0 < need_gpus < 1:  # A share cannot be split between two GPUs.
             on_gpus = gpus * int(1 / need_gpus + 1e-6)
@@ -78,7 +84,7 @@ class Slots:
         if self.concurrency and self.concurrency > most:
             log.warning("Only %d trials fit at once, and not %d.", most, self.concurrency)
         count = min(self.concurrency or max(1, int(cpus // need_cpus)), most)
-        return replace(self, own=own, concurrency=count, can_share_gpu=False)
+        return replace(self, concurrency=count, can_share_gpu=False)
 
 
 def _bundle(cpus: float, gpus: float) -> "Bundle":
@@ -119,10 +125,13 @@ def slots_for(
         concurrency = 1
     workers = max(config.workers for config in configs)
     collectors = {k: workers * x for k, x in asked.collectors.items()} if asked else {}
-    shares = bool(own[1]) and not (gpu_share or own_gpus)
-    slots = Slots(own, actors, ranks, concurrency, device, shares, rank_count, learner, collectors)
+    slots = Slots(own, actors, ranks, concurrency, device, False, rank_count, learner, collectors)
+    if own[1] and actors[1] < 1 and (gpu_share or not own_gpus):
+        slots = replace(slots.sharing(gpu_share or 1), can_share_gpu=not gpu_share)
     if not starts_its_own():
+        refuse_numbered_gpu(device, "trials")
         return slots
+    choose_device(str(device))
     cpus = max(machine.cores(), min(slots.total[0] / 2, os.cpu_count() or 1))
     gpus = torch.cuda.device_count() if device.index is None else 1
     return slots.within(cpus, gpus, oversubscription=2)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from rlplatform.experiment.interface import Context
 from rlplatform.nn.layers import ema_update
+from rlplatform.nn.transfer import pin
 from rlplatform.supervised.config import EMAConfig, SupervisedConfig
 
 ExampleBatch = dict[str, Tensor]
@@ -22,7 +23,8 @@ PREFETCH = 2  # how many updates ahead the batches are loaded
 def choose_precision(setting: str, device: torch.device) -> torch.dtype:
     """Resolve the `precision` setting, for both autocast and the gradient scaler."""
     if setting == "auto" and device.type == "cuda":
-        setting = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+        with torch.cuda.device(device):
+            setting = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(setting, torch.float32)
 
 
@@ -124,7 +126,7 @@ class Trainer:
     def _load_parts(self, step: int) -> list[ExampleBatch]:
         batches = [self._load(step, part) for part in self._parts]
         if self.context.device.type == "cuda":
-            return [{key: x.pin_memory() for key, x in batch.items()} for batch in batches]
+            return [{key: pin(x) for key, x in batch.items()} for batch in batches]
         return batches
 
 

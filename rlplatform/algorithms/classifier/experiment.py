@@ -216,11 +216,11 @@ def _loss(network: nn.Module, batch: ExampleBatch) -> Tensor:
 @torch.no_grad()
 def measure_latency(call: Callable[[], object], device: torch.device) -> dict[str, float]:
     """Return statistics of the call's duration, in milliseconds."""
-    times = []
+    times, index = [], [device] if device.type == "cuda" else []  # MPS takes no argument.
     for _ in range(WARM_UP_CALLS + TIMED_CALLS):
         began = time.perf_counter()
         call()
-        torch.get_device_module(device).synchronize()
+        torch.get_device_module(device).synchronize(*index)
         times.append(1e3 * (time.perf_counter() - began))
     kept = np.array(times[WARM_UP_CALLS:])
     median, p95 = np.percentile(kept, [50, 95])
