@@ -15,6 +15,9 @@ from rlplatform.data.formats.files import DEPTH, MAX_PIXELS, reading
 VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi")
 # Some formats are playlists, which would have FFmpeg open other files, or the network.
 _CONTAINERS = {"format_whitelist": "mov,mp4,matroska,webm,avi"}
+_PYAV = int(av.__version__.partition(".")[0])
+# A tag may not be UTF-8. PyAV has to be told to accept that until 19, which drops the argument.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if _PYAV < 19 else {}
 Span = tuple[int, int]  # the first position, and the one after the last
 
 
@@ -38,7 +41,7 @@ def index_video(path: Path) -> Video:
     """List a video's frames from its packets, without decoding them."""
     with reading(path, "video"), _open(path) as container:
         stream = container.streams.video[0]
-        if stream.width * stream.height > MAX_PIXELS:
+        if stream.codec_context.width * stream.codec_context.height > MAX_PIXELS:
             raise Unreadable(path, "is larger than 8192×8192, the limit")
         pixels = stream.codec_context.format
         if pixels and len(pixels.components) == 1 and pixels.components[0].bits > 8:
@@ -100,7 +103,8 @@ class Decoder:
             self.close()
             self._video, self._container = video, _open(video.path)
             # Otherwise a decoder paints over damage, and says nothing.
-            self._container.streams.video[0].options = {"err_detect": "crccheck+buffer+explode"}
+            codec = self._container.streams.video[0].codec_context
+            codec.options = {"err_detect": "crccheck+buffer+explode"}
         stream = self._container.streams.video[0]
         if keyframe:
             self._container.seek(int(video.stamps[keyframe]), stream=stream)
@@ -117,7 +121,7 @@ class Decoder:
 def _open(path: Path) -> Any:
     if not path.is_file():  # A pipe would block.
         raise FileNotFoundError
-    return av.open(f"file:{path}", container_options=_CONTAINERS, metadata_errors="ignore")
+    return av.open(f"file:{path}", container_options=_CONTAINERS, **_ANY_TAGS)
 
 
 def place_spans(
