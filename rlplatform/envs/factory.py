@@ -21,6 +21,7 @@ from rlplatform.core.seeding import seeded
 from rlplatform.core.spaces import Spaces
 from rlplatform.core.watchdog import time_limited
 from rlplatform.envs import simulators
+from rlplatform.envs.checked import problem_with
 from rlplatform.envs.config import EnvConfig
 from rlplatform.envs.spaces import describe_spaces
 from rlplatform.envs.wrappers import DEFAULT_TIMEOUT, Camera, CheckReturns, Monitor, timeout_of
@@ -101,9 +102,9 @@ class EnvFactory:
             if not str(getattr(creator, "__module__", "")).startswith("gymnasium."):
                 raise  # Users' own code gets its traceback.
             raise InputError(f"env.id: {self.id} lacks a package: {error}") from None
-        env = CheckReturns(
-            simulators.OwnContext(env) if hasattr(env.unwrapped, "mujoco_renderer") else env
-        )
+        if hasattr(env.unwrapped, "mujoco_renderer"):
+            env = simulators.OwnContext(env)
+        env = CheckReturns(env, f"env.id: {type(env.unwrapped).__name__}")
         if self.time_limit:
             env = gym.wrappers.TimeLimit(env, self.time_limit)
         for wrapper, settings in zip(self.wrappers, self.config.wrappers, strict=True):
@@ -119,6 +120,7 @@ class EnvFactory:
                     f"{str(error) or line}. Check its kwargs and env.kwargs; one that renders "
                     "needs env.kwargs.render_mode=rgb_array."
                 ) from None
+            env = CheckReturns(env, f"env.wrappers: {settings.id}")
         try:
             return Camera(env, camera, self.config.camera_only) if camera else env
         except InputError:
@@ -175,14 +177,13 @@ class EnvFactory:
     def _first_observation(self, env: gym.Env[Any, Any], spaces: Spaces) -> list[np.ndarray]:
         with seeded(0):  # as a collector does
             observation, _ = env.reset(seed=0)
-        arrays = [np.array(each.pick(observation)) for each in spaces.inputs]
-        for each, array in zip(spaces.inputs, arrays, strict=True):
-            if array.shape != each.shape:
+        for each in spaces.inputs:
+            if problem := problem_with(observation, each):
                 raise InputError(
-                    f"env.id: {self.id} declares {each.name} with shape {each.shape}, but "
-                    f"reset gave {array.shape}. Correct its observation_space."
+                    f"env.id: on reset(seed=0), {self.id} {problem}. Correct the observation, or "
+                    "its observation_space."
                 )
-        return arrays
+        return [np.array(each.pick(observation)) for each in spaces.inputs]
 
 
 def _find_spec(env_id: str) -> EnvSpec:

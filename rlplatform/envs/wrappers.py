@@ -22,12 +22,15 @@ DEFAULT_TIMEOUT = 300.0
 class CheckReturns(gym.Wrapper[Any, Any, Any, Any]):
     """Refuses a `reset` or `step` that does not return what Gymnasium's interface asks for."""
 
+    def __init__(self, env: gym.Env[Any, Any], culprit: str) -> None:
+        super().__init__(env)
+        self._culprit = culprit
+
     def reset(self, **arguments: Any) -> Any:
         answer = self.env.reset(**arguments)
         if isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[1], dict):
             return answer
-        name = type(self.unwrapped).__name__
-        raise InputError(f"env.id: reset of {name} must return (observation, info).")
+        raise InputError(f"{self._culprit} must return (observation, info) from reset.")
 
     def step(self, action: Any) -> Any:
         answer = self.env.step(action)
@@ -38,7 +41,7 @@ class CheckReturns(gym.Wrapper[Any, Any, Any, Any]):
         else:
             return answer
         raise InputError(
-            f"env.id: step of {type(self.unwrapped).__name__} returned {found}. It must return "
+            f"{self._culprit} returned {found} from step. It must return "
             "(observation, reward, terminated, truncated, info), where info is a dict."
         )
 
@@ -126,6 +129,7 @@ class Monitor(gym.Wrapper[Any, Any, Any, Any]):
             log.warning("%s", error)
 
     def moment(self) -> str:
+        """Where the environment stands, in words that let a user get there again."""
         episode = f"episode {self._episodes} after the one" if self._episodes else "the episode"
         return f"at step {self._steps} of {episode} that reset(seed={self._seed}) starts"
 

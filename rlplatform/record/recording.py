@@ -26,16 +26,16 @@ from rlplatform.core.spaces import Input, Spaces, to_unit_range
 from rlplatform.core.stopping import Stop
 from rlplatform.data.formats.lerobot_writer import LeRobotWriter
 from rlplatform.data.matching import adopt
+from rlplatform.envs.checked import CheckedEnv
 from rlplatform.envs.config import EnvConfig
 from rlplatform.envs.factory import EnvFactory
-from rlplatform.envs.info import executed_action, success_in
 from rlplatform.envs.robot import RobotEnv
 from rlplatform.experiment.changes import refuse_fixed
 from rlplatform.experiment.request import resolve
 from rlplatform.launch.spec import overridden
 from rlplatform.nn.prepare import as_tensor, prepare_image
 from rlplatform.rl.collector import LONGEST_EPISODE
-from rlplatform.rl.policy import Policy, to_environment
+from rlplatform.rl.policy import Policy, bounded, to_environment
 from rlplatform.runs import folder
 from rlplatform.runs.loading import predictor
 
@@ -189,14 +189,16 @@ def _decider(
         elif source.script:
             low, high = np.array([spaces.action_low, spaces.action_high])
             wanted = np.ravel(source.script(observation))
-            if wanted.size != size or wanted.dtype.kind not in "iuf":
+            numbers = wanted.size == size and wanted.dtype.kind in "iuf"
+            if not (numbers and np.isfinite(wanted).all()):
                 raise InputError(
-                    f"{source.name} returned {brief(wanted)}. Return {size} number(s)."
+                    f"{source.name} returned {brief(wanted)}, which was not sent to the "
+                    f"environment. Return {size} finite number(s)."
                 )
             action = torch.tensor(to_unit_range(wanted, low, high))[None]
         else:
             action = 2 * torch.rand(1, size, generator=generator) - 1
-        action = (action.cpu() + noise * torch.randn(1, size, generator=generator)).clamp(-1, 1)
+        action = bounded(action.cpu() + noise * torch.randn(1, size, generator=generator))
         return to_environment(action, policy.spaces if policy else spaces)[0].numpy()
 
     return decide
@@ -209,29 +211,23 @@ def _play(
     decide: Callable[[Any], np.ndarray],
     seed: int,
 ) -> Iterator[Frame]:
-    names = _column_names(spaces)
-    observation, _ = env.reset(seed=seed)
-    for step in range(factory.time_limit or LONGEST_EPISODE):
+    names, checked = _column_names(spaces), CheckedEnv(env, factory.id, spaces)
+    observation = checked.reset(seed)
+    for number in range(factory.time_limit or LONGEST_EPISODE):
         frame = {names[each.name]: _stored(each, observation) for each in spaces.inputs}
-        if step % factory.config.action_repeat == 0:
+        if number % factory.config.action_repeat == 0:
             command = decide(observation)
-        observation, reward, terminated, truncated, info = env.step(command.copy())
-        reported = info.get("executed_action")
-        action = command if reported is None else executed_action(reported, command, factory.id)
-        frame |= {
+        step = checked.step(command)
+        observation, done = step.observation, step.terminated or step.truncated
+        action = command if step.executed_action is None else step.executed_action
+        yield frame | {
             "action": action.astype(np.float32).ravel(),
-            "next.reward": np.array(reward, np.float32).reshape(()),
-            "next.done": np.array(bool(terminated or truncated)),
-            "next.terminated": np.array(bool(terminated)),
-            "next.success": np.array(bool(success_in(info))),
+            "next.reward": np.array(step.reward, np.float32),
+            "next.done": np.array(done),
+            "next.terminated": np.array(step.terminated),
+            "next.success": np.array(bool(step.success)),
         }
-        if broken := [name for name, value in frame.items() if not np.isfinite(value).all()]:
-            raise RuntimeError(
-                f"{factory.id} gave NaN or infinity in {broken[0]}, at step {step} of the episode "
-                f"that reset(seed={seed}) starts."
-            )
-        yield frame
-        if terminated or truncated:
+        if done:
             return
     raise InputError(f"An episode of {factory.id} has not ended. Set env.max_episode_steps.")
 
@@ -253,11 +249,6 @@ def _column_names(spaces: Spaces) -> dict[str, str]:
 def _stored(each: Input, observation: Any) -> np.ndarray:
     """A picture as [h, w, channels] of uint8, and numbers as a vector. Always a copy."""
     value = np.asarray(each.pick(observation))
-    if value.shape != each.shape:
-        raise InputError(
-            f"env.id: {each.name} is declared with shape {each.shape}, but came as {value.shape}. "
-            "Correct the observation_space."
-        )
     if each.kind != "image":
         return value.astype(np.int64 if each.kind == "category" else np.float32).ravel()
     picture = prepare_image(as_tensor(value)[None], each, each.picture_shape[1:])

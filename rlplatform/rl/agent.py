@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves_with_path
 
 from rlplatform.core.means import as_numbers
-from rlplatform.rl.policy import Policy
+from rlplatform.rl.policy import Policy, evaluating
 
 
 class Batch(NamedTuple):
@@ -68,7 +67,8 @@ class Agent(ABC):
         first = {key: x[-len(batch.action) - 1] for key, x in batch.observations.items()}
         state = torch.zeros(B, policy.state_size, device=self.device)
         noise = torch.randn(B, policy.noise_size, device=self.device)
-        action = deepcopy(policy).eval().decide(first, state, noise, explore=False).action
+        with evaluating(policy):
+            action = policy.decide(first, state, noise, explore=False).action
         return {"action_error": (action - batch.action[0]).square().mean().item()}
 
     def state_dict(self) -> dict[str, Any]:

@@ -13,12 +13,12 @@ import numpy as np
 import torch
 
 from rlplatform.core import stopping
-from rlplatform.core.errors import Diverged, InputError, brief
+from rlplatform.core.errors import InputError, brief
 from rlplatform.core.seeding import derive_seed, seeded
 from rlplatform.core.spaces import Spaces, to_unit_range
+from rlplatform.envs.checked import CheckedEnv
 from rlplatform.envs.factory import EnvFactory
-from rlplatform.envs.info import executed_action, success_in
-from rlplatform.rl.policy import Decision, Policy
+from rlplatform.rl.policy import Decision, Policy, bounded
 from rlplatform.rl.replay import Episode
 
 if TYPE_CHECKING:
@@ -143,18 +143,10 @@ class Collector:
                 classifying = time.perf_counter() - began
 
     def _stack(self, rollouts: list[_Rollout]) -> dict[str, np.ndarray]:
-        stacked = {}
-        for each in self._policy.spaces.inputs:
-            arrays = [np.asarray(each.pick(rollout.observation)) for rollout in rollouts]
-            for rollout, array in zip(rollouts, arrays, strict=True):
-                if array.shape != each.shape:
-                    raise rollout.error(
-                        f"declares {each.name} with shape {each.shape}, but gave {array.shape}"
-                    )
-                if array.dtype.kind == "f" and not np.isfinite(array).all():
-                    raise rollout.error(f"gave NaN or infinity in {each.name}")
-            stacked[each.name] = np.stack(arrays)
-        return stacked
+        return {
+            each.name: np.stack([each.pick(rollout.observation) for rollout in rollouts])
+            for each in self._policy.spaces.inputs
+        }
 
 
 @dataclass
@@ -175,25 +167,23 @@ class _Rollout:
     video: VideoRecorder | None = None
 
     def __post_init__(self) -> None:
-        self.observation, _ = self.env.reset(seed=self.seed)
+        self.checked = CheckedEnv(self.env, self.factory.id, self.spaces)
+        self.observation = self.checked.reset(self.seed)
         self.generator = torch.Generator().manual_seed(derive_seed(self.seed, "policy"))
 
     def step(self, action: np.ndarray, command: np.ndarray) -> None:
         """Hold one decision. `action` is in [-1, 1], and `command` in the environment's units."""
         result, total, executed = self.result, 0.0, []
         for _ in range(self.factory.config.action_repeat):
-            sent = command[()] if self.spaces.choices else command.copy()
-            self.observation, reward, terminated, truncated, info = self.env.step(sent)
-            reward = float(np.asarray(reward).item())
+            step = self.checked.step(command)
+            self.observation = step.observation
             result.steps += 1
-            if not math.isfinite(reward):
-                raise self.error(f"gave the reward {reward}")
-            total += reward
-            result.max_reward = max(result.max_reward, reward)
-            if (success := success_in(info)) is not None:
-                result.success = result.success or success
-            executed.append(self._executed(info.get("executed_action"), action, command))
-            self.terminated, self.done = bool(terminated), bool(terminated or truncated)
+            total += step.reward
+            result.max_reward = max(result.max_reward, step.reward)
+            if step.success is not None:
+                result.success = result.success or step.success
+            executed.append(self._executed(step.executed_action, action, command))
+            self.terminated, self.done = step.terminated, step.terminated or step.truncated
             if self.done:
                 break
         result.total_reward += total
@@ -214,11 +204,12 @@ class _Rollout:
         if success and settings.terminate:
             self.terminated = self.done = True
 
-    def _executed(self, reported: Any, action: np.ndarray, command: np.ndarray) -> np.ndarray:
+    def _executed(
+        self, reported: np.ndarray | None, action: np.ndarray, command: np.ndarray
+    ) -> np.ndarray:
         """What a person or a safety limit made of `action`, in [-1, 1]."""
         if reported is None:
             return action
-        reported = executed_action(reported, command, self.factory.id)
         overridden = not np.array_equal(reported, command)
         self.result.overridden = (self.result.overridden or 0) + overridden
         low, high = np.array([self.spaces.action_low, self.spaces.action_high])
@@ -248,12 +239,6 @@ class _Rollout:
             self.result.episode = Episode(observations, actions, rewards, self.terminated, extras)
         return self.result
 
-    def error(self, problem: str) -> RuntimeError:
-        return RuntimeError(
-            f"{self.factory.config.id} {problem}, at step {self.result.steps} of the episode "
-            f"that reset(seed={self.seed}) starts."
-        )
-
 
 def _row(batch: Mapping[str, torch.Tensor], index: int) -> dict[str, np.ndarray]:
     return {key: x[index].cpu().numpy() for key, x in batch.items()}
@@ -264,7 +249,7 @@ def _stacked(steps: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
 
 
 def _checked(decision: Decision, policy: Policy, count: int) -> Decision:
-    """A mistake in a user's policy is named here, before it can reach an environment."""
+    """A mistake in a user's policy is named here."""
     name = f"{type(policy).__name__}.decide"
     if not isinstance(decision, Decision):
         raise TypeError(f"{name} must return rl.Decision(action, state), not {brief(decision)}.")
@@ -276,11 +261,4 @@ def _checked(decision: Decision, policy: Policy, count: int) -> Decision:
             f"{name} returned the shapes {found}. By the action space, `state_size` and "
             f"`extra_shapes`, they have to be {expected}."
         )
-    if not decision.action.isfinite().all():
-        raise Diverged(
-            f"{name} returned an action that is NaN or infinite, and it was not sent to the "
-            "environment. Training has probably diverged, so lower `lr`."
-        )
-    if policy.spaces.choices:
-        return decision
-    return decision._replace(action=decision.action.clamp(-1, 1))
+    return decision._replace(action=bounded(decision.action))

@@ -1,7 +1,8 @@
 """The acting half of an agent: observations in, bounded actions out."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -9,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlplatform.core.errors import InputError
+from rlplatform.core.errors import Diverged, InputError
 from rlplatform.core.spaces import Spaces
-from rlplatform.nn.portable import Call, Portable
+from rlplatform.nn.portable import Call, Portable, exporting, fail_unless, finite_rows
 from rlplatform.nn.prepare import (
     Observation,
     as_tensor,
@@ -63,7 +64,8 @@ class Policy(Portable):
     def forward(self, observation: Any, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """One decision for a batch of observations. Hold it for `action_repeat` steps.
 
-        Pass the returned state to the next call; None or zeros start an episode.
+        Pass the returned state to the next call; None or zeros start an episode. It raises an
+        error rather than act on, or return, a number that is not finite.
         """
         prepared = self.prepare(observation)
         some = next(iter(prepared.values()))
@@ -71,7 +73,27 @@ class Policy(Portable):
             state = torch.zeros(some.shape[0], self.state_size, device=some.device)
         noise = torch.randn(some.shape[0], self.noise_size, device=some.device)
         decision = self.decide(prepared, state, noise, explore=False)
-        return self.to_environment(decision.action), decision.state
+        action = self.to_environment(bounded(decision.action))
+        given = (as_tensor(each.pick(observation)) for each in self.spaces.inputs)
+        finite = finite_rows(action, *given)
+        if exporting():
+            action = fail_unless(finite, action, "The observation or the action is not finite.")
+        elif not finite.all():
+            raise self._not_finite(observation, state)
+        return action, decision.state
+
+    def _not_finite(self, observation: Any, state: Tensor) -> Exception:
+        inputs = {each.name: as_tensor(each.pick(observation)) for each in self.spaces.inputs}
+        for name, x in (*inputs.items(), ("the state that was passed in", state)):
+            if not x.isfinite().all():
+                return InputError(
+                    f"There is NaN or infinity in {name}, so the policy has not acted. Hold the "
+                    "robot still, and check where that value came from."
+                )
+        return Diverged(
+            "The policy's action is NaN, so it has not been returned. Either training diverged, "
+            "or this observation is far larger than any that the policy was trained on."
+        )
 
     def reset(self) -> None:
         """Start an episode for `act`."""
@@ -138,6 +160,25 @@ class Policy(Portable):
             about["dataset_fps"] = spaces.pace[0]
         arguments = {"observation": observation, "state": torch.zeros(2, self.state_size)}
         return Call(arguments, self, self, ("action", "next_state"), ranges, about=about)
+
+
+@contextmanager
+def evaluating(policy: Policy) -> Iterator[None]:
+    """Turn dropout and the like off for a while, and then put each module back as it was."""
+    modes = {module: module.training for module in policy.modules()}
+    policy.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def bounded(action: Tensor) -> Tensor:
+    """Clip to [-1, 1]. Infinity becomes NaN, which is refused, and not the largest action."""
+    if not action.is_floating_point():
+        return action  # the number of a discrete choice
+    return torch.where(action.isfinite(), action.clamp(-1.0, 1.0), torch.nan)
 
 
 def to_environment(action: Tensor, spaces: Spaces) -> Tensor:

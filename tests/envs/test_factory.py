@@ -36,7 +36,7 @@ def test_arguments_wrappers_and_time_limit_apply():
         ("Pendulum-v1", {"wrappers": ["AddRenderObservation"]}, "does not fit.*render_mode"),
         ("tests.envs.samples:Unbounded", {}, "unbounded actions"),
         ("tests.envs.samples:Talks", {}, "neither numbers nor an image"),
-        ("tests.envs.samples:WrongShape", {}, r"shape \(2,\), but reset gave \(1,\)"),
+        ("tests.envs.samples:WrongShape", {}, r"shape \(2,\), but gave \(1,\)"),
     ],
 )
 def test_an_environment_that_cannot_work_is_refused(id, settings, message):

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from rlplatform.core.spaces import Spaces
+from rlplatform.envs.checked import CheckedEnv
 from rlplatform.envs.factory import EnvFactory
 from rlplatform.nn.prepare import as_tensor, prepare_state, prepared_shapes
 from rlplatform.rl.policy import to_environment
@@ -15,6 +16,7 @@ from rlplatform.rl.policy import to_environment
 class Flattened(gym.Env[np.ndarray, Any]):
     def __init__(self, factory: EnvFactory, spaces: Spaces) -> None:
         self._factory, self._spaces, self._env = factory, spaces, factory.make()
+        self._checked = CheckedEnv(self._env, factory.id, spaces)
         shape = prepared_shapes(spaces, None)["state"]
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, shape)
         self.action_space = (
@@ -25,21 +27,17 @@ class Flattened(gym.Env[np.ndarray, Any]):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
-        return self._flat(self._env.reset(seed=seed)[0]), {}
+        return self._flat(self._checked.reset(seed)), {}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
         command = to_environment(torch.tensor(action).reshape(1, -1), self._spaces)[0].numpy()
         total = 0.0
         for _ in range(self._factory.config.action_repeat):
-            sent = command[()] if self._spaces.choices else command.copy()
-            observation, reward, terminated, truncated, _ = self._env.step(sent)
-            total += float(np.asarray(reward).item())
-            if terminated or truncated:
+            step = self._checked.step(command)
+            total += step.reward
+            if step.terminated or step.truncated:
                 break
-        flat = self._flat(observation)
-        if not (np.isfinite(flat).all() and np.isfinite(total)):
-            raise RuntimeError(f"{self._factory.id} gave NaN or infinity, {self._env.moment()}.")
-        return flat, total, bool(terminated), bool(truncated), {}
+        return self._flat(step.observation), total, step.terminated, step.truncated, {}
 
     def close(self) -> None:
         self._env.close()

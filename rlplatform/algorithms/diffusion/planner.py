@@ -17,7 +17,7 @@ from rlplatform.algorithms.diffusion.denoiser import Condition, Denoiser, Sizes
 from rlplatform.algorithms.diffusion.draws import ShardedNoise
 from rlplatform.core.errors import InputError, brief, fold, suggest
 from rlplatform.nn.backbones import Pretrained
-from rlplatform.nn.portable import Call, Portable, exporting
+from rlplatform.nn.portable import Call, Portable, exporting, fail_unless, finite_rows
 from rlplatform.nn.prepare import as_tensor
 
 if TYPE_CHECKING:
@@ -172,6 +172,10 @@ class Planner(Portable):
         normal = partial(torch.randn, shape, device=start.device)
         return self._predict(task.to(start.device), start, goal, normal).argmax(2)
 
+    def _checked_plan(self, start: Tensor, goal: Tensor, *task: Tensor) -> Tensor:
+        plan = self._plan(start, goal, *task)
+        return fail_unless(finite_rows(start, goal), plan, "The start or the goal is not finite.")
+
     def _exported_call(self) -> Call:
         """A planner trained on videos takes pictures, since only its encoder gives its features."""
         about = {"tasks": self.tasks, "steps": self.steps}
@@ -179,7 +183,7 @@ class Planner(Portable):
         ranges = dict.fromkeys(task, (0, len(self.tasks) - 1))
         if not (encoder := self._encoder):
             ends = dict.fromkeys(("start", "goal"), torch.zeros(2, self._sizes.observation))
-            return Call(ends | task, self._plan, self, ("plan",), ranges, about=about)
+            return Call(ends | task, self._checked_plan, self, ("plan",), ranges, about=about)
 
         def traced(start: Tensor, goal: Tensor, *task: Tensor) -> Tensor:
             small = (encoder.shrink(x.permute(0, 3, 1, 2)) for x in (start, goal))
