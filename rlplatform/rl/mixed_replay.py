@@ -54,6 +54,18 @@ class MixedReplay(Replay):
         row = np.random.default_rng(seed).choice(self._held_out, (1, size))
         return self._windows(row, np.ones(row.shape, np.float32))
 
+    def held_out_stretches(self, seed: int, count: int, length: int) -> dict[str, Any]:
+        """Consecutive decisions [length, count]. The mask is False past an episode's end."""
+        first = np.random.default_rng(seed).choice(self._held_out, count)
+        time, remaining = np.arange(length)[:, None], self._take("remaining", first)
+        rows = first + np.minimum(time, remaining - 1)
+        observations = {
+            key.removeprefix("observation/"): self._take(key, rows)
+            for key in self._observation_columns()
+        }
+        actions = self._take("action", rows)
+        return {"observations": observations, "action": actions, "mask": time < remaining}
+
     def write(self, writes: Writes) -> None:
         for key, (rows, values) in writes.items():
             column = self._stored_priority if key == "priority" else self._stored[key]
@@ -61,12 +73,13 @@ class MixedReplay(Replay):
         super().write(writes)
 
     def statistics(self) -> dict[str, Any]:
-        """The scale of the dataset's states and rewards, without the held-out episodes."""
+        """The scale of the dataset's states, actions and rewards, without the held-out episodes."""
         count = np.count_nonzero(self._stored_priority)
         found = {
             "return_range": self._return_range,
             "reward_rms": np.sqrt(sum((x**2).sum() for x in self._blocks("reward")) / count),
             "reward_max": max(np.abs(x).max(initial=0) for x in self._blocks("reward")),
+            "action_change": self._action_change(),
         }
         if (key := "observation/state") in self._stored:
             mean = sum(x.sum(0) for x in self._blocks(key)) / count
@@ -83,6 +96,18 @@ class MixedReplay(Replay):
         self._stored_priority[:] = state["dataset_priority"]
         for key in self._extra_shapes:
             self._stored[key][:] = state[f"dataset_{key}"]
+
+    def _action_change(self) -> np.ndarray:
+        """The mean size [A] of an action's change from one decision to the next."""
+        followed = (self._stored_priority > 0) & (self._stored["remaining"] > 1)
+        rows, total = (
+            np.flatnonzero(followed) - self._size,
+            np.zeros(self._stored["action"].shape[1]),
+        )
+        for start in range(0, len(rows), _BLOCK):
+            block = rows[start : start + _BLOCK]
+            total += np.abs(self._take("action", block + 1) - self._take("action", block)).sum(0)
+        return total / len(rows) if len(rows) else total + 2
 
     def _stored_starts(self) -> tuple[np.ndarray, np.ndarray]:
         starts = np.flatnonzero(self._stored_priority)

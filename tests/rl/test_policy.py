@@ -76,3 +76,24 @@ def test_a_wrong_observation_is_explained():
         policy(spaces.Box(0, 255, (12, 16, 3), np.uint8)).act(PICTURE / 255)
     with pytest.raises(InputError, match="has no 'goal'"):
         policy(spaces.Dict(goal=spaces.Box(-1, 1, (3,)))).act({"gaol": np.zeros(3)})
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("key", ["arm", "depth"])
+def test_an_observation_that_is_not_finite_is_refused_and_changes_nothing(key, bad):
+    space = spaces.Dict({"arm": spaces.Box(-1, 1, (3,)), "depth": spaces.Box(0, 1, (8, 8, 1))})
+    agent, seen = policy(space), space.sample()
+    agent.act(seen)
+    before, broken = agent._state.clone(), seen[key].copy()
+    broken.flat[1] = bad
+    with pytest.raises(InputError, match=f"NaN or infinity in {key}"):
+        agent.act(seen | {key: broken})
+    assert agent._state.equal(before) and ACTIONS.contains(agent.act(seen))
+
+
+@pytest.mark.parametrize("network", ["encoder", "dynamics", "reward", "q"])
+def test_a_diverged_model_gives_an_error_and_not_a_random_action(network):
+    agent = policy(spaces.Box(-1, 1, (3,)))
+    next(getattr(agent.model, network).parameters()).data.fill_(torch.nan)
+    with pytest.raises(RuntimeError, match="diverged"):
+        agent.act(np.zeros(3))

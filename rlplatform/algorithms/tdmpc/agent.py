@@ -170,6 +170,8 @@ class TDMPCAgent(Agent):
             # A value that has not moved yet may move later, so it is not blown up.
             std = np.where(statistics["state_std"] > 1e-4, statistics["state_std"], 1)
             self.model.state_std.copy_(torch.tensor(std))
+        if self.config.planner.trust_region:
+            self.model.trust_region_unit.copy_(torch.tensor(statistics["action_change"]))
         scale = self.config.reward_scale
         if scale == "auto":
             unit = max(statistics["reward_rms"], statistics["reward_max"] / LARGEST_REWARD)

@@ -73,6 +73,12 @@ class PlannerConfig(Section):
     uncertainty: float = setting(
         1.0, "Penalty λ on the deviation of the Q ensemble.", resume="tunable", ge=0
     )
+    trust_region: float | None = setting(
+        None,
+        "Plan only within this distance of the policy's action, counted in the dataset's mean "
+        "change of action from one decision to the next. By default, plans may go anywhere.",
+        gt=0,
+    )
     int8: bool = setting(
         False,
         "On a CPU, score plans with 8-bit hidden layers. It is faster, and picks other actions.",
@@ -163,6 +169,8 @@ class TDMPCConfig(OffPolicyConfig):
             )
         if self.model.termination and not can_terminate:
             raise ValueError("model.termination needs variant=tdmpc2. Otherwise use absorbing=true")
+        if self.planner.trust_region and not (self.dataset.path or self.init_from):
+            raise ValueError("planner.trust_region is measured on a dataset. Set dataset.path")
         if self.reward_scale == "return_range" and not self.dataset.path:
             raise ValueError("reward_scale=return_range needs a dataset. Use a number, or auto")
         return self

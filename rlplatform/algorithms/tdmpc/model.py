@@ -30,6 +30,7 @@ class LatentModel(nn.Module, ABC):
     state_mean: Tensor
     state_std: Tensor
     reward_scale: Tensor
+    trust_region_unit: Tensor | None  # [A], the dataset's mean change of action, if plans need it
 
     def __init__(self, shapes: Shapes, actions: int) -> None:
         """`shapes` are those of one prepared observation, before its images are stacked."""
@@ -38,6 +39,7 @@ class LatentModel(nn.Module, ABC):
         self.register_buffer("state_mean", torch.zeros(shapes.get("state", 0)))
         self.register_buffer("state_std", torch.ones(shapes.get("state", 0)))
         self.register_buffer("reward_scale", torch.ones(()))
+        self.register_buffer("trust_region_unit", None)
 
     def scale(self, observation: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """An encoder's input: standardised states, and images from uint8 to [0, 1]."""

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from rlplatform.algorithms.tdmpc.config import TDMPCConfig
 
 MAX_STD = 2.0
+BROKEN = -1e30  # stands in for a score that is not finite, so that it ranks last
 
 
 class LatentRollout(NamedTuple):
@@ -110,28 +111,35 @@ def plan(
     explore: bool,
     scorer: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The action [B, A] for latents [B, L], and the final mean, from the starting one [B, H, A]."""
+    """The action [B, A] for latents [B, L], and the final mean, from the starting one [B, H, A].
+
+    It searches the box [-1, 1]. That is all actions or, with `planner.trust_region`, the
+    actions within that distance of the policy's own. The mean is in the box's coordinates.
+    """
     planner, (_, H, A) = config.planner, mean.shape
     scorer = scorer or partial(score, model, config)
     eps = _cut(noise, noise_shapes(config, H, A))
 
-    guesses, state = [], z[:, None].expand(-1, planner.policy_samples, -1)
-    for t in range(H):
-        guesses.append(model.pi(state, eps["policy"][:, t]))
-        if t < H - 1:
-            state = model.dynamics(torch.cat([state, guesses[-1]], -1))
-    from_policy = torch.stack(guesses, 1)  # [B, H, P, A]
+    from_policy = _policy_sequences(model, z, eps["policy"])  # [B, H, P, A]
+    radius = None
+    if planner.trust_region and model.trust_region_unit is not None:
+        radius = (planner.trust_region * model.trust_region_unit).clamp(1e-6, 2.0)  # [A]
+        origin = _policy_sequences(model, z, torch.zeros_like(mean[:, :, None]))  # [B, H, 1, A]
+        from_policy = ((from_policy - origin) / radius).clamp(-1.0, 1.0)
+
+    def as_actions(x: Tensor) -> Tensor:
+        return x if radius is None else (origin[:, : x.shape[1]] + radius * x).clamp(-1.0, 1.0)
 
     std = torch.full_like(mean, MAX_STD)
     for i in range(planner.iterations):
         sampled = (mean[:, :, None] + std[:, :, None] * eps["samples"][:, i]).clamp(-1.0, 1.0)
-        actions = torch.cat([sampled, from_policy], 2)
+        candidates = torch.cat([sampled, from_policy], 2)
         pair = eps["pair"][:, i].topk(2).indices
-        G = scorer(z, actions, eps["last_action"][:, i], pair)
-        G = G.nan_to_num(nan=-1e30, posinf=-1e30, neginf=-1e30)  # A broken score ranks last.
+        G = scorer(z, as_actions(candidates), eps["last_action"][:, i], pair)
+        G = G.nan_to_num(nan=BROKEN, posinf=BROKEN, neginf=BROKEN)
 
         best, index = G.topk(planner.elites)
-        elites = actions.gather(2, rearrange(index, "b k -> b 1 k 1").expand(-1, H, -1, A))
+        elites = candidates.gather(2, rearrange(index, "b k -> b 1 k 1").expand(-1, H, -1, A))
         weight = (planner.temperature * best).softmax(1)  # [B, K]
         w = rearrange(weight, "b k -> b 1 k 1")
         centre = (w * elites).sum(2)
@@ -145,7 +153,20 @@ def plan(
     action = elites[:, 0].gather(1, drawn[:, None, None].expand(-1, 1, A))[:, 0]
     if explore:
         action = (action + std[:, 0] * eps["explore"]).clamp(-1.0, 1.0)
-    return action, mean
+    action = as_actions(action[:, None, None])[:, 0, 0]
+    # If every score is broken, the elites are random samples, which must not pass for a plan.
+    return torch.where(best[:, :1].float() > BROKEN / 2, action, torch.nan), mean
+
+
+def _policy_sequences(model: LatentModel, z: Tensor, noise: Tensor) -> Tensor:
+    """The policy's actions [B, H, P, A] as it follows the dynamics, with noise of that shape."""
+    H, P = noise.shape[1:3]
+    actions, z = [], z[:, None].expand(-1, P, -1)
+    for t in range(H):
+        actions.append(model.pi(z, noise[:, t]))
+        if t < H - 1:
+            z = model.dynamics(torch.cat([z, actions[-1]], -1))
+    return torch.stack(actions, 1)
 
 
 def warm_start(previous: Tensor, horizon: int) -> Tensor:

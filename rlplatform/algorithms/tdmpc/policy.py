@@ -43,6 +43,8 @@ class PlanningPolicy(Policy):
         super().__init__(config, spaces)
         self.config, self.frames, A = config, config.model.frames, spaces.action_size
         self.model = make_model(config, self.shapes, A)
+        if config.planner.trust_region:
+            self.model.trust_region_unit = torch.ones(A)  # until the dataset has been measured
 
         self._compile, self._precision = config.compile, config.precision
         self._int8 = config.planner.int8 and config.model.hidden >= NARROWEST and has_int8()

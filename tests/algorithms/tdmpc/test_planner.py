@@ -99,3 +99,19 @@ def test_frames_are_stacked_oldest_first_as_replay_stacks_them():
     for brightness in (1, 2, 3, 4):
         policy.act(np.full((8, 8), brightness, np.uint8))
     assert stacks == [[1, 1, 1], [1, 1, 2], [1, 2, 3], [2, 3, 4]]
+
+
+def test_in_a_trust_region_it_finds_the_best_action_that_is_near_the_policys():
+    torch.manual_seed(0)
+    settings = {"iterations": 8, "trust_region": 2, "samples": 128, "elites": 8}
+    config = tdmpc_config(
+        horizon=2, model={"latent": 4, "hidden": 16}, planner=settings, dataset={"path": "set"}
+    )
+    policy = TDMPC.make_policy(config, describe_spaces(STATE, spaces.Box(-1, 1, (2,)), "Test-v0"))
+    policy.model.trust_region_unit[:] = torch.tensor([0.05, 0.1])
+    own = policy.model.mean_action(policy.model.encode({"state": torch.zeros(1, 3)})).detach()
+    best = own + torch.tensor([0.5, -0.1])
+    with_reward(policy, lambda a: -2000 * (a - best).square().sum(-1))
+    expected = (own + torch.tensor([0.1, -0.1])).expand(4, 2)
+    torch.testing.assert_close(decide(policy, 4)[0], expected, atol=0.03, rtol=0)
+    assert ((decide(policy, 16, explore=True)[0] - own).abs() <= torch.tensor([0.101, 0.201])).all()
