@@ -1,5 +1,6 @@
 """Files under one root, reached through `pyarrow.fs` with only what object stores offer."""
 
+import errno
 import json
 import os
 import secrets
@@ -55,8 +56,10 @@ class Store:
     def exists(self, name: str = "") -> bool:
         try:
             return _DISK.get_file_info(self.path(name)).type != fs.FileType.NotFound
-        except OSError:
-            return False
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG):
+                return False
+            raise  # A failing disk or file server does not mean that the file is missing.
 
     def is_file(self) -> bool:
         return self.exists() and _DISK.get_file_info(self.root).is_file

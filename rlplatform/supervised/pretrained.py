@@ -68,7 +68,7 @@ def fetch_backbone(name: str) -> Backbone:
         if "type" in (described or {}) or Path(source, "run.json").exists():
             found = "holds a trained policy or run, and not an image backbone"
         raise InputError(f"model.backbone: {name} {found}. {SUPPORTED}")
-    constants = _IMAGENET | (_read(source, "preprocessor_config.json", optional=True) or {})
+    constants = _IMAGENET | (_read(source, "preprocessor_config.json") or {})
 
     from transformers import AutoModel
     from transformers.utils import logging
@@ -99,23 +99,41 @@ def _without_pooler(kind: str) -> dict[str, bool]:
     return {"add_pooling_layer": False} if kind == "vit" else {}
 
 
-def _read(source: str, file: str, optional: bool = False) -> dict[str, Any] | None:
-    from huggingface_hub import errors, hf_hub_download
-
-    path = Path(source, file)
-    if not Path(source).exists():
-        if source.startswith(("/", ".", "~")) or source.count("/") > 1:
-            raise InputError(f"model.backbone: there is no folder {source}. {SUPPORTED}")
-        try:
-            path = Path(hf_hub_download(source, file))
-        except Exception as error:  # It may come from the network, the Hub or the disk.
-            absent = isinstance(error, errors.EntryNotFoundError)
-            if absent and (optional or not isinstance(error, errors.LocalEntryNotFoundError)):
-                return None
-            message = f"model.backbone: cannot fetch {source} ({first_line(error)}). {SUPPORTED}"
-            raise InputError(message) from None
+def _read(source: str, file: str) -> dict[str, Any] | None:
+    """A model's JSON file. None means that the model is known to have no such file."""
+    path = Path(source, file) if Path(source).exists() else _download(source, file)
+    if path is None:
+        return None
     try:
         value = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError):
+        if not isinstance(value, dict):
+            raise ValueError("it is not a JSON object")
+    except (FileNotFoundError, NotADirectoryError):
         return None
-    return value if isinstance(value, dict) else None
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(
+            f"model.backbone: cannot read {path} ({first_line(error)}). Mend or replace that file."
+        ) from None
+    return value
+
+
+def _download(name: str, file: str) -> Path | None:
+    from huggingface_hub import _CACHED_NO_EXIST, errors, hf_hub_download, try_to_load_from_cache
+
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise InputError(f"model.backbone: there is no folder {name}. {SUPPORTED}")
+    try:
+        return Path(hf_hub_download(name, file))
+    except errors.LocalEntryNotFoundError as error:  # The Hub is busy, failing or out of reach.
+        if try_to_load_from_cache(name, file) is _CACHED_NO_EXIST:
+            return None
+        raise InputError(
+            f"model.backbone: cannot fetch {name}, as the Hub did not answer for {file} "
+            f"({first_line(error.__cause__ or error)}). Try again later, or give a folder that "
+            "holds the model."
+        ) from None
+    except errors.EntryNotFoundError:
+        return None
+    except Exception as error:  # It may come from the network, the Hub or the disk.
+        message = f"model.backbone: cannot fetch {name} ({first_line(error)}). {SUPPORTED}"
+        raise InputError(message) from None
