@@ -1,16 +1,20 @@
 """MLflow's copy of a run. Each sync can be repeated after any failure."""
 
 import json
+import logging
 import re
 import time
+from collections.abc import Callable, Iterator
 from datetime import datetime
+from functools import partial
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from filelock import FileLock
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, Run, RunTag, ViewType
+from mlflow.entities import Experiment, Metric, Param, Run, RunTag, ViewType
 from mlflow.exceptions import MlflowException
 
 from rlplatform.config.base import dotted
@@ -20,6 +24,7 @@ from rlplatform.runs.metrics import Row, read_rows
 from rlplatform.runs.tracker import sqlite_uri
 from rlplatform.storage.store import Store
 
+log = logging.getLogger(__name__)
 STATUS = {"running": "RUNNING", "finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 ID_TAG = "rlplatform.id"
 
@@ -32,6 +37,7 @@ class MlflowRun:
         self._params, self.tags = dict(run.data.params), dict(run.data.tags)
         self._keys, self._reached = set(run.data.metrics), dict[str, int]()
         self._media: set[str] | None = None
+        self.experiment_id = run.info.experiment_id
         self.deleted = run.info.lifecycle_stage == "deleted"
 
     def sync(self, run: Store, status: str | None = None) -> None:
@@ -118,27 +124,44 @@ class MlflowStore:
 
     def find(self, tag: str, value: str, deleted_too: bool = False) -> list[MlflowRun]:
         view = ViewType.ALL if deleted_too else ViewType.ACTIVE_ONLY
-        everywhere = [each.experiment_id for each in self._client.search_experiments(view)]
-        found: list[MlflowRun] = []
-        token = None
-        while True:
-            page = self._client.search_runs(
-                everywhere, f"tags.`{tag}` = '{value}'", view, page_token=token
-            )
-            found += [MlflowRun(self._client, run) for run in page]
-            if not (token := page.token):
-                return found
+        experiments = _all_pages(partial(self._client.search_experiments, view))
+        everywhere, wanted = (
+            [each.experiment_id for each in experiments],
+            f"tags.`{tag}` = '{value}'",
+        )
+        runs = _all_pages(partial(self._client.search_runs, everywhere, wanted, view))
+        return [MlflowRun(self._client, run) for run in runs]
 
-    def create(self, experiment: str, name: str, tags: dict[str, str]) -> MlflowRun:
-        if not (known := self._client.get_experiment_by_name(experiment)):
-            try:
-                self._client.create_experiment(experiment, self._artifacts)
-            except MlflowException:
-                if not self._client.get_experiment_by_name(experiment):
-                    raise
-            return self.create(experiment, name, tags)
-        run = self._client.create_run(known.experiment_id, tags=tags, run_name=name)
+    def create(self, experiment_id: str, name: str, tags: dict[str, str]) -> MlflowRun:
+        run = self._client.create_run(experiment_id, tags=tags, run_name=name)
         return MlflowRun(self._client, run)
+
+    def experiment_id(self, name: str) -> str:
+        """A deleted experiment keeps its name. Restoring it would bring all its runs back too."""
+        found, numbers = self._experiment(name), count(2)
+        while found.lifecycle_stage == "deleted":
+            found = self._experiment(f"{name}-{next(numbers)}")
+        if found.name != name:
+            log.warning("MLflow's experiment %s is deleted, so this goes in %s.", name, found.name)
+        return found.experiment_id
+
+    def _experiment(self, name: str) -> Experiment:
+        if known := self._client.get_experiment_by_name(name):
+            return known
+        try:
+            self._client.create_experiment(name, self._artifacts)
+        except MlflowException:
+            if not self._client.get_experiment_by_name(name):  # Another run may have just made it.
+                raise
+        return self._experiment(name)
+
+
+def _all_pages(search: Callable[..., Any]) -> Iterator[Any]:
+    page = search()
+    yield from page
+    while page.token:
+        page = search(page_token=page.token)
+        yield from page
 
 
 def _create_database(path: Path) -> None:

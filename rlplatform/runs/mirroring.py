@@ -5,6 +5,7 @@ every few seconds, and once more when it is asked to exit or the training proces
 """
 
 import json
+import logging
 import os
 import select
 import signal
@@ -63,7 +64,10 @@ def _find_own(folder: Store, mlflow: MlflowStore, deleted_too: bool = False) -> 
 def _claim(folder: Store, mlflow: MlflowStore, experiment: str) -> MlflowRun:
     identity, made = _identity_of(folder)
     tags = {ID_TAG: str(identity), _FOLDER: folder.root} | ({_ATTEMPT: made[-1]} if made else {})
-    remote = _find_own(folder, mlflow) or mlflow.create(experiment, folder.name, tags)
+    if not (remote := _find_own(folder, mlflow)):
+        if _find_own(folder, mlflow, deleted_too=True):
+            log.warning("MLflow's copy of %s was deleted, so a new one is made.", folder.name)
+        remote = mlflow.create(mlflow.experiment_id(experiment), folder.name, tags)
     remote.send_settings({}, tags)
     return remote
 
@@ -116,7 +120,7 @@ class SweepMirror:
         name, run = trial["name"], self.folder / trial["name"]
         if name not in self.children:
             tags = {_PARENT: self.remote.id, _TRIAL: name}
-            self.children[name] = self.mlflow.create(record["tracking"], name, tags)
+            self.children[name] = self.mlflow.create(self.remote.experiment_id, name, tags)
         child = self.children[name]
         if trial["status"] in ("finished", "stopped"):
             child.send_rows([{"step": trial["step"], "seconds": None, "score": trial["score"]}], 0)
@@ -184,11 +188,16 @@ def main(location: str, attempt: str, uri: str) -> int:
         with suppress(BrokenPipeError):
             messages.write(json.dumps(message) + "\n")
 
+    class Relay(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            send(warning=record.getMessage())
+
     def wait_for_close() -> None:
         select.select([sys.stdin], [], [])
         closed.set()
         signal.alarm(FINAL_SYNC_SECONDS)  # The parent may be dead, and the server may hang.
 
+    log.addHandler(Relay(logging.WARNING))
     closed = threading.Event()
     threading.Thread(target=wait_for_close, daemon=True).start()
     folder, mirror, healthy = Store.open(location), None, True
@@ -196,7 +205,7 @@ def main(location: str, attempt: str, uri: str) -> int:
     owner, kind = (sweep.owner(folder), SweepMirror) if is_sweep else (folder, RunMirror)
     period = BUCKET_SECONDS if folder.remote else PERIOD_SECONDS
     while True:
-        final, began = closed.is_set(), time.monotonic()
+        final, began, fresh = closed.is_set(), time.monotonic(), mirror is None
         try:
             with _lock_on(folder):
                 records = attempts.records(owner)
@@ -212,10 +221,13 @@ def main(location: str, attempt: str, uri: str) -> int:
                         signal.alarm(FINAL_SYNC_SECONDS)  # Each trial sent restarts the time limit.
             healthy = True
         except Exception as error:
+            mirror = None  # Start afresh, as part of a batch may have been stored.
+            if not fresh:
+                continue  # Its run may have been deleted, which the fresh start mends at once.
             if healthy:
                 reason = " ".join(str(error).split())[:200]
-                send(warning=f"MLflow at {uri} is not taking updates. The run goes on. {reason}")
-            mirror, healthy = None, False  # Start afresh, as part of a batch may have been stored.
+                log.warning("MLflow at %s is not taking updates. The run goes on. %s", uri, reason)
+            healthy = False
         if final:
             return 0 if healthy else 1
         rest = min(10 * (time.monotonic() - began), 60)

@@ -28,16 +28,21 @@ class Tracker:
     def __init__(self, run: Store, attempt: str, uri: str | None) -> None:
         """`run` may be a sweep. With no `uri`, MLflow's file is the one in the storage folder."""
         self.mlflow_id: str | None = None
+        self._closing = False
         self._process: subprocess.Popen[str] | None = None
         if uri == "off" or (run.remote and not uri):  # SQLite needs a disk.
             return
         if not uri:  # A trial that is resumed by hand stays where its sweep is.
             storage = run.parent.parent if sweep.is_sweep(run.parent) else run.parent
             uri = f"sqlite:///{storage.path('mlflow.db')}"
+        self._arguments = [run.root, attempt, uri]
+        self._start()
+
+    def _start(self) -> None:
         timeouts = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "10"}
         self._process = helper_process.start(
             "rlplatform.runs.mirroring",
-            [run.root, attempt, uri],
+            self._arguments,
             timeouts | os.environ | MLFLOW_ENVIRONMENT,
             stderr=subprocess.DEVNULL,
         )
@@ -48,6 +53,11 @@ class Tracker:
         """Let the mirror send what is left, and say whether MLflow is now up to date."""
         if self._process is None:
             return False
+        if self._process.poll():  # It has died, so another one sends the rest.
+            helper_process.dismiss(self._process)
+            self._listener.join()
+            self._start()
+        self._closing = True
         helper_process.dismiss(self._process)
         try:
             with suppress(subprocess.TimeoutExpired):
@@ -71,3 +81,5 @@ class Tracker:
                 self.mlflow_id = message.get("mlflow_id", self.mlflow_id)
                 if "warning" in message:
                     log.warning("%s", message["warning"])
+        if not self._closing and self._process.wait():
+            log.warning("The process that feeds MLflow has died. MLflow catches up at the end.")
