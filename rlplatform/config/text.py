@@ -16,7 +16,7 @@ from rlplatform.core.errors import InputError, brief
 
 MAX_BYTES = 256_000
 MAX_DEPTH = 32
-MAX_VALUES = 50_000  # with aliases expanded
+MAX_VALUES, MAX_CHARACTERS = 50_000, 1_000_000  # with aliases expanded
 
 # UTF-16 and UTF-32 need their byte order mark. Latin-1 takes the bytes that Windows-1252 lacks.
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
@@ -164,7 +164,7 @@ def _check_depth(text: str, where: str) -> None:
 class _TreeBuilder:
     def __init__(self, where: str) -> None:
         self.where = where
-        self.count = 0
+        self.count = self.characters = 0
 
     def build(self, node: yaml.Node, depth: int) -> Any:
         self.count += 1
@@ -177,6 +177,7 @@ class _TreeBuilder:
         if node.tag.rpartition(":")[2] not in ("str", "seq", "map", "int", "float", "bool", "null"):
             raise self.error(node, f"has the tag {node.tag}. Configs hold plain values: remove it")
         if isinstance(node, yaml.ScalarNode):
+            self.count_text(node)
             return Plain(node.value) if node.style is None else node.value
         if isinstance(node, yaml.SequenceNode):
             return [self.build(item, depth + 1) for item in node.value]
@@ -188,6 +189,7 @@ class _TreeBuilder:
         for key, child in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise self.error(key, "has a key that is not a name. Write `key: value`")
+            self.count_text(key)
             if key.value in own:
                 raise self.error(key, f"sets {brief(key.value)} a second time. Keep one of the two")
             value = self.build(child, depth + 1)
@@ -199,6 +201,15 @@ class _TreeBuilder:
                     raise self.error(key, "merges something that is not a mapping. Remove `<<`")
                 inherited = base | inherited
         return inherited | own
+
+    def count_text(self, node: yaml.ScalarNode) -> None:
+        self.characters += len(node.value)
+        if self.characters > MAX_CHARACTERS:
+            raise self.error(
+                node,
+                f"is repeated until the text has over {MAX_CHARACTERS} characters, the limit. "
+                "Use fewer aliases, or keep bulky data in a file of its own",
+            )
 
     def error(self, node: yaml.Node, problem: str) -> InputError:
         return InputError(f"{self.where}, line {node.start_mark.line + 1} {problem}.")

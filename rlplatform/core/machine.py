@@ -1,8 +1,12 @@
-"""The cores and memory that this process may use, which Slurm or `taskset` may limit."""
+"""The cores and memory that this process may use, which Slurm or a container may limit."""
 
 import os
+from pathlib import Path
 
 import psutil
+
+# A container's limit on memory, in versions 2 and 1 of Linux's control groups.
+_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def cores() -> int:
@@ -15,7 +19,8 @@ def memory() -> int:
     """Return the usable memory in bytes."""
     have = psutil.virtual_memory().total
     megabytes = _slurm("MEM_PER_NODE") or _slurm("MEM_PER_CPU") * cores()
-    return min(have, megabytes * 2**20 or have)
+    limits = [file.read_text().strip() for file in map(Path, _LIMIT_FILES) if file.is_file()]
+    return min(have, megabytes * 2**20 or have, *(int(x) for x in limits if x.isdecimal()))
 
 
 def _slurm(name: str) -> int:

@@ -92,7 +92,8 @@ def prepare(
 ) -> AbstractContextManager[Setup]:
     """Check the storage and the device, and open the inputs. Nothing is started or written."""
     from rlplatform.core.devices import choose_device
-    from rlplatform.runtime.session import refuse_ranks, starts_its_own
+    from rlplatform.runtime.capacity import refuse_too_much
+    from rlplatform.runtime.session import starts_its_own
 
     config = spec.config
     if {"runtime_resources", "working_dir_files"} <= set(Path(config.storage).parts):
@@ -105,7 +106,7 @@ def prepare(
     if purpose == "check" and config.device == "cuda" and not starts_its_own():
         config = config.model_copy(update={"device": "auto"})  # The GPU may be another node's.
     choose_device(config.device)
-    refuse_ranks(config, registry.experiment_class(config.experiment).resources(config).ranks)
+    refuse_too_much(config)
     return open_inputs(config, purpose, start)
 
 

@@ -102,6 +102,7 @@ class OffPolicyConfig(Config):
         "Episodes in each evaluation. With 0 there is none, and the last checkpoint is the best.",
         resume="operational",
         ge=0,
+        le=100_000,
     )
     eval_video: bool = setting(
         True, "Save a video of one episode of each evaluation.", resume="operational"

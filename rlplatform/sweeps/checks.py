@@ -36,6 +36,8 @@ class CheckedSweep:
 
 
 def check(definition: Definition, folder: Store) -> CheckedSweep:
+    from rlplatform.runtime.capacity import refuse_too_much
+
     _check_budget(definition)
     anchor = _first_valid(definition)
     examples = [definition.run_config(anchor, task) for task in range(len(definition.tasks))]
@@ -55,6 +57,8 @@ def check(definition: Definition, folder: Store) -> CheckedSweep:
         completed = definition.config.model_copy(update={"metric": metric})
         definition = replace(definition, config=completed)
     for key, config in extremes:
+        with errors_in("space"):
+            refuse_too_much(config)
         if key:  # The option is a name or a path, and what it names may not exist.
             with errors_in(f"space: {key}"):
                 open_inputs(config)

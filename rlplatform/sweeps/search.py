@@ -17,7 +17,8 @@ Utilities = Sequence[float | None]
 
 def size(space: Space) -> float:
     """How many different configurations there are."""
-    return math.prod(dimension.size for dimension in space.values())
+    sizes = [dimension.size for dimension in space.values()]
+    return math.inf if math.inf in sizes else math.prod(sizes)
 
 
 def propose(

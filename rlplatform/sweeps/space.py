@@ -109,8 +109,8 @@ def _dimension(key: str, kind: str, values: Any) -> Dimension:
     if isinstance(values, Mapping) and kind not in LISTED:
         ends = [values.get("low", values.get("min")), values.get("high", values.get("max"))]
         values = ends if len(values) == 2 else values
-    elif isinstance(values, range) and len(values) <= MAX_VALUES:
-        values = list(values)
+    elif isinstance(values, range):
+        values = list(values[: MAX_VALUES + 1])
     elif hasattr(values, "tolist"):
         values = values.tolist()
     if not isinstance(values, list | tuple) or not values:
