@@ -12,29 +12,36 @@ from typing import NoReturn
 from rlplatform.cli import commands
 from rlplatform.cli.arguments import parse
 from rlplatform.core.errors import Failure, InputError
+from rlplatform.core.faults import exits_as_errors
+from rlplatform.core.stopping import Interrupted
 from rlplatform.runs.logs import logging_to_console
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     try:
         arguments = parse(argv)
-        with _stdout_to_stderr(), logging_to_console() as arguments.log_file:
+        with exits_as_errors(), _stdout_to_stderr(), logging_to_console() as arguments.log_file:
             data, text, status = getattr(commands, arguments.name)(arguments)
         if output := json.dumps(data) if arguments.json else text:
-            encoding = sys.stdout.encoding or "utf-8"  # It may be ASCII, and names may not.
-            print(output.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+            _print(output)
     except (InputError, Failure) as error:
         print(f"error: {error}", file=sys.stderr)
         status = 2 if isinstance(error, InputError) else 1
-    except KeyboardInterrupt:
-        status = 128 + signal.SIGINT
-    except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        status = 1
+    except KeyboardInterrupt as error:
+        status = error.exit_status if isinstance(error, Interrupted) else 128 + signal.SIGINT
     except Exception:
         traceback.print_exc()
         status = 1
     sys.exit(status)
+
+
+def _print(output: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"  # It may be ASCII, and names may not.
+    try:
+        print(output.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        sys.exit(1)
 
 
 @contextmanager

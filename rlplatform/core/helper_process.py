@@ -1,15 +1,20 @@
 """Helper processes, such as the MLflow mirror, which end when the run that started them ends.
 
 A helper exits when its standard input becomes readable, which also happens when the run's process
-dies. It has its own session, so signals sent to the run's process group do not reach it.
+dies. It has its own session, so signals sent to the run's process group do not reach it. Slurm and
+systemd signal each process by its id, so it also starts with those signals blocked. All that it
+starts inherits this, whatever handlers they install, and only SIGKILL ends them.
 """
 
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+
+from rlplatform.core.stopping import SIGNALS
 
 
 def start(
@@ -19,15 +24,19 @@ def start(
     if not root.name.endswith("-packages"):  # A source checkout may not be on the helper's path.
         paths = [*filter(None, [environment.get("PYTHONPATH")]), str(root)]
         environment["PYTHONPATH"] = os.pathsep.join(paths)
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", module, *arguments],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=stderr,
-        text=True,
-        env=environment,
-        start_new_session=True,
-    )
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    try:
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", module, *arguments],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=stderr,
+            text=True,
+            env=environment,
+            start_new_session=True,
+        )
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def dismiss(process: "subprocess.Popen[str]") -> None:

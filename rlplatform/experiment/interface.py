@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, TypeVar
 
 from rlplatform.config import base
 from rlplatform.core.errors import InputError
+from rlplatform.experiment.networks import modules_of
 
 if TYPE_CHECKING:
     import torch
@@ -72,6 +73,9 @@ class Future(Protocol):
 
     def result(self) -> Any:
         """Wait for the call, and return its value or raise its error."""
+
+    def cancel(self) -> None:
+        """Give the call up. If it has not begun, the worker skips it."""
 
 
 class Worker(Protocol):
@@ -184,7 +188,7 @@ class Experiment(ABC):
 
     @abstractmethod
     def evaluate(self, seed: int) -> Mapping[str, float]:
-        """Metrics named `eval/...`. It must leave training's state as it found it."""
+        """Metrics named `eval/...`. Even if it raises, it must not change training's state."""
 
     @abstractmethod
     def save(self, checkpoint: Checkpoint) -> None:
@@ -204,12 +208,9 @@ class Experiment(ABC):
 
     def parameter_counts(self) -> Mapping[str, int]:
         """The sizes of its networks. By default, of each attribute that is a module."""
-        import torch
-
         return {
-            name: sum(parameter.numel() for parameter in value.parameters())
-            for name, value in vars(self).items()
-            if isinstance(value, torch.nn.Module)
+            name: sum(parameter.numel() for parameter in module.parameters())
+            for name, module in modules_of(self).items()
         }
 
     def close(self) -> None:  # noqa: B027

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from rlplatform.core.faults import exits_as_errors
 from rlplatform.experiment.interface import Future
 
 log = logging.getLogger(__name__)
@@ -15,6 +16,7 @@ class LocalWorker:
         self._factory, self._args = factory, args
         self.target = factory(*args)
 
+    @exits_as_errors()
     def call(self, method: str, *args: Any) -> Future:
         return _Finished(getattr(self.target, method)(*args))
 
@@ -25,7 +27,8 @@ class LocalWorker:
     def close(self) -> None:
         try:
             if hasattr(self.target, "close"):
-                self.target.close()
+                with exits_as_errors():
+                    self.target.close()
         except Exception as error:  # The run still has to be saved.
             log.warning("Closing %s raised %r.", type(self.target).__name__, error)
 
@@ -36,6 +39,9 @@ class _Finished:
 
     def done(self) -> bool:
         return True
+
+    def cancel(self) -> None:
+        pass
 
     def result(self) -> Any:
         return self.value

@@ -13,7 +13,7 @@ from rlplatform.config.base import Config, budget
 from rlplatform.config.text import dump
 from rlplatform.core.console import FILE_ONLY, Progress, number
 from rlplatform.core.errors import Failure, InputError, Outage, first_line, printable
-from rlplatform.core.faults import cause_of, is_worker_death
+from rlplatform.core.faults import cause_of, exits_as_errors, is_worker_death
 from rlplatform.core.importing import defined_here
 from rlplatform.core.stopping import Stop
 from rlplatform.experiment import changes
@@ -54,9 +54,8 @@ def run(config: ConfigSource, /, **overrides: Any) -> Result:
         InputError: For a mistake in the settings.
         KeyboardInterrupt: After Ctrl-C, once the run is saved. SIGTERM gives `SystemExit`.
     """
-    spec, stop = spec_for_run(resolve(config, overrides)), Stop()
-    with logging_to_console() as log_file:
-        result = execute(spec, stop, log_file)
+    with exits_as_errors(), logging_to_console() as log_file:
+        result = execute(spec_for_run(resolve(config, overrides)), stop := Stop(), log_file)
     stop.pass_on()
     return result
 
@@ -108,10 +107,15 @@ def execute(
             work = Work(config, run, attempt.id, start, pause, None if remote else setup, defined)
             status, outcome = run_with_restarts(work, executor, attempt, tracker, stop)
         except BaseException as raised:
-            interrupted = stop.requested or isinstance(raised, KeyboardInterrupt)
+            # No signal interrupts a trial, so there a KeyboardInterrupt is an error like any other.
+            by_a_signal = isinstance(raised, KeyboardInterrupt) and not in_a_trial
+            interrupted = stop.requested or by_a_signal
             if isinstance(raised, Superseded):
                 log_file.detach()
-            error = _explain_full_disk(raised, run, attempt)
+            error = _explain_full_disk(raised, run)
+            if not (run.remote or isinstance(raised, Superseded)):
+                with suppress(OSError):
+                    checkpoint_manager.discard_unfinished(run, attempt.id)
             log.error("The run ended early.", exc_info=True, extra=FILE_ONLY)
             notes = (note for note in getattr(error, "__notes__", []) if "\n" not in note)
             outcome = {"error": " ".join([f"{type(error).__name__}: {error}", *notes])[-2000:]}
@@ -122,7 +126,8 @@ def execute(
                     raise
                 raise error from raised
             status = "stopped"
-            log.warning("Stopped without saving (%r). The last checkpoint stands.", error)
+            if not isinstance(error, InterruptedError):  # Otherwise, training had not begun.
+                log.warning("Stopped at once by %r. The last checkpoint stands.", error)
         _end_attempt(run, attempt, tracker, status, outcome)
     return _summarise(run, start.step if start else None)
 
@@ -191,12 +196,10 @@ class Reporter:
             self.progress.close()
 
 
-def _explain_full_disk(error: BaseException, run: Store, attempt: Attempt) -> BaseException:
+def _explain_full_disk(error: BaseException, run: Store) -> BaseException:
     full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
     if not full or run.remote:
         return error
-    with suppress(OSError):
-        checkpoint_manager.discard_unfinished(run, attempt.id)
     return Outage(
         f"A disk takes no more: {first_line(error, 400)}. The last checkpoint in {run.root} "
         "stands. Free some space or move the folder, and repeat the command."

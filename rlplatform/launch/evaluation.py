@@ -32,13 +32,16 @@ def evaluate(run: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Resul
     remedy = f"An evaluation can change {', '.join(free)} and the settings that a resumed run can."
     refuse_fixed(stored, config, remedy, allow=free)
 
+    from rlplatform.runtime.capacity import refuse_too_much
     from rlplatform.runtime.executor import open_context
 
     kind, best = registry.experiment_class(config.experiment), checkpoint_manager.best(store)
     if kind.resources(config).ranks:  # One rank gives the same figures, and starts sooner.
         config = config.model_copy(update={"runtime": "local", "workers": 1})
+    refuse_too_much(config)
     with (
         kind.open_inputs(config, StartInfo("evaluate", best)) as setup,
+        Stop(at_once=True).listening(),  # SIGTERM must still close a robot, and end Ray.
         open_context(config, Stop()) as context,
         seeded(derive_seed(config.seed, "experiment")),
         closing(setup.build(context)) as experiment,

@@ -1,5 +1,6 @@
 """What a learner does, in whichever process it runs: advance, log, evaluate and checkpoint."""
 
+import logging
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -10,7 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from rlplatform.config.base import Config, budget
 from rlplatform.config.settings import validate
-from rlplatform.core.errors import InputError
+from rlplatform.core import stopping
+from rlplatform.core.errors import InputError, first_line
+from rlplatform.core.faults import exits_as_errors, is_intact
 from rlplatform.core.importing import define
 from rlplatform.core.means import Means, as_numbers
 from rlplatform.core.seeding import (
@@ -21,6 +24,7 @@ from rlplatform.core.seeding import (
 )
 from rlplatform.experiment.changes import settings_of
 from rlplatform.experiment.interface import Experiment, Metric, Setup
+from rlplatform.experiment.networks import refuse_diverged
 from rlplatform.launch.spec import open_inputs
 from rlplatform.runs import checkpoint_manager, folder
 from rlplatform.runs.attempts import require_ownership
@@ -32,6 +36,7 @@ from rlplatform.storage.uploads import uploading
 if TYPE_CHECKING:
     from rlplatform.runtime.local_context import LocalContext
 
+log = logging.getLogger(__name__)
 BACKLOG_BYTES = 2**30  # A checkpoint waits while more than this is in memory, yet to be uploaded.
 Outcome = tuple[str, dict[str, Any]]  # the run's status, and fields for the attempt's record
 
@@ -74,6 +79,7 @@ class Work:
     defined: dict[str, Any]  # what a script or a notebook defines, which no import would find
 
 
+@exits_as_errors()
 def train(work: Work, context: "LocalContext", report: Callable[[Event], None]) -> Outcome:
     """Build the experiment, train it, and score its best checkpoint."""
     with ExitStack() as stack:
@@ -165,6 +171,28 @@ class Loop:
 
     def run_to_end(self) -> bool:
         """Train to the end of the budget and return True, or save and return False if stopped."""
+        try:
+            if self.train_until_stopped():
+                return True
+        except BaseException as error:
+            if self.unsaved and is_intact(error) and self.context.world_size == 1:
+                self.save_before_failing()
+            raise
+        with stopping.saving():
+            if self.unsaved:
+                self.save()
+            self.run.wait()
+        return False
+
+    def save_before_failing(self) -> None:
+        try:
+            self.save()
+            self.run.wait()
+            log.info("Saved step %d, from which the run can be continued.", self.state.step)
+        except Exception as error:  # The first error is the one to show.
+            log.warning("Step %d was not saved: %s", self.state.step, first_line(error))
+
+    def train_until_stopped(self) -> bool:
         while not self.context.stopping:
             self.do_what_is_due()
             if self.state.evaluated == self.state.step >= budget(self.config):
@@ -174,8 +202,6 @@ class Loop:
             if not self.context.stopping:
                 target = self.next_target()
                 self.record_progress(target, self.experiment.advance(target))
-        if self.unsaved:
-            self.save()
         return False
 
     def next_target(self) -> int:
@@ -252,7 +278,9 @@ class Loop:
         if not self.run.remote:  # For a bucket, the upload thread checks without delaying training.
             self.run.then(lambda run: require_ownership(run, self.work.attempt))
 
+    @stopping.saving()
     def save(self, best_scores: Mapping[str, float] | None = None) -> None:
+        refuse_diverged(self.experiment, self.state.step)
         self.check_ownership()
         self.run.wait(BACKLOG_BYTES)
         checkpoint = self.checkpoints.begin(self.state.step)

@@ -13,14 +13,15 @@ from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
-from torch import nn
 
 from rlplatform import Checkpoint, Context, Experiment, Metric, Resources, Setup, StartInfo
 from rlplatform.config.base import budget
 from rlplatform.core.errors import InputError
+from rlplatform.core.faults import mark_intact
 from rlplatform.core.means import Means
 from rlplatform.core.seeding import derive_seed
 from rlplatform.core.spaces import Spaces
+from rlplatform.experiment.networks import modules_of, refuse_diverged
 from rlplatform.rl.agent import Agent
 from rlplatform.rl.async_collection import AsyncCollection
 from rlplatform.rl.collector import EpisodeResult, Mode
@@ -132,12 +133,14 @@ class OffPolicyExperiment(Experiment):
         if self._inputs.dataset and self._inputs.dataset.held_out:
             scores |= self._learner.held_out_losses(self.step, seed)
         if self._pool and self.config.eval_episodes:
-            scores |= self._pool.evaluate(self.policy, seed, self.config.eval_episodes)
+            with self._playing():
+                scores |= self._pool.evaluate(self.policy, seed, self.config.eval_episodes)
         return scores
 
     def save(self, checkpoint: Checkpoint) -> None:
         if self.context.stopping:
             self._close_robot()
+        refuse_diverged(self.agent, self.step)
         policy = {"spaces": self.policy.spaces.state_dict(), "weights": self.policy.state_dict()}
         checkpoint.write("policy", policy | {"scaled": self._calibrated})
         checkpoint.write("agent", self.agent.state_dict())
@@ -173,11 +176,26 @@ class OffPolicyExperiment(Experiment):
         self._build_agent()  # A new agent copies its target networks from the loaded weights.
 
     def parameter_counts(self) -> Mapping[str, int]:
-        modules = {k: x for k, x in vars(self.agent).items() if isinstance(x, nn.Module)}
+        modules = modules_of(self.agent)
         return {name: sum(p.numel() for p in x.parameters()) for name, x in modules.items()}
 
     def close(self) -> None:
         self._close_robot()
+        if self._pool:
+            self._pool.close()
+
+    @contextmanager
+    def _playing(self) -> Iterator[None]:
+        """Leave all as it was if the episodes are cut short, so that the run can still save."""
+        started = self._episodes_started
+        try:
+            yield
+        except BaseException as error:
+            self._episodes_started = started
+            self._close_robot()
+            if self._learner.diverging:  # That may well be what broke the environment.
+                mark_intact(error, False)
+            raise
 
     def _close_robot(self) -> None:
         """Also called as soon as a stop is seen, so that a robot does not wait for the save."""
@@ -215,7 +233,7 @@ class OffPolicyExperiment(Experiment):
         return any(self.step % period == 0 for period in periods)
 
     def _play_round(self) -> bool:
-        """Returns False if a stop cut it short. No episode is cut, as no simulator can be saved."""
+        """Returns False if a stop cut it short. Episodes under way are then played again later."""
         if self._collected == self.step and not self._collect():
             return False
         if self._collected - self.config.offline_steps >= self.config.warmup_steps:
@@ -227,12 +245,12 @@ class OffPolicyExperiment(Experiment):
 
     def _collect(self) -> bool:
         """Add a round's episodes to replay. Returns False, with nothing changed, after a stop."""
-        config, began, started = self.config, time.perf_counter(), self._episodes_started
+        config, began = self.config, time.perf_counter()
         try:
-            results = self._play_episodes()
+            with self._playing():
+                results = self._play_episodes()
         except Exception:
             if self.context.stopping:  # The same signal may have ended a simulator's process.
-                self._episodes_started = started
                 return False
             raise
         episodes = [result.episode for result in results if result.episode]

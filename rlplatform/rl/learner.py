@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from rlplatform.core.errors import Diverged
 from rlplatform.core.means import Means
 from rlplatform.core.schedule import value_at
 from rlplatform.core.seeding import derive_seed
@@ -71,6 +72,11 @@ class Learner:
         self._queued_writes: Writes = {}  # from the last whole chunk, and not yet sent to replay
         self._chunk_writes: Writes = {}  # from the chunk in progress
         self._waiting_since = 0.0
+
+    @property
+    def diverging(self) -> bool:
+        """Whether the latest update was not finite."""
+        return self._failures_in_a_row > 0
 
     def train_offline(self, target: int, means: Means) -> None:
         """Update on the dataset until there have been `target` updates, or until a stop.
@@ -188,7 +194,7 @@ class Learner:
         waiting, self._waiting_since = now - self._waiting_since - computing, now
         means.add({"time/wait": waiting / len(batches), "time/update": computing / len(batches)})
         if self._failures_in_a_row >= MOST_FAILURES:
-            raise FloatingPointError(
+            raise Diverged(
                 f"Training has diverged: the last {self._failures_in_a_row} updates had a loss, a "
                 "gradient or a metric that was not finite. Lower `lr`, or scale the rewards and "
                 "states down. In TD-MPC, reward_scale=auto and model.normalize_states=true do that."

@@ -1,7 +1,8 @@
 """The learner's side of its collectors: sharing out episodes, and summing up how they went."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from statistics import fmean, pstdev
 
@@ -10,8 +11,9 @@ import torch
 
 from rlplatform.core.devices import gpu_share, named_device
 from rlplatform.core.errors import Failure
-from rlplatform.core.faults import is_worker_death
+from rlplatform.core.faults import is_worker_death, leaves_state_intact
 from rlplatform.core.seeding import derive_seed
+from rlplatform.core.stopping import abandoning
 from rlplatform.core.watchdog import Hung
 from rlplatform.experiment.interface import Context, Future, Resources, Worker
 from rlplatform.experiment.local_worker import LocalWorker
@@ -50,6 +52,7 @@ class CollectorPool:
         self._context, self._record_video, self._retries = context, record_video, retries
         self._period, self._side_by_side = period, 1 if exclusive else EVALUATION_BATCH
         self.size, self._generations = len(collectors), [0] * len(collectors)
+        self._unfinished: set[RolloutRequest] = set()
 
     def collect(
         self, policy: Policy, seeds: Sequence[int], mode: Mode, batch: int
@@ -68,12 +71,34 @@ class CollectorPool:
         return request
 
     def finish(self, request: RolloutRequest) -> list[EpisodeResult]:
+        with self._playing():
+            results = self._results(request)
+        self._unfinished.discard(request)
+        self._warn_if_late(results)
+        return results
+
+    def close(self) -> None:
+        """Have the collectors leave any episodes under way, so that they are free to close."""
+        while self._unfinished:
+            for call in self._unfinished.pop().calls:
+                call.cancel()
+
+    @contextmanager
+    def _playing(self) -> Iterator[None]:
+        """An episode follows from its seed, so a stop or an error can drop it and lose nothing."""
+        try:
+            with abandoning(lambda: self._context.stopping), leaves_state_intact():
+                yield
+        except BaseException:
+            self.close()
+            raise
+
+    def _results(self, request: RolloutRequest) -> list[EpisodeResult]:
         collector, failures = self._collectors[request.collector], 0
         while True:
             try:
-                results = [call.result() for call in request.calls][-1]
-                self._warn_if_late(results)
-                return results
+                self._context.wait(request.calls[-1:])
+                return [call.result() for call in request.calls][-1]
             except Exception as error:
                 replaceable = is_worker_death(error) or isinstance(error, Hung)
                 if self._context.stopping or not replaceable:
@@ -88,13 +113,16 @@ class CollectorPool:
                 self._send(request)
 
     def first_done(self, requests: Sequence[RolloutRequest]) -> RolloutRequest:
-        done = self._context.wait([request.calls[-1] for request in requests])
+        with self._playing():
+            done = self._context.wait([request.calls[-1] for request in requests])
         return next(request for request in requests if request.calls[-1] in done)
 
     def _send(self, request: RolloutRequest, with_weights: bool = True) -> None:
         collector = self._collectors[request.collector]
-        request.calls = [collector.call("set_weights", request.weights)] if with_weights else []
-        request.calls.append(collector.call("play", *request.arguments))
+        with self._playing():  # A collector in this process plays as it is called.
+            request.calls = [collector.call("set_weights", request.weights)] if with_weights else []
+            request.calls.append(collector.call("play", *request.arguments))
+        self._unfinished.add(request)
         request.generation = self._generations[request.collector]
 
     def evaluate(self, policy: Policy, seed: int, episodes: int) -> dict[str, float]:
@@ -173,8 +201,8 @@ def _given_up(error: Exception, request: RolloutRequest, failures: int) -> Failu
     seeds = " or ".join(f"reset(seed={seed})" for seed in request.arguments[0][:3])
     return Failure(
         f"A collector died {failures} time(s) in the episode that {seeds} starts: the environment "
-        "crashes there, hangs in compiled code, or runs out of memory. runtime=local shows more. "
-        "Repeat the command to go on from the last checkpoint."
+        "crashes or exits there, hangs in compiled code, or runs out of memory. runtime=local "
+        "shows more. Repeat the command to go on."
     )
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from rlplatform.config.base import Config
 from rlplatform.core.errors import InputError
+from rlplatform.core.faults import exits_as_errors
 from rlplatform.experiment import registry
 from rlplatform.runs import checkpoint_manager, folder
 from rlplatform.runs.checkpoint import StoredCheckpoint
@@ -21,8 +22,9 @@ def load(
     """A run's trained model, on the CPU and in evaluation mode. It needs no Ray and no MLflow."""
     if checkpoint not in ("best", "last"):
         raise InputError(f'checkpoint is {checkpoint!r}. Use "best" or "last".')
-    store = folder.open_run(run)
-    return predictor(store, folder.stored_config(store), checkpoint)
+    with exits_as_errors():
+        store = folder.open_run(run)
+        return predictor(store, folder.stored_config(store), checkpoint)
 
 
 def predictor(store: Store, config: Config, checkpoint: str) -> "torch.nn.Module":

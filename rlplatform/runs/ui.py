@@ -1,7 +1,6 @@
 """Serving MLflow's web interface on loopback, for the runs in a storage folder."""
 
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -10,6 +9,7 @@ from contextlib import suppress
 import psutil
 
 from rlplatform.core.errors import InputError
+from rlplatform.core.stopping import Stop
 from rlplatform.runs import sweep
 from rlplatform.runs.tracker import MLFLOW_ENVIRONMENT, sqlite_uri
 from rlplatform.storage.cache import cache_root, digest
@@ -47,15 +47,15 @@ def serve(location: str, port: int) -> int:
     command += ["--host", "127.0.0.1", "--port", str(port), "--no-serve-artifacts"]
     command += ["--backend-store-uri", sqlite_uri(home.path("mlflow.db"))]
     command += ["--default-artifact-root", home.path("mlartifacts")]
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     environment = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"} | os.environ
     server = subprocess.Popen(command, env=environment)
     try:
-        while True:
-            with suppress(subprocess.TimeoutExpired):
-                return server.wait(REFRESH_SECONDS)
-            with suppress(OSError):  # The pages keep what they have.
-                mirror.refresh()
+        with Stop(at_once=True).listening():
+            while True:
+                with suppress(subprocess.TimeoutExpired):
+                    return server.wait(REFRESH_SECONDS)
+                with suppress(OSError):  # The pages keep what they have.
+                    mirror.refresh()
     finally:
         with suppress(psutil.Error):
             for process in psutil.Process(server.pid).children(recursive=True):

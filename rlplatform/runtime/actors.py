@@ -3,7 +3,10 @@
 import pickle
 from typing import TYPE_CHECKING, Any
 
-from rlplatform.core import watchdog
+import ray
+
+from rlplatform.core import stopping, watchdog
+from rlplatform.core.faults import exits_as_errors
 
 if TYPE_CHECKING:
     from rlplatform.runtime.worker_environment import WorkerEnvironment
@@ -14,11 +17,13 @@ class WorkerHost:
 
     def build(self, pickled: bytes, environment: "WorkerEnvironment") -> None:
         environment.enter()  # Unpickling may import users' modules.
-        factory, args = pickle.loads(pickled)
-        self.target = factory(*args)
+        with exits_as_errors(BaseException):
+            factory, args = pickle.loads(pickled)
+            self.target = factory(*args)
 
     def call(self, method: str, *args: Any) -> Any:
-        with watchdog.expendable():
+        cancelled = ray.get_runtime_context().is_canceled
+        with watchdog.expendable(), exits_as_errors(BaseException), stopping.abandoning(cancelled):
             return getattr(self.target, method)(*args)
 
     def close(self) -> None:

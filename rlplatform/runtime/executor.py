@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from rlplatform.config.base import Config
 from rlplatform.core.devices import choose_device, torch_threads
-from rlplatform.core.stopping import Stop
+from rlplatform.core.stopping import Stop, abandoning
 from rlplatform.runtime.local_context import LocalContext
 from rlplatform.runtime.placement import Placement, has_a_robot, place
 from rlplatform.runtime.session import connected, joined, starts_its_own
@@ -55,7 +55,8 @@ class Executor:
             request.wait(lambda: stop.requested)
         elif config.runtime == "ray" and starts_its_own():
             embedded = connected(placement.resources, config.threads, placement.device)
-            self._stack.enter_context(embedded)
+            with abandoning(lambda: stop.requested):
+                self._stack.enter_context(embedded)
             _current_cluster().check_fits(placement.bundles)  # Ray may miss a GPU that torch sees.
 
     def run_remotely(

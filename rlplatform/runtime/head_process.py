@@ -1,13 +1,15 @@
 """The process that owns an embedded Ray: `python -m ...head_process FOLDER CPUS`.
 
-It prints the address, and takes Ray down when it is dismissed or the run is killed. `EmbeddedRay`
-starts it, with the environment variables that keep Ray on loopback.
+It prints the address, and takes Ray down when it is dismissed or the run is killed, even if Ray is
+still starting. `EmbeddedRay` starts it, with the environment variables that keep Ray on loopback.
 """
 
 import logging
 import os
 import shutil
+import signal
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,15 +25,30 @@ TRIES = 3
 def main(folder: str, cpus: int) -> None:
     answer = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
+    # Ray is started in the main thread, since its processes die with the thread that starts them.
+    watcher = threading.Thread(target=_end_when_dismissed, args=[folder])
+    watcher.start()
     try:
         print(_start(folder, cpus), file=answer, flush=True)
-        sys.stdin.readline()
+        watcher.join()
     except Exception:
         sys.excepthook(*sys.exc_info())
     finally:
+        _end(folder)
+
+
+def _end_when_dismissed(folder: str) -> None:
+    sys.stdin.readline()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # A start that is cut short would complain.
+    _end(folder)
+
+
+def _end(folder: str) -> None:
+    try:
         _kill_descendants()
         shutil.rmtree(Path(folder), ignore_errors=True)
-        os._exit(0)
+    finally:
+        os.killpg(os.getpid(), signal.SIGKILL)  # It includes whatever has been started meanwhile.
 
 
 def _start(folder: str, cpus: int, tries: int = TRIES) -> str:

@@ -12,6 +12,7 @@ from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-d
 from ray.core.generated import gcs_pb2
 from ray.util.placement_group import PlacementGroup
 
+from rlplatform.core.faults import exits_as_errors
 from rlplatform.runtime.temporary import set_for_now
 
 RLLIB_LOGGERS = ("ray.rllib", "ray.tune", "ray._common.deprecation")
@@ -79,6 +80,27 @@ def register_env(name: str, make: Any) -> None:
 def rllib_learner(learner_group: Any) -> tuple[Any, dict[str, Any]]:
     """The learner that RLlib runs in this process, and its optimisers by name."""
     return learner_group._learner, learner_group._learner._named_optimizers
+
+
+def env_runner_class() -> Any:
+    """Lets an environment's error through. RLlib would hide it, or exit and so look dead."""
+    from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
+
+    class EnvRunner(SingleAgentEnvRunner):
+        def apply(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with exits_as_errors(BaseException):
+                return func(self, *args, **kwargs)
+
+        def _try_env_step(self, actions: Any) -> Any:
+            assert self.env
+            return self.env.step(actions)
+
+    return EnvRunner
+
+
+def kill_env_runners(env_runner_group: Any) -> None:
+    """RLlib's own `stop` would wait for ever for a runner that is stuck in an episode."""
+    env_runner_group._worker_manager.clear()
 
 
 def free_orphaned_placement_groups() -> None:

@@ -1,5 +1,7 @@
 """The contexts of `runtime=ray`, in which each worker is an object hosted by a Ray actor."""
 
+import sys
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,8 +15,8 @@ from ray import cloudpickle
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from torch import distributed
 
-from rlplatform.core import watchdog
-from rlplatform.core.errors import InputError
+from rlplatform.core import stopping
+from rlplatform.core.errors import Failure, InputError
 from rlplatform.core.stopping import Stop
 from rlplatform.runtime.actors import WorkerHost
 from rlplatform.runtime.cluster import Bundle, Cluster, ResourceRequest, as_options, fits, on_node
@@ -23,7 +25,7 @@ from rlplatform.runtime.placement import Placement, nonzero
 from rlplatform.runtime.worker_environment import WorkerEnvironment
 
 T = TypeVar("T")
-CLOSE_SECONDS = 10
+CLOSE_SECONDS, HURRIED_CLOSE_SECONDS = 10, 1  # The latter applies after a second signal.
 # A rank may wait hours for another's download or embedding. Ray notices if that one dies.
 RANK_TIMEOUT = timedelta(days=1)
 
@@ -32,6 +34,7 @@ class RayContext(LocalContext):
     def __init__(self, device: torch.device, stop: Stop, placement: Placement) -> None:
         super().__init__(device, stop)
         self._settings, self._declared = placement.config._placement(), placement.bundles
+        self._gpus_for = placement.gpus_for_worker
 
     @cached_property
     def _cluster(self) -> Cluster:
@@ -40,7 +43,7 @@ class RayContext(LocalContext):
     def spawn(
         self, factory: Callable[..., Any], *args: Any, cpus: float = 0, gpus: float = 0
     ) -> "Actor":
-        bundle = nonzero({"CPU": cpus, "GPU": gpus})
+        bundle = nonzero({"CPU": cpus, "GPU": self._gpus_for(gpus)})
         if bundle and self._cluster.is_multi_node:
             bundle |= self._settings.collectors
         else:
@@ -53,17 +56,22 @@ class RayContext(LocalContext):
 
     def wait(self, futures: Sequence[Any]) -> list[Any]:
         while not (done := [future for future in futures if future.done()]) and futures:
-            if not ray.wait([future.reference for future in futures], timeout=1)[0]:
+            if not ray.wait([future.reference for future in futures], timeout=0.2)[0]:
+                stopping.check()
                 for future in futures:
                     future.actor.check_nodes()
         return done
 
     def close(self) -> None:
-        for closing in [actor._handle.close.remote() for actor in self._workers]:
-            with suppress(RayError):  # It may be dead, or stuck in a call that was given up on.
-                ray.get(closing, timeout=CLOSE_SECONDS)
-        for actor in self._workers:
-            actor.kill()
+        hurried = isinstance(sys.exception(), KeyboardInterrupt)
+        deadline = time.monotonic() + (HURRIED_CLOSE_SECONDS if hurried else CLOSE_SECONDS)
+        try:
+            for closing in [actor._handle.close.remote() for actor in self._workers]:
+                with suppress(RayError):  # It may be dead, or stuck in a call that was given up on.
+                    ray.get(closing, timeout=max(0, deadline - time.monotonic()))
+        finally:
+            for actor in self._workers:
+                actor.kill()
 
 
 class RankContext(RayContext):
@@ -150,6 +158,10 @@ class _Call:
     def done(self) -> bool:
         return bool(ray.wait([self.reference], timeout=0)[0])
 
+    def cancel(self) -> None:
+        if not self.done():
+            ray.cancel(self.reference)
+
     def result(self) -> Any:
         while True:
             try:
@@ -159,7 +171,7 @@ class _Call:
             except RayTaskError as error:
                 if self.build:
                     self.build.result()
-                if isinstance(error.cause, InputError | watchdog.Hung):
+                if isinstance(error.cause, InputError | Failure):
                     raise error.cause from None
                 raise
 

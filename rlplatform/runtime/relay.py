@@ -17,7 +17,7 @@ from ray.exceptions import RayError
 
 from rlplatform.core.devices import choose_device
 from rlplatform.core.errors import InputError
-from rlplatform.core.faults import WorkerDied, cause_of, is_worker_death
+from rlplatform.core.faults import WorkerDied, cause_of, exits_as_errors, is_worker_death
 from rlplatform.core.stopping import Stop
 from rlplatform.runtime.actors import Mailbox
 from rlplatform.runtime.cluster import ResourceRequest, on_node
@@ -41,15 +41,14 @@ class Job:
         self.environment.enter()  # Unpickling may import users' modules.
         function, placement = cloudpickle.loads(ray.get(self.pickled))
         torch.set_num_threads(placement.config.threads)
-        on_a_gpu = placement.device.startswith("cuda")
-        device = choose_device(placement.config.device if on_a_gpu else placement.device)
+        device = choose_device(placement.device_in_worker)
         if placement.device == "cuda" and device.type != "cuda":
             log.warning(
                 "This node declares a GPU that torch %s cannot use, so the CPU does the work. "
                 "Check the driver and torch's build there.",
                 torch.__version__,
             )
-        return function, placement, device
+        return exits_as_errors(BaseException)(function), placement, device
 
     def has_outcome(self) -> bool:
         return bool(ray.get(self.mailbox.has_outcome.remote()))

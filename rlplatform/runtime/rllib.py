@@ -12,9 +12,12 @@ from typing import Any
 import numpy as np
 import torch
 from ray import cloudpickle
+from ray.exceptions import RayTaskError
 from ray.tune.trainable import trainable
 from torch import nn
 
+from rlplatform.core.errors import Diverged, Failure, InputError
+from rlplatform.core.faults import exits_as_errors, mark_intact
 from rlplatform.runtime import ray_compat
 from rlplatform.runtime.temporary import quieten_for_now, set_for_now
 from rlplatform.runtime.worker_environment import WorkerEnvironment
@@ -40,6 +43,7 @@ class RLlibTrainer:
             runners = config.workers if config.workers > 1 else 0
             settings.environment(name, normalize_actions=False, disable_env_checking=True)
             settings.env_runners(num_env_runners=runners, sample_timeout_s=None)
+            settings.env_runners(env_runner_cls=ray_compat.env_runner_class())
             settings.fault_tolerance(restart_failed_env_runners=False)
             settings.debugging(seed=seed, log_level="ERROR", log_sys_usage=False)
             settings.reporting(min_time_s_per_iteration=0, metrics_num_episodes_for_smoothing=10)
@@ -57,11 +61,12 @@ class RLlibTrainer:
         if self._sac:
             buffer = self._algorithm.local_replay_buffer
             self._add, buffer.add = buffer.add, self._record_and_add
+        group, self._updating = self._algorithm.learner_group, False
+        self._update, group.update = group.update, self._mark_and_update
 
     def iterate(self) -> tuple[int, dict[str, float]]:
         """Collect and train once. Returns the number of decisions collected, and metrics."""
-        with warnings.catch_warnings(action="ignore"):
-            result = self._algorithm.train()
+        result = self._train()
         sampling, learning = result["env_runners"], result.get("learners", {}).get(MODULE, {})
         found = {ours: learning[theirs] for theirs, ours in _SHOWN.items() if theirs in learning}
         found["return"] = sampling.get("episode_return_mean", math.nan)
@@ -121,6 +126,27 @@ class RLlibTrainer:
     def close(self) -> None:
         self._stack.close()
 
+    def _train(self) -> Any:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return self._algorithm.train()
+        except KeyboardInterrupt:
+            ray_compat.kill_env_runners(self._algorithm.env_runner_group)
+            raise
+        except Exception as error:
+            if isinstance(error, RayTaskError) and isinstance(error.cause, InputError | Failure):
+                error = error.cause
+            finite = all(each.isfinite().all() for each in self._module.parameters())
+            mark_intact(error, finite and not (self._updating or isinstance(error, Diverged)))
+            raise error from error.__cause__
+
+    def _mark_and_update(self, **arguments: Any) -> Any:
+        """An error between two updates leaves a state that is worth saving."""
+        self._updating = True
+        results = self._update(**arguments)
+        self._updating = False
+        return results
+
     def _record_and_add(self, episodes: list[Any]) -> None:
         for each in filter(len, episodes):
             columns = each.get_observations(), each.get_actions(), each.get_rewards()
@@ -129,6 +155,7 @@ class RLlibTrainer:
         self._add(episodes)
 
 
+@exits_as_errors()
 def _make_env(pickled: bytes, environment: WorkerEnvironment, context: Any) -> Any:
     if context.worker_index:  # Index 0 is the learner's own process.
         environment.enter()

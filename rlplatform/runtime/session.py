@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import select
 import socket
 import sys
 import tempfile
@@ -14,7 +15,7 @@ from pathlib import Path
 import torch
 
 from rlplatform.config.base import Config
-from rlplatform.core import helper_process, machine
+from rlplatform.core import helper_process, machine, stopping
 from rlplatform.core.devices import choose_device, named_device
 from rlplatform.core.errors import InputError
 from rlplatform.experiment.interface import Resources
@@ -77,7 +78,7 @@ def refuse_ranks(config: Config, ranks: int) -> None:
 class EmbeddedRay:
     """A Ray on this machine, which lasts until `stack` closes or this process dies.
 
-    It runs outside this process's group, so that its actors survive Ctrl-C while the run saves.
+    Its processes leave Ctrl-C and SIGTERM to this one, so that they are there while the run saves.
     """
 
     def __init__(
@@ -108,12 +109,15 @@ class EmbeddedRay:
         arguments = [tempfile.mkdtemp(prefix="rlp", dir=parent), str(cpus)]
         head = helper_process.start("rlplatform.runtime.head_process", arguments, environment)
         self._head = stack.enter_context(head)
+        stack.callback(head.wait)  # After a KeyboardInterrupt, `Popen` itself would not wait.
         stack.callback(helper_process.dismiss, head)
 
     @cached_property
     def address(self) -> str:
         """Waits until Ray is up."""
         assert self._head.stdout
+        while not select.select([self._head.stdout], [], [], 0.1)[0]:
+            stopping.check()
         if address := self._head.stdout.readline().strip():
             return address
         raise RuntimeError("Ray did not start: its error is above. runtime=local runs without Ray.")

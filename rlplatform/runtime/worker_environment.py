@@ -16,6 +16,7 @@ from typing import Any
 import ray
 
 from rlplatform.core.addresses import UPLOAD
+from rlplatform.core.stopping import leave_signals_to_the_driver
 from rlplatform.runs.provenance import user_modules
 from rlplatform.runtime.cluster import Cluster
 from rlplatform.storage.cache import cache_root
@@ -48,6 +49,7 @@ class WorkerEnvironment:
 
     def enter(self) -> None:
         global _entered
+        leave_signals_to_the_driver()
         _entered, path, directory = self, relocate(self.path), relocate(self.directory)
         if Path(directory).is_dir():
             os.chdir(directory)

@@ -5,14 +5,15 @@ import secrets
 import time
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
 from rlplatform.core.errors import InputError
+from rlplatform.core.faults import exits_as_errors
 from rlplatform.core.importing import defined_here
-from rlplatform.core.stopping import Stop
+from rlplatform.core.stopping import Stop, abandoning
 from rlplatform.experiment.request import ConfigSource
 from rlplatform.runs import attempts, checkpoint_manager, sweep
 from rlplatform.runs.folder import adopt, read_attempts, stored_config
@@ -44,7 +45,7 @@ def tune(sweep: ConfigSource, /, **overrides: Any) -> SweepResult:
         InputError: For a mistake in the settings.
         KeyboardInterrupt: After Ctrl-C, once the trials are saved. SIGTERM gives `SystemExit`.
     """
-    with logging_to_console() as log_file:
+    with exits_as_errors(), logging_to_console() as log_file:
         result = run_sweep(plan_sweep(sweep, overrides), stop := Stop(), log_file)
         log.info("%s", report.as_text(result))
     stop.pass_on()
@@ -118,6 +119,7 @@ def dry_run(plan: SweepPlan) -> tuple[SweepResult, str]:
 
 
 def run_sweep(plan: SweepPlan, stop: Stop, log_file: LogFile) -> SweepResult:
+    from rlplatform.runtime.capacity import trials_in_memory
     from rlplatform.runtime.slots import available_slots, run_jobs
 
     folder, owner, state = plan.folder, sweep.owner(plan.folder), plan.state
@@ -136,17 +138,20 @@ def run_sweep(plan: SweepPlan, stop: Stop, log_file: LogFile) -> SweepResult:
             tracker = Tracker(folder, attempt.id, examples[0].tracking.uri)
             dispatcher.tick()
             if slots and state.has_work():
-                log.info("Up to %d trial(s) run at once, each with %s.", slots.concurrency, slots)
-                run_jobs(dispatcher, slots, examples[0]._placement().wait_seconds)
+                count = trials_in_memory(examples, slots.concurrency or 1)
+                slots = replace(slots, concurrency=count)
+                log.info("Up to %d trial(s) run at once, each with %s.", count, slots)
+                with abandoning(lambda: stop.requested):  # It applies while Ray is starting.
+                    run_jobs(dispatcher, slots, examples[0]._placement().wait_seconds)
             else:
                 log.info("Nothing is left to do. Raise the budget, or use another name.")
             if stop.requested:
                 status = "stopped"
             elif any(trial.status in ("finished", *UNFINISHED) for trial in state.trials):
                 status = "finished"
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, InterruptedError):
             status = "stopped"
-            log.warning("Stopped without saving. Each trial's last checkpoint stands.")
+            log.warning("Stopped at once. Each trial's last checkpoint stands.")
         finally:
             try:
                 if attempts.is_owner(owner, attempt.id):
@@ -207,6 +212,8 @@ class Dispatcher:
         trial = next(trial for trial in self.state.trials if trial.name == name)
         cause = "Its process died again and again. If memory ran out, lower budget.concurrency."
         result = result or SegmentResult("died", error=cause)
+        if self.stop.requested and result.end in ("failed", "died"):
+            result = SegmentResult("interrupted")  # The signal may have ended its simulator.
         siblings = self.state.trials_of(trial.configuration, "search")
         waiting = [each for each in siblings if each.status in UNFINISHED and each is not trial]
         if result.end == "died":

@@ -11,7 +11,7 @@ from typing import Any
 
 from rlplatform.config.settings import Settings, validate
 from rlplatform.core.errors import Failure, InputError, Outage
-from rlplatform.core.faults import NodesUnavailable, is_worker_death
+from rlplatform.core.faults import NodesUnavailable, exits_as_errors, is_worker_death
 from rlplatform.core.importing import define
 from rlplatform.core.stopping import Stop
 from rlplatform.experiment import registry
@@ -79,8 +79,9 @@ def run_segment(segment: TrialSegment) -> SegmentResult:
     import torch
 
     try:
-        return _run(segment)
-    except (Exception, SystemExit) as error:
+        with exits_as_errors(BaseException):
+            return _run(segment)
+    except Exception as error:
         died = is_worker_death(error) or isinstance(error, _TRANSIENT)
         cause = getattr(error, "cause", None) or error  # Ray wraps what an actor raises.
         kind = "" if isinstance(cause, InputError | Failure) else f"{type(cause).__name__}: "

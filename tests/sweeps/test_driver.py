@@ -132,10 +132,10 @@ def test_a_sweep_whose_first_write_was_cut_short_is_not_damaged(call, monkeypatc
     def cut_short(descriptor):
         if any(Path("runs/hill/.owner/copies").glob("*")):  # Its temporary file is there.
             assert call("ls")[0] == 0 and read(Store.open("runs/hill")) is None
-            raise SystemExit
+            raise GeneratorExit
 
     sweep = hill(space={"x": [0.3]})
-    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+    with monkeypatch.context() as patch, pytest.raises(GeneratorExit):
         patch.setattr("os.fsync", cut_short)
         rlplatform.tune(sweep)
     assert ends(rlplatform.tune(sweep)) == [("finished", 9)]
