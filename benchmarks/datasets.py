@@ -45,7 +45,7 @@ def multiply(source: Path, target: Path, copies: int) -> Path:
         table = table.append_column("episode_index", pa.array([index] * len(table)))
         if "next.reward" not in table.column_names:  # Its values make no difference to the time.
             table = table.append_column("next.reward", pa.array(np.arange(len(table), dtype="f4")))
-        pairs = zip(sorted(meta.files_of([episode])), sorted(meta.files_of([index])), strict=True)
+        pairs = zip(meta.files_of(episode), meta.files_of(index), strict=True)
         for old, new in pairs:
             (new := target / new.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
             if old == file:

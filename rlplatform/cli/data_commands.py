@@ -1,6 +1,7 @@
 """The `rlplatform data` commands."""
 
 import argparse
+import time
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -9,18 +10,29 @@ from typing import Any
 from rlplatform.cli.commands import Answer
 from rlplatform.config.base import Section
 from rlplatform.config.settings import read_layer, validate
-from rlplatform.core.console import number
-from rlplatform.core.errors import InputError
+from rlplatform.core.console import number, table
+from rlplatform.core.errors import InputError, brief, printable
 from rlplatform.core.stopping import Stop
 from rlplatform.data.config import DatasetConfig
+from rlplatform.storage import eviction
 
-_INSPECT_KEYS = ("path", "episodes", "exclude", "reward", "crop", "max_episode_steps")
+_MOST_LINES = 40
+_INSPECT_KEYS = (
+    "path",
+    "episodes",
+    "exclude",
+    "reward",
+    "crop",
+    "picture_range",
+    "max_episode_steps",
+)
 
 
 class _InspectConfig(Section):
     dataset: DatasetConfig = DatasetConfig()
 
 
+@eviction.holding()
 def inspect(arguments: argparse.Namespace, overrides: Mapping[str, Any]) -> Answer:
     from rlplatform.algorithms.diffusion.data.reading import holds_procedures
     from rlplatform.data import inspection
@@ -67,18 +79,19 @@ def record(arguments: argparse.Namespace, overrides: Mapping[str, Any]) -> Answe
     return made, text, 0 if made["status"] == "finished" else stop.exit_status
 
 
+@eviction.holding()
 def embed(arguments: argparse.Namespace, overrides: Mapping[str, Any]) -> Answer:
     from rlplatform.algorithms.diffusion.data.reading import holds_procedures
     from rlplatform.experiment.request import resolve
-    from rlplatform.storage.cache import cache_root
 
+    root = eviction.cache_root()
     default = "diffusion" if holds_procedures(arguments.path) else "classifier"
     given = {**overrides, "dataset.path": arguments.path}
     config: Any = resolve(arguments.config or default, given).config
     if config.experiment == "diffusion" and config.oracle != "ends":
         from rlplatform.algorithms.diffusion.setup import embed as embed_videos
 
-        found = embed_videos(config) | {"cache": str(cache_root())}
+        found = embed_videos(config) | {"cache": str(root)}
         text = "The features of {videos} video(s), {width} for each of {seconds} s, are in {cache}."
         return found, text.format(**found), 0
     if config.experiment != "classifier" or not config.model.frozen:
@@ -90,5 +103,59 @@ def embed(arguments: argparse.Namespace, overrides: Mapping[str, Any]) -> Answer
 
     examples = embed_examples(config)
     frames, cameras = len(examples.label), [each.name for each in examples.cameras]
-    text = f"The features of {frames} frames, from {len(cameras)} camera(s), are in {cache_root()}."
-    return {"frames": frames, "cameras": cameras, "cache": str(cache_root())}, text, 0
+    text = f"The features of {frames} frames, from {len(cameras)} camera(s), are in {root}."
+    return {"frames": frames, "cameras": cameras, "cache": str(root)}, text, 0
+
+
+def cache(arguments: argparse.Namespace, overrides: Mapping[str, Any]) -> Answer:
+    root, limit, lines = eviction.cache_root(), eviction.limit_bytes(), []
+    found, removed = eviction.items(), []
+    if arguments.clear is not None:
+        chosen = _named_items(found, arguments.clear) if arguments.clear else found
+        try:
+            removed = eviction.remove(chosen) if chosen else []
+        except OSError as error:
+            raise InputError(f"Cannot clear {root}: {error.strerror}. Check its owner.") from None
+        freed = _size(eviction.total_bytes(removed))
+        lines.append(f"Removed {len(removed)} of {len(chosen)} entries, and freed {freed}.")
+        if len(removed) < len(chosen):
+            lines.append("The others are in use by a run, or belong to another user.")
+        found = eviction.items()
+    found, total = found[::-1], eviction.total_bytes(found)
+    entries = [
+        {
+            "name": item.name,
+            "bytes": item.bytes,
+            "last_used": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(item.used)),
+            "in_use": item.in_use,
+            "about": item.about(),
+        }
+        for item in found
+    ]
+    rows = [["NAME", "SIZE", "LAST USED", "HOLDS"]]
+    for item in found[:_MOST_LINES]:
+        used = (
+            "in use" if item.in_use else time.strftime("%Y-%m-%d %H:%M", time.localtime(item.used))
+        )
+        rows.append([item.name[:8], _size(item.bytes), used, printable(item.about())])
+    if found:
+        lines.append(table(rows))
+    if len(found) > _MOST_LINES:
+        lines.append(f"--json lists {len(found) - _MOST_LINES} more.")
+    lines.append(f"{root} holds {_size(total)}. Its bound, RLPLATFORM_CACHE_GB, is {_size(limit)}.")
+    answer = {"cache": str(root), "bytes": total, "limit_bytes": limit, "entries": entries}
+    return answer | {"removed": [item.name for item in removed]}, "\n".join(lines), 0
+
+
+def _named_items(found: list[eviction.Item], names: list[str]) -> list[eviction.Item]:
+    for name in names:
+        if (count := len({item.name for item in found if item.name.startswith(name)})) != 1:
+            raise InputError(
+                f"{count or 'No'} entries of the cache have a name that starts with {brief(name)}, "
+                "so nothing was removed. Give a NAME that `rlplatform data cache` lists."
+            )
+    return [item for item in found if item.name.startswith(tuple(names))]
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

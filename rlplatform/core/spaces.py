@@ -1,7 +1,8 @@
 """What an agent sees and does, described without Gymnasium so that a stored model needs none."""
 
+import math
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -9,6 +10,8 @@ import numpy as np
 from rlplatform.core.errors import InputError
 
 _SMALLEST_SIDE = 8  # A smaller array is a table of numbers, whatever its type.
+USUAL_RANGES = ((0, 1), (-1, 1), (0, 255))  # of pictures, from black to white
+Range = tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -46,12 +49,21 @@ class Input:
             return observation[self.name]
         try:
             for key in self.path:
-                observation = observation[key]
+                observation = _member(observation, key)
         except (LookupError, TypeError):
             raise InputError(
                 f"The observation has no {self.name!r}. Give every key of the observation space."
             ) from None
         return observation
+
+
+def _member(group: Any, key: str | int) -> Any:
+    """A dataset has one name, such as `arm/0`, for what an environment nests."""
+    if isinstance(key, int) or (isinstance(group, Mapping) and key in group):
+        return group[key]
+    for part in key.split("/"):
+        group = group[int(part) if isinstance(group, tuple | list) and part.isdecimal() else part]
+    return group
 
 
 @dataclass(frozen=True)
@@ -64,6 +76,8 @@ class Spaces:
     # For a model that was trained on a dataset alone:
     relative: bool = False  # Its action range is mapped onto the range of any environment.
     pace: tuple[float | None, int] | None = None  # the dataset's fps, and its stride
+    # The bounds that an environment declares for each state, flattened. They are not stored.
+    limits: Mapping[str, np.ndarray] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def action_size(self) -> int:
@@ -76,7 +90,9 @@ class Spaces:
         return int(self.action_high[0] - self.action_low[0]) + 1 if whole else 0
 
     def state_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        state = asdict(replace(self, limits={}))
+        del state["limits"]
+        return state
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Any]) -> Self:
@@ -102,7 +118,10 @@ def to_unit_range(actions: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.
 
 
 def image_axes(shape: tuple[int, ...], dtype: str) -> str | None:
-    """How an image's axes are ordered, or None if the array is not an image."""
+    """How an image's axes are ordered, or None if the array is not an image.
+
+    This is the one rule for environments and for datasets of every format.
+    """
     layouts = {3: ["h w c", "c h w"], 4: ["k h w c", "k c h w"]}
     if dtype == "uint8":
         layouts[2] = ["h w"]
@@ -112,3 +131,16 @@ def image_axes(shape: tuple[int, ...], dtype: str) -> str | None:
         if min(size["h"], size["w"]) >= _SMALLEST_SIDE:
             fitting.append((size.get("c", 1), axes))
     return min(fitting)[1] if fitting else None
+
+
+def declared_range(dtype: str, low: float, high: float) -> Range | None:
+    """An image's black and white, from the bounds of its space. None if they are not finite."""
+    if dtype == "uint8":
+        return 0, high if high == 1 else 255
+    return (low, high) if 0 < high - low < 1e30 else None
+
+
+def looks_like_a_picture(shape: tuple[int, ...], dtype: str) -> bool:
+    """Whether a state could be a picture that `image_axes` cannot recognise."""
+    sides = sum(side >= _SMALLEST_SIDE for side in shape)
+    return sides >= 2 or math.prod(shape) >= (256 if dtype == "uint8" else 4096)

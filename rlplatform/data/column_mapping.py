@@ -11,7 +11,7 @@ import numpy as np
 from rlplatform.core.errors import InputError, brief, suggest
 from rlplatform.core.spaces import Input, Spaces, rounded, to_unit_range
 from rlplatform.data.config import DatasetConfig
-from rlplatform.data.matching import beyond, check_pace, fits, match
+from rlplatform.data.matching import beyond, check_pace, fits, match, warn_of_other_axes
 from rlplatform.data.sources import (
     Source,
     Sources,
@@ -94,6 +94,9 @@ def map_columns(
     else:
         relative = config.action_low is not None
         spaces = Spaces(inputs, (len(bounds[0]),), "float32", *bounds, relative, pace)
+    for each in inputs:
+        if each.kind == "state":
+            _warn_of_state(stats, each, sources[each.name], target)
     terminal = find_scalar(stats, config.terminal, "dataset.terminal", TERMINALS)
     success = reward and (find_scalar(stats, None, "", SUCCESSES) or reward)
     return ColumnMapping(spaces, sources, action, *bounds, reward, terminal, success)
@@ -276,7 +279,7 @@ def _check_input(stats: DatasetStats, wanted: Input, sources: Sources) -> str | 
             remedy = "Make the environment's the same or, if only the resolution differs, give "
             remedy += "both one size with dataset.resize and no crop"
         elif wanted.kind == "image":
-            remedy = "The first is not 8-bit, so it is no camera. Store it as uint8, or omit it"
+            remedy = "The first is no camera. If it holds pictures, give it a dataset.picture_range"
         sides = f"{shown} is {list(offered.shape)}, and {wanted.name} is {list(wanted.shape)}"
         return f"{sides}. {remedy}."
     if wanted.crop and not wanted.holds_crop:
@@ -286,9 +289,31 @@ def _check_input(stats: DatasetStats, wanted: Input, sources: Sources) -> str | 
         )
     if wanted.kind == "category":
         low, high = extremes(stats, sources)
+        if not stats.columns[sources[0].name].whole and sources[0] == Source(sources[0].name):
+            return f"{shown} has fractions, and {wanted.name} is a category. Choose another column."
         if low[0] < wanted.low or high[0] > wanted.high:
             return (
                 f"{shown} runs from {low[0]:g} to {high[0]:g}, and {wanted.name} from "
                 f"{wanted.low} to {wanted.high}. Choose another column in dataset.observations."
             )
     return None
+
+
+def _warn_of_state(
+    stats: DatasetStats, wanted: Input, sources: Sources, target: Target | None
+) -> None:
+    shown = " + ".join(map(str, sources))
+    has_env = target and target.action_repeat  # An environment gives this warning itself.
+    if sources == (Source(shown),) and not has_env and (warning := stats.flattened(shown)):
+        settled = " That needs a new run, as the stored model learned a state." if target else ""
+        log.warning("In the dataset: %s%s", warning, settled)
+    warn_of_other_axes(wanted, replace(as_input(stats, shown, sources), path=(shown,)))
+    if target and (limits := target.spaces.limits.get(wanted.name)) is not None:
+        seen, margin = extremes(stats, sources), np.ptp(limits, axis=0) / 2 + 1e-6
+        if (far := (seen[0] < limits[0] - margin) | (seen[1] > limits[1] + margin)).any():
+            at = int(far.argmax())
+            log.warning(
+                f"In the dataset, value {at} of {shown} spans {rounded(seen[:, at])}, far beyond "
+                f"the {rounded(limits[:, at])} of {wanted.name} in {target.name}. States are not "
+                "converted, so check that both are in the same units."
+            )

@@ -63,6 +63,14 @@ def _sides(value: Any) -> Any:
     return value
 
 
+def _ends(value: Any) -> Any:
+    numbers = isinstance(value, list | tuple) and all(isinstance(x, int | float) for x in value)
+    if not (numbers and len(value) == 2 and -1e30 < value[0] < value[1] < 1e30):
+        raise ValueError("give each camera two numbers, the lower first: [black, white]")
+    return value
+
+
+Ends = Annotated[tuple[float, float], BeforeValidator(_ends)]
 Side = Annotated[int, Field(ge=8, le=8192)]
 Offset = Annotated[int, Field(ge=0)]
 Sides = Annotated[tuple[Side, Side], BeforeValidator(_sides)]
@@ -89,6 +97,11 @@ class SourceConfig(Section):
     )
     resize: Annotated[dict[str, Sides], BeforeValidator(join_keys)] = setting(
         {}, "Each camera's `[height, width]` after any crop. It overrides `model.image_size`."
+    )
+    picture_range: Annotated[dict[str, Ends], BeforeValidator(join_keys)] = setting(
+        {},
+        "The values that stand for `[black, white]` in each camera. A column that is named here "
+        "is read as a camera. By default, the range is found from the data.",
     )
     max_episode_steps: int | None = setting(
         None, "The episodes' time limit, for a D4RL file that has no `timeouts`.", ge=1, le=10**9

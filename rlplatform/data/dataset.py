@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from rlplatform.core.errors import printable
+from rlplatform.core.spaces import Range, image_axes
 from rlplatform.data.config import format_ranges
 
 Columns = dict[str, np.ndarray]
@@ -36,7 +37,7 @@ class Clip:
 
     files: tuple[Path, ...]
     count: int  # one for each frame, and perhaps one more for what followed the last action
-    decode: Callable[[], Iterator[np.ndarray]]  # uint8 pictures, in order
+    decode: Callable[[], Iterator[np.ndarray]]  # the pictures as they are stored, in order
     codec: str
     place: str = ""  # where it lies in a file that episodes share
     warnings: tuple[str, ...] = ()  # problems with its first file that do not stop its use
@@ -55,6 +56,7 @@ class RecordedEpisode:
     files: tuple[Path, ...]  # that hold its columns
     read: Callable[[], Columns]  # every column of numbers, without the cameras
     clip: Callable[[str], Clip]
+    start: int = 0  # its first row, in a format where its number depends on how a file is cut
 
 
 @dataclass
@@ -72,6 +74,24 @@ class Dataset:
     action_bounds: tuple[list[float], list[float]] | None = None
     discrete: bool = False
     categories: dict[str, tuple[int, int]] = field(default_factory=dict)  # the first and the last
+    ranges: dict[str, Range] = field(default_factory=dict)  # of a camera, as the metadata has it
+    given_ranges: dict[str, Range] = field(default_factory=dict)  # from dataset.picture_range
+    own_channels: set[str] = field(default_factory=set)  # cameras that are not to be made RGB
+
+
+def is_camera(name: str, shape: tuple[int, ...], dtype: str) -> bool:
+    """Whether a column holds pictures. One that is no observation does only if it is uint8."""
+    observed = not name.startswith(("action", "info", "next"))
+    return bool(image_axes(shape, dtype)) and (observed or dtype == "uint8")
+
+
+def rows_differ(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Which rows differ by more than storing them in the coarser of the two types would explain."""
+    types = [np.finfo(each.dtype) for each in (one, other) if each.dtype.kind == "f"]
+    relative = max([1e-5, *(float(each.eps) for each in types)])
+    absolute = 1e-7 if relative > 1e-5 else 1e-8
+    close = np.isclose(one, other, relative, absolute, equal_nan=True)
+    return ~close.all(tuple(range(1, close.ndim)))
 
 
 def describe(problems: Iterable[Problem], root: Path) -> list[str]:

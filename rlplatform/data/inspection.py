@@ -17,6 +17,8 @@ from rlplatform.core.spaces import image_axes
 from rlplatform.data.config import DatasetConfig, SourceConfig
 from rlplatform.data.dataset import Problem, RecordedEpisode, Unreadable, as_ranges, describe
 from rlplatform.data.formats.detect import open_dataset
+from rlplatform.data.kinds import read_as
+from rlplatform.data.picture_range import usual_range
 from rlplatform.data.stats import ACTIONS, REWARDS, SUCCESSES, Column, DatasetStats, named
 
 MAX_LINES = 40  # of warnings on the screen
@@ -45,6 +47,7 @@ class Report:
 def inspect(config: DatasetConfig, decode: bool = True, sheet: Path | None = None) -> Report:
     """Without `decode`, videos are checked from their packets, and have no figures."""
     with open_dataset(config) as dataset:
+        read_as(dataset, config, None)
         stats = DatasetStats(dataset, config)
         returns = _returns(stats, config.reward)
         if sheet:
@@ -92,7 +95,7 @@ def as_text(report: Report) -> str:
     rows = [["COLUMN", "SHAPE", "TYPE", "MIN", "MEAN", "MAX"]]
     for name, each in report.columns.items():
         figures = (number(each[key]) for key in ("min", "mean", "max"))
-        kind = each.get("codec", each["dtype"])
+        kind = each.get("codec", "uint8") if each["dtype"] == "uint8" else each["dtype"]
         rows.append([printable(name), str(each["shape"]), kind, *figures])
     lines += ["", *table(rows).splitlines(), ""]
     for name, counts in report.labels.items():
@@ -120,9 +123,9 @@ def _check_camera(stats: DatasetStats, camera: str, decode: bool) -> None:
             for frame, picture in enumerate(pictures):
                 column.low = np.minimum(column.low, picture.min())
                 column.high = np.maximum(column.high, picture.max())
-                column.total += int(picture.sum(dtype=np.uint64))
+                column.total += float(picture.sum(dtype=np.float64))
                 column.count += picture.size
-                if frame == 0:
+                if frame == 0 and column.dtype == "uint8":
                     spreads.append(picture.std((0, 1)).mean() / 255)
             bar.update(episode.frames)
     stated = stats.dataset.declared_std.get(camera, math.nan)
@@ -157,10 +160,19 @@ def _returns(stats: DatasetStats, given: str | None) -> dict[str, Any] | None:
 
 
 def _limits_on_use(stats: DatasetStats) -> Iterator[str]:
-    if len(stats.dataset.episodes) == 1:
+    if len(stats.episodes) == 1:
         yield "There is one episode, so none can be held out."
     if stats.dataset.discrete:
         yield "The actions are discrete, and TD-MPC needs continuous ones."
+    observed = (name for name in stats.columns if name.startswith("observation"))
+    yield from filter(None, map(stats.flattened, observed))
+    for name, camera in stats.cameras.items():
+        known = camera.dtype == "uint8" or name in stats.dataset.ranges | stats.dataset.given_ranges
+        if camera.count and not (known or usual_range(float(camera.low), float(camera.high))):
+            yield (
+                f"{name} has no usual range, such as 0 to 1. Unless an environment declares its "
+                f"black and white, give them as dataset.picture_range.{name}=[LOW,HIGH]."
+            )
     for name in (*REWARDS, *SUCCESSES):
         if name in stats.columns and len(labels := stats.columns[name].labels or ()) == 1:
             yield f"{name} is always {next(iter(labels)):g}, a single class for a classifier."
@@ -208,6 +220,9 @@ def _sample_frames(episode: RecordedEpisode, camera: str) -> Iterator[tuple[int,
                 channels = " ".join(axis for axis in "kc" if axis in axes)
                 array = rearrange(array, f"{axes} -> h w ({channels})")
                 rgb = array[..., :3] if array.shape[2] >= 3 else array[..., [0, 0, 0]]
+                if rgb.dtype != np.uint8:  # Each is shown from its own least to its greatest.
+                    x = np.nan_to_num(rgb.astype(np.float64), posinf=0, neginf=0)
+                    rgb = (255 * (x - x.min()) / (np.ptp(x) or 1)).round().astype(np.uint8)
                 yield frame, Image.fromarray(np.ascontiguousarray(rgb))
 
 

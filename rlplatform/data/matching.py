@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from rlplatform.core.errors import InputError
-from rlplatform.core.spaces import Input, Spaces, rounded
+from rlplatform.core.spaces import USUAL_RANGES, Input, Spaces, image_axes, rounded
 
 log = logging.getLogger(__name__)
 _DEFAULT_NAMES = {"observations", "observation.state", "state"}  # names for an unnamed observation
@@ -19,14 +19,20 @@ def match(
     wanted: Sequence[Input], offered: Sequence[Input], by_name_only: Collection[str] = ()
 ) -> dict[str, Input]:
     """Pair inputs by name, then by size, then by elimination. A tie is left unpaired."""
-    several_cameras = sum(each.kind == "image" for each in offered) > 1
+    cameras = [each for each in offered if each.kind == "image"]
+
+    def only_camera_for(ours: Input) -> list[Input]:
+        """Only names tell cameras apart, unless one alone has the right channels."""
+        alike = [each for each in cameras if each.picture_shape[0] == ours.picture_shape[0]]
+        return found if len(found := alike or cameras) == 1 else []
 
     def similarity(ours: Input, theirs: Input) -> int:
         if (ours.kind == "image") != (theirs.kind == "image"):
             return 0
         if shared := _shared_ending(ours, theirs):
             return 2 + shared
-        if theirs.name in by_name_only or (ours.kind == "image" and several_cameras):
+        unclear = ours.kind == "image" and theirs not in only_camera_for(ours)
+        if theirs.name in by_name_only or unclear:
             return 0
         return 1 + (_size(ours) == _size(theirs))
 
@@ -59,7 +65,42 @@ def match_cameras(
             )
         if not _shared_ending(each, other := pairs[each.name]):
             log.info("The classifier looks through %s in place of %s.", other.name, each.name)
-    return {each.name: pairs[each.name] for each in wanted}
+    return {each.name: _in_the_units_of(each, pairs[each.name]) for each in wanted}
+
+
+def counterpart(offered: Input, wanted: Sequence[Input]) -> Input | None:
+    """The input that an array stands for by its size and name, whether or not their kinds agree."""
+
+    def could_be(each: Input) -> bool:
+        if each.kind == offered.kind:
+            return _size(each) == _size(offered)
+        if {each.kind, offered.kind} != {"image", "state"}:
+            return False
+        # A picture of bytes and one of floats have other units, which a state would not undo.
+        types = each.dtype, offered.dtype
+        if "uint8" in types and any(name.startswith("float") for name in types):
+            return False
+        flat = each.kind == "state" and each.shape == (math.prod(offered.shape),)
+        return flat or sides(each.shape) == sides(offered.shape)
+
+    def likeness(each: Input) -> tuple[int, bool]:
+        return _shared_ending(each, offered), each.kind == offered.kind
+
+    return max(filter(could_be, wanted), key=likeness, default=None)
+
+
+def sides(shape: tuple[int, ...]) -> list[int]:
+    return [side for side in shape if side != 1]
+
+
+def warn_of_other_axes(wanted: Input, offered: Input) -> None:
+    """Two tables of one size fit, but their numbers may then be in another order."""
+    ours, theirs = sides(wanted.shape), sides(offered.shape)
+    if wanted.kind == "state" and min(len(ours), len(theirs)) > 1 and ours != theirs:
+        log.warning(
+            f"{offered.name} is {list(offered.shape)}, and is read row by row as {wanted.name}, "
+            f"which is {list(wanted.shape)}. If its axes are in another order, transpose it."
+        )
 
 
 def fits(wanted: Input, offered: Input) -> bool:
@@ -73,7 +114,10 @@ def fits(wanted: Input, offered: Input) -> bool:
 
 def adopt(stored: Spaces, env: Spaces, env_id: str, rates: Sequence[float], repeat: int) -> Spaces:
     """Return the spaces with which a stored model runs in `env`, keeping its crops and sizes."""
-    pairs = match(stored.inputs, env.inputs)
+    pairs = match(stored.inputs, [_as_stored(each, stored.inputs) for each in env.inputs])
+    for each in stored.inputs:  # A dataset need not say that a column of integers is a category.
+        if each.kind == "state" and each.name in pairs and pairs[each.name].kind == "category":
+            pairs[each.name] = replace(pairs[each.name], kind="state", low=0, high=0)
     fitting = stored.action_size == env.action_size and all(
         each.name in pairs
         and fits(each, pairs[each.name])
@@ -89,7 +133,12 @@ def adopt(stored: Spaces, env: Spaces, env_id: str, rates: Sequence[float], repe
         )
     if stored.pace and (misfit := check_pace(*stored.pace, env_id, rates, repeat, settled=True)):
         raise InputError(f"The stored model's dataset does not fit {env_id}. {misfit}")
-    inputs = tuple(replace(pairs[e.name], crop=e.crop, size=e.size) for e in stored.inputs)
+    for each in stored.inputs:
+        warn_of_other_axes(each, pairs[each.name])
+    inputs = tuple(
+        replace(_in_the_units_of(each, pairs[each.name]), crop=each.crop, size=each.size)
+        for each in stored.inputs
+    )
     if renamed := [f"{each.name} as {name}" for name, each in pairs.items() if each.name != name]:
         log.info("The stored model sees %s.", ", ".join(renamed))
     if unused := {each.name for each in env.inputs} - {each.name for each in inputs}:
@@ -150,6 +199,37 @@ def check_pace(
         f"second. At {rate:g} steps a second with env.action_repeat={repeat}, {env_id} has "
         f"{rate / repeat:.4g}. {remedy}, or correct a rate with dataset.fps or env.fps."
     )
+
+
+def _as_stored(offered: Input, stored: Sequence[Input]) -> Input:
+    """An environment's array, as the kind of input that a stored model learned it as."""
+    if not (other := counterpart(offered, stored)) or other.kind == offered.kind:
+        return offered
+    if other.kind == "state":
+        log.warning(
+            f"The stored model learned the picture {offered.name} as a state, and stays so."
+        )
+        return Input(offered.path, "state", offered.shape, offered.dtype)
+    if not (axes := image_axes(offered.shape, "uint8")):
+        return offered
+    return replace(offered, kind="image", axes=axes, low=other.low, high=other.high)
+
+
+def _in_the_units_of(stored: Input, offered: Input) -> Input:
+    """Colours are converted between conventions, but a depth is the same number on both sides."""
+    ours, theirs = (stored.low, stored.high), (offered.low, offered.high)
+    types = stored.dtype, offered.dtype
+    if stored.kind != "image" or ours == theirs or types.count("uint8") == 1:
+        return offered
+    said = (
+        f"The stored model learned {stored.name} from {ours[0]:.5g} to {ours[1]:.5g}, and "
+        f"{offered.name} runs from {theirs[0]:.5g} to {theirs[1]:.5g}."
+    )
+    if ours in USUAL_RANGES and theirs in USUAL_RANGES:
+        log.warning(f"{said} Both are taken to run from black to white.")
+        return offered
+    log.warning(f"{said} They are taken to be in the same units, and what lies beyond is clipped.")
+    return replace(offered, low=stored.low, high=stored.high)
 
 
 def _width(each: Input) -> float | None:

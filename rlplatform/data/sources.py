@@ -3,12 +3,12 @@
 import math
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from rlplatform.core.errors import InputError
-from rlplatform.core.spaces import Input, Spaces, image_axes
+from rlplatform.core.spaces import Input, Spaces
 from rlplatform.data.dataset import Columns
 from rlplatform.data.stats import BOOKKEEPING, DatasetStats, named
 
@@ -56,9 +56,8 @@ def as_input(stats: DatasetStats, name: str, sources: Sources) -> Input:
     if name.startswith("observations/"):  # a key of one of Minari's nested observations
         path = (name.removeprefix("observations/"),)
     first = sources[0].name
-    if camera := stats.cameras.get(first):
-        axes = image_axes(camera.shape, "uint8") or ""
-        return Input(path, "image", camera.shape, "uint8", axes, 0, 255)
+    if first in stats.cameras:
+        return replace(stats.picture(first), path=path)
     if sources != (Source(first),):
         return Input(path, "state", (len(extremes(stats, sources)[0]),), "float32")
     if ends := stats.dataset.categories.get(first):

@@ -10,18 +10,20 @@ import numpy as np
 
 from rlplatform.core.console import progress_bar
 from rlplatform.core.errors import InputError, brief, suggest
-from rlplatform.core.spaces import Input, image_axes
+from rlplatform.core.spaces import Input, image_axes, looks_like_a_picture
 from rlplatform.data.config import SourceConfig, ranges
 from rlplatform.data.dataset import (
     Clip,
+    Columns,
     Dataset,
     Problem,
     RecordedEpisode,
     Unreadable,
     as_ranges,
     describe,
+    rows_differ,
 )
-from rlplatform.data.matching import match_cameras
+from rlplatform.data.matching import match_cameras, sides
 
 log = logging.getLogger(__name__)
 ACTIONS = ("action", "actions")
@@ -46,6 +48,7 @@ class Column:
     sums: dict[int, float] = field(default_factory=dict)  # by episode
     labels: Counter[float] | None = None
     codec: str | None = None  # of a camera
+    whole: bool = True  # whether all its values are whole numbers
 
     def add(self, episode: int, values: np.ndarray, finite: np.ndarray) -> None:
         values = values.reshape(len(values), -1).astype(np.float64)
@@ -54,6 +57,7 @@ class Column:
         self.high = np.maximum(self.high, values.max(0, initial=-np.inf, where=finite))
         self.sums[episode] = float(values.sum(where=finite))
         self.total, self.count = self.total + self.sums[episode], self.count + int(finite.sum())
+        self.whole = self.whole and bool((values == values.round()).all(where=finite))
         if self.labels is not None:
             self.labels.update(values[finite].tolist())
             self.labels = self.labels if len(self.labels) <= MAX_LABELS else None
@@ -75,6 +79,24 @@ class DatasetStats:
     def first(self, names: Iterable[str]) -> str | None:
         return next((name for name in names if name in self.columns), None)
 
+    def picture(self, camera: str) -> Input:
+        """A camera as an input. `CameraFrames.as_input` finds its true range."""
+        shape, dtype = self.cameras[camera].shape, self.cameras[camera].dtype
+        return Input((camera,), "image", shape, dtype, image_axes(shape, "uint8") or "", 0, 255)
+
+    def flattened(self, name: str) -> str | None:
+        """A warning, if a column that is read as a state could be a picture."""
+        shape, dtype = self.columns[name].shape, self.columns[name].dtype
+        if not looks_like_a_picture(shape, dtype):
+            return None
+        remedy = f"give its black and white as dataset.picture_range.{name}=[LOW,HIGH]"
+        if not image_axes(shape, "uint8"):
+            remedy = "store it with the shape [height, width, channels]"
+        return (
+            f"{name} is {dtype} {list(shape)}. It is flattened into a state of "
+            f"{math.prod(shape)} numbers. If it is a picture, {remedy}."
+        )
+
     def clips(self, camera: str) -> Iterator[tuple[RecordedEpisode, Clip]]:
         """Yield the clips that line up with their episode's rows. Record the rest as problems."""
         for episode in self.episodes:
@@ -92,18 +114,25 @@ class DatasetStats:
 
     def pictures(self, episode: RecordedEpisode, clip: Clip, camera: str) -> Iterator[np.ndarray]:
         """A clip's pictures, up to the first fault, which becomes a problem."""
-        shape, blank = self.cameras[camera].shape, True
+        shape, dtype = self.cameras[camera].shape, self.cameras[camera].dtype
+        blank = dtype == "uint8" and camera not in self.dataset.given_ranges
         try:
-            for picture in clip.decode():
+            for frame, picture in enumerate(clip.decode()):
                 if picture.shape != shape:
                     cause = f"has pictures of {list(picture.shape)}, after some of {list(shape)}"
                     raise Unreadable(clip.files[0], cause)
+                if picture.dtype.name != dtype:
+                    cause = f"has pictures of {picture.dtype.name}, after some of {dtype}"
+                    raise Unreadable(clip.files[0], cause)
+                if picture.dtype.kind == "f" and not np.isfinite(picture).all():
+                    raise Unreadable(clip.files[0], f"has NaN or infinity at frame {frame}")
                 blank = blank and picture.max() < 4
                 yield picture
         except Unreadable as error:
             return self.fault(error, episode, camera)
         if blank:
-            self.problems.append(Problem(clip.files[0], "is all black", (episode.index,), camera))
+            cause = "is all black, unless it is a mask, whose dataset.picture_range is [0,1]"
+            self.problems.append(Problem(clip.files[0], cause, (episode.index,), camera))
 
     def fault(self, error: Unreadable, episode: RecordedEpisode, column: str | None) -> None:
         self.problems.append(Problem(error.file, error.cause, (episode.index,), column, True))
@@ -124,10 +153,7 @@ class DatasetStats:
         """The dataset's name for each of a classifier's cameras. `how` says how to give one."""
         if not self.cameras:
             self.refuse_faults(self.dataset.cameras)
-        offered = [
-            Input((name,), "image", each.shape, "uint8", image_axes(each.shape, "uint8") or "")
-            for name, each in self.cameras.items()
-        ]
+        offered = [replace(self.picture(name), dtype="uint8") for name in self.cameras]
         chosen = {named(word, [e.name for e in wanted], how): name for word, name in given.items()}
         renamed = [
             e if e.name in self.cameras else replace(e, path=(chosen.get(e.name, e.name),))
@@ -172,6 +198,8 @@ class DatasetStats:
                 self.fault(error, episode, None)
                 continue
             read.append(episode)
+            for sign in _signs_of_a_reset(columns, self.dataset.format):
+                self.problems.append(Problem(episode.files[0], sign, (episode.index,)))
             for name, values in columns.items():
                 shape, finite = values.shape[1:], np.isfinite(values)
                 if shape not in by_shape[name]:
@@ -204,7 +232,7 @@ class DatasetStats:
                 if not image_axes(picture.shape, "uint8"):
                     cause = f"has pictures of shape {list(picture.shape)}. The least is 8×8"
                     raise Unreadable(clip.files[0], cause)
-                return Column(picture.shape, "uint8", codec=clip.codec)
+                return Column(picture.shape, picture.dtype.name, codec=clip.codec)
             except Unreadable as error:
                 faults.append((error, episode))
         for fault in faults:
@@ -224,13 +252,17 @@ class DatasetStats:
                 continue
             actual = found[name]
             if name in self.cameras:  # as [h, w, c] or [c, h, w]
-                fits = actual.shape in (shape, shape[1:] + shape[:1])
+                fits = sides(actual.shape) in (sides(shape), sides(shape[1:] + shape[:1]))
             else:
-                fits = [n for n in shape if n != 1] == [n for n in actual.shape if n != 1]
+                fits = sides(shape) == sides(actual.shape)
             if not fits:
                 cause = f"declares the shape {list(shape)}, and it is {list(actual.shape)}"
                 yield Problem(self.dataset.metadata, cause, column=name)
-            if name in self.columns and name not in BOOKKEEPING and dtype != actual.dtype:
+            if (
+                name in self.columns
+                and name not in BOOKKEEPING
+                and dtype not in (actual.dtype, "image")
+            ):
                 cause = f"declares {dtype}, and it is stored as {actual.dtype}"
                 yield Problem(self.dataset.metadata, cause, column=name)
 
@@ -269,3 +301,18 @@ def _fault_in(name: str, values: np.ndarray, finite: np.ndarray, frames: int) ->
     if values.dtype.itemsize > 4 and np.abs(values).max() > np.finfo(np.float32).max:
         return "has a value too large for float32"
     return None
+
+
+def _signs_of_a_reset(columns: Columns, format: str) -> Iterator[str]:
+    """Other formats number their episodes, so only D4RL's reader may cut one in two."""
+    joined = "as if two episodes were joined. If they are, leave it out with dataset.exclude"
+    for name, values in columns.items():
+        if name in (*TERMINALS, *ENDINGS, "dones") and (format, name) != ("d4rl", "terminals"):
+            flags = np.count_nonzero(values.reshape(len(values), -1), axis=1) > 0
+            if (flags[:-1] & ~flags[1:]).any():
+                yield f"has {name} true in the middle of the episode, {joined}"
+        following = columns.get(f"next.{name}", columns.get(f"next_{name}"))
+        if format == "d4rl" or following is None or not name.startswith("observation"):
+            continue
+        if following.shape == values.shape and rows_differ(values[1:], following[:-1]).any():
+            yield f"has a {name} that is not where the row before led, {joined}"

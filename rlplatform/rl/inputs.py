@@ -17,6 +17,7 @@ from rlplatform.experiment.interface import StartInfo
 from rlplatform.nn.prepare import observation_bytes, prepared_shapes
 from rlplatform.rl.config import OffPolicyConfig
 from rlplatform.rl.reward_model import RewardModel
+from rlplatform.storage import eviction
 
 if TYPE_CHECKING:
     from rlplatform.rl.transitions import Transitions
@@ -48,7 +49,7 @@ def open_task(config: OffPolicyConfig, start: StartInfo) -> Iterator[TaskInputs]
         raise InputError("This run has eval_episodes=0. Say how many to play with --episodes N.")
 
     reward_model = _load_reward_model(config, start)
-    with ExitStack() as stack:
+    with eviction.holding(), ExitStack() as stack:
         factory = env_info = robot = dataset = None
         if config.env.id:
             factory = EnvFactory.resolve(config.env)
@@ -76,7 +77,8 @@ def open_task(config: OffPolicyConfig, start: StartInfo) -> Iterator[TaskInputs]
                 config.model.image_size,
                 config.reward_shift,
                 reward_model=reward_model,
-                expected=progress and progress["dataset"],
+                expected=progress["dataset"][0] if progress else None,
+                trained_on=_trained_on(config, start),
                 build=start.purpose != "check",
             )
             spaces = dataset.spaces
@@ -87,6 +89,15 @@ def open_task(config: OffPolicyConfig, start: StartInfo) -> Iterator[TaskInputs]
         if not evaluating:
             _warn_of_budget(config, observation_bytes(shapes))
         yield TaskInputs(spaces, shapes, factory, env_info, robot, dataset, reward_model)
+
+
+def _trained_on(config: OffPolicyConfig, start: StartInfo) -> str | None:
+    """Where this run's data was. An evaluation may ask for another revision on the Hub."""
+    evaluating = start.purpose == "evaluate" and "@" not in str(config.dataset.path)
+    if not (start.checkpoint and (start.resumed or evaluating)):
+        return None
+    dataset = start.checkpoint.read("progress").get("dataset")
+    return dataset[1] if dataset else None
 
 
 def _load_reward_model(config: OffPolicyConfig, start: StartInfo) -> RewardModel | None:

@@ -1,10 +1,10 @@
 """A dataset as the rows of a replay buffer, in the cache."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import lru_cache, partial
-from itertools import accumulate, islice
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -14,18 +14,22 @@ from rlplatform.core.errors import InputError
 from rlplatform.core.spaces import Spaces, to_unit_range
 from rlplatform.data.column_mapping import ColumnMapping, map_columns
 from rlplatform.data.config import DatasetConfig
-from rlplatform.data.dataset import Columns, RecordedEpisode, Unreadable, as_ranges
-from rlplatform.data.formats.detect import open_dataset
+from rlplatform.data.dataset import Columns, Dataset, RecordedEpisode, Unreadable, as_ranges
+from rlplatform.data.formats.detect import open_as_trained
 from rlplatform.data.frames import CameraFrames
+from rlplatform.data.kinds import read_as
 from rlplatform.data.outline import Outline, outline
-from rlplatform.data.sources import Target, as_input, joined
+from rlplatform.data.sources import Target, joined
 from rlplatform.data.stats import DatasetStats
 from rlplatform.nn.prepare import as_tensor, prepare_state, prepared_shapes
+from rlplatform.rl.relabelling import Relabeller
 from rlplatform.rl.replay import Episode, as_rows
 from rlplatform.rl.reward_model import RewardModel
 from rlplatform.storage import cache
+from rlplatform.storage.parts import Parts
 
 log = logging.getLogger(__name__)
+_Checked = tuple[DatasetStats, ColumnMapping, list[CameraFrames], Relabeller | None, str]
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,7 @@ class Transitions:
     source: str
     spaces: Spaces
     table: Path  # the cache's entry for all but the pictures
-    images: dict[str, Path]
+    images: dict[str, Parts]
     held_out: list[tuple[int, int]]  # ranges of rows
     return_range: float  # from the worst episode's return to the best
 
@@ -44,7 +48,7 @@ class Transitions:
         table = cache.load(self.table)
         if "state" in table:
             table["observation/state"] = table.pop("state")
-        images = {f"observation/{key}": cache.load(at)["frames"] for key, at in self.images.items()}
+        images = {f"observation/{key}": parts.load() for key, parts in self.images.items()}
         return table | images
 
 
@@ -55,7 +59,8 @@ def prepare_transitions(
     reward_shift: float,
     *,
     reward_model: RewardModel | None = None,
-    expected: tuple[str, str] | None = None,
+    expected: str | None = None,
+    trained_on: str | None = None,
     build: bool = True,
 ) -> Transitions:
     """Check a dataset, fit it to `target`, and cache it unless that has been done.
@@ -63,40 +68,51 @@ def prepare_transitions(
     Args:
         reward_shift: Added to each decision's reward.
         reward_model: Gives the rewards, in place of any that the dataset has.
-        expected: The fingerprint that it must have, and where the data that had it was.
+        expected: The fingerprint that it must have.
+        trained_on: Where a stored run found its data.
         build: False stops short of decoding, and so of the faults that only decoding finds.
     """
-    with open_dataset(config) as dataset:
-        stats, digest_of = DatasetStats(dataset, config), lru_cache(None)(cache.file_digest)
-        mapping = map_columns(stats, config, target, relabelled=reward_model is not None)
-        images = [each for each in mapping.spaces.inputs if each.kind == "image"]
-        names = [mapping.inputs[each.name][0].name for each in images]
-        cameras = [CameraFrames(stats, name, digest_of) for name in names]
-        relabeller = _Relabeller(stats, reward_model, digest_of) if reward_model else None
-        stats.refuse_faults([*mapping.columns, *(relabeller.names if relabeller else ())])
-        read = cameras + (relabeller.cameras if relabeller else [])
+    digest_of = lru_cache(None)(cache.file_digest)
 
+    def check(dataset: Dataset) -> _Checked:
+        read_as(dataset, config, target.spaces.inputs if target else None)
+        stats = DatasetStats(dataset, config)
+        mapping = map_columns(stats, config, target, relabelled=reward_model is not None)
+        names = [mapping.inputs[e.name][0].name for e in mapping.spaces.inputs if e.kind == "image"]
+        cameras = [CameraFrames(stats, name, digest_of) for name in names]
+        relabeller = Relabeller(stats, reward_model, digest_of) if reward_model else None
+        stats.refuse_faults([*mapping.columns, *(relabeller.names if relabeller else ())])
+        cameras += relabeller.cameras if relabeller else []
         source = [[e.index, e.frames, *map(digest_of, e.files)] for e in stats.episodes]
-        fingerprint = cache.digest([source, [camera.fingerprint for camera in read]])
-        if expected and expected[0] != fingerprint:
+        fingerprint = cache.digest([source, [camera.fingerprint for camera in cameras]])
+        if expected and expected != fingerprint:
             raise InputError(
                 f"dataset.path: the data in {dataset.root} has the fingerprint {fingerprint}, and "
-                f"this run was trained on {expected[0]}, then in {expected[1]}. Point dataset.path "
+                f"this run was trained on {expected}, then in {trained_on}. Point dataset.path "
                 "at those files, or start a run of another name with init_from."
             )
-        outlines = _outlines(stats, mapping, read, config.stride)
+        return stats, mapping, cameras, relabeller, fingerprint
+
+    with open_as_trained(config, trained_on, check) as checked:
+        stats, mapping, cameras, relabeller, fingerprint = checked
+        outlines = _outlines(stats, mapping, cameras, config.stride)
         if relabeller and build:
             outlines = relabeller.relabel(outlines)
         kept = {index: each.frames for index, each in outlines.items()}
-        shapes = prepared_shapes(mapping.spaces, image_size)
+        shapes, inputs = prepared_shapes(mapping.spaces, image_size), list(mapping.spaces.inputs)
         entries = {}
-        for number, (image, name, camera) in enumerate(zip(images, names, cameras, strict=True)):
-            stored = replace(as_input(stats, name, mapping.inputs[image.name]), crop=image.crop)
+        images = [each for each in inputs if each.kind == "image"]
+        for number, (image, camera) in enumerate(zip(images, cameras, strict=False)):
+            stored = replace(camera.as_input(image if target else None), crop=image.crop)
             entries[f"image{number}"] = camera.entry(stored, shapes[f"image{number}"][1:], kept)
+            if not target:
+                inputs[inputs.index(image)] = replace(image, low=stored.low, high=stored.high)
+        mapping = replace(mapping, spaces=replace(mapping.spaces, inputs=tuple(inputs)))
         table = _table(stats, mapping, config, outlines, reward_shift, fingerprint)
         cache.require_space([table, *entries.values()])
         if build:
-            for entry in (table, *entries.values()):
+            table.build()
+            for entry in entries.values():
                 entry.build()
 
     has_env = bool(target and target.action_repeat)
@@ -105,10 +121,10 @@ def prepare_transitions(
     ends = dict(zip(kept, accumulate(map(len, kept.values())), strict=True))
     return Transitions(
         fingerprint,
-        str(dataset.root),
+        str(stats.dataset.root),
         mapping.spaces,
         table.folder,
-        {key: entry.folder for key, entry in entries.items()},
+        {key: entry.parts for key, entry in entries.items()},
         [(ends[index] - len(kept[index]), ends[index]) for index in held_out],
         float(np.ptp(_returns(stats, mapping, config, outlines))),
     )
@@ -186,11 +202,12 @@ def _table(
                     append(name.removeprefix("observation/"), rows)
 
     settings = config.model_dump(include={"stride", "reward_scale", "reward_shift"})
-    key = {"source": fingerprint, "fit": asdict(mapping), "shift": reward_shift, **settings}
+    fit = asdict(mapping) | {"spaces": mapping.spaces.state_dict()}
+    key = {"source": fingerprint, "fit": fit, "shift": reward_shift, **settings}
     if not mapping.reward:
         labels = [(x.terminated, np.asarray(x.rewards).tolist()) for x in outlines.values()]
         key["judged"] = cache.digest(labels)
-    return cache.Entry(key, layout, fill)
+    return cache.Entry(key, layout, fill, f"states, actions and rewards of {stats.dataset.root}")
 
 
 def _rows(
@@ -266,40 +283,3 @@ def _report(
         ", ".join(key if key == text else f"{text} as {key}" for key, text in pairs.items()),
         f" Held out: {as_ranges(held_out, most=12)}." if held_out else "",
     )
-
-
-class _Relabeller:
-    """A classifier's verdicts on a dataset's frames, computed once and then cached."""
-
-    def __init__(
-        self, stats: DatasetStats, reward_model: RewardModel, digest_of: Callable[[Path], str]
-    ) -> None:
-        self._stats, self._reward_model = stats, reward_model
-        wanted, given = reward_model.model._inputs, reward_model.settings.cameras
-        paired = stats.cameras_for(wanted, given, "classifier.cameras.CAMERA=NAME")
-        self.names = list(paired.values())
-        self.cameras = [CameraFrames(stats, name, digest_of) for name in self.names]
-
-    def relabel(self, outlines: Mapping[int, Outline]) -> dict[int, Outline]:
-        """The episodes' outlines, with the classifier's rewards and terminations."""
-        kept = {index: outline.frames for index, outline in outlines.items()}
-        counts = [len(frames) for frames in kept.values()]
-
-        def fill(append: cache.Append) -> None:
-            streams = [camera.pictures(kept) for camera in self.cameras]
-            frames = zip(*streams, strict=False)
-            with progress_bar(None, "Relabelling", "frame", sum(counts)) as bar:
-                while batch := list(islice(frames, 16)):
-                    append("success", self._reward_model.sees_success_in(batch))
-                    bar.update(len(batch))
-            self._stats.refuse_faults(self.names)
-
-        rows = cache.digest([(index, frames.tolist()) for index, frames in kept.items()])
-        key = {"classifier": self._reward_model.fingerprint, "rows": rows}
-        sources = {"sources": [camera.fingerprint for camera in self.cameras]}
-        entry = cache.Entry(key | sources, {"success": ((sum(counts),), "bool")}, fill)
-        entry.build()
-        parts = np.split(cache.load(entry.folder)["success"], np.cumsum(counts)[:-1])
-        reward, ends = self._reward_model.settings.reward, self._reward_model.settings.terminate
-        pairs = zip(kept, parts, strict=True)
-        return {index: outlines[index].relabelled(x, reward, ends) for index, x in pairs}

@@ -11,27 +11,25 @@ import logging
 import math
 import os
 import shutil
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 from filelock import FileLock, Timeout
 
 from rlplatform.core.errors import InputError
+from rlplatform.storage import eviction
+from rlplatform.storage.eviction import FORMAT_VERSION, cache_root, entries_folder
+
+if TYPE_CHECKING:
+    from rlplatform.storage.parts import PartedEntry, Parts
 
 log = logging.getLogger(__name__)
-FORMAT_VERSION = 1
-SPARE_BYTES = 256 * 2**20  # left free on the disk
 Layout = Mapping[str, tuple[tuple[int, ...], str]]  # each array's shape and dtype
 Append = Callable[[str, np.ndarray], None]
-
-
-def cache_root() -> Path:
-    shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rlplatform")
-    return Path(os.environ.get("RLPLATFORM_CACHE") or shared).expanduser().absolute()
 
 
 def digest(value: Any) -> str:
@@ -42,7 +40,8 @@ def file_digest(path: Path) -> str:
     """Hash a file's content. The hash is cached until the file's size or times change."""
     status = path.stat()
     identity = [str(path), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-    note = cache_root() / f"v{FORMAT_VERSION}" / "digests" / digest(identity)
+    note = entries_folder() / "digests" / digest(identity)
+    eviction.hold(note.parent)
     with suppress(OSError, ValueError):
         if len(known := note.read_text("ascii")) == 64:
             return known
@@ -56,6 +55,7 @@ def file_digest(path: Path) -> str:
 
 def locked(file: Path) -> AbstractContextManager[object]:
     """Acquire a file lock for a `with` block, and say so if that means waiting."""
+    file.parent.mkdir(parents=True, exist_ok=True)
     try:
         return FileLock(file).acquire(timeout=0)
     except Timeout:
@@ -63,13 +63,34 @@ def locked(file: Path) -> AbstractContextManager[object]:
         return FileLock(file).acquire()
 
 
+@contextmanager
+def writing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        reason = error.strerror or error
+        raise InputError(
+            f"Cannot write the cache in {cache_root()}: {reason}. {eviction.ELSEWHERE}"
+        ) from None
+
+
 class Entry:
     def __init__(
-        self, key: Mapping[str, Any], layout: Layout, fill: Callable[[Append], None]
+        self,
+        key: Mapping[str, Any],
+        layout: Layout,
+        fill: Callable[[Append], None],
+        about: str = "",
+        notes: Mapping[str, Any] | None = None,
     ) -> None:
-        """`fill` appends every array's rows, in order. A first axis of 0 takes any number."""
+        """`fill` appends every array's rows, in order. A first axis of 0 takes any number.
+
+        `about` is shown by `rlplatform data cache`. `notes` are JSON files to write after `fill`.
+        """
         self.key, self.layout, self._fill = key, layout, fill
-        self.folder = cache_root() / f"v{FORMAT_VERSION}" / digest([key, layout])
+        self._about, self._notes = about or ", ".join(layout), notes or {}
+        self.folder = entries_folder() / digest([key, layout])
+        eviction.hold(self.folder)
 
     @property
     def bytes_needed(self) -> int:
@@ -77,32 +98,27 @@ class Entry:
         return 0 if self.is_complete() else sum(sizes)
 
     def is_complete(self) -> bool:
-        try:
-            return json.loads((self.folder / "entry.json").read_bytes())["files"] == self._files()
-        except (OSError, ValueError, KeyError, TypeError):
-            return False
+        return is_complete(self.folder)
 
     def build(self) -> None:
         """Build the entry, unless it is already complete."""
-        if self.is_complete():
-            return
-        partial = self.folder.with_suffix(".partial")
-        try:
-            self.folder.parent.mkdir(parents=True, exist_ok=True)
-            with locked(self.folder.with_suffix(".lock")):
+        with eviction.holding():
+            eviction.hold(self.folder)
+            if self.is_complete():
+                return
+            partial = self.folder.with_suffix(".partial")
+            with writing(), locked(self.folder.with_suffix(".lock")):
                 if self.is_complete():
                     return
                 for leftover in (partial, self.folder):
                     shutil.rmtree(leftover, ignore_errors=True)
+                if needed := self.bytes_needed:
+                    eviction.make_room(needed)
                 try:
                     self._write(partial)
                     partial.rename(self.folder)
                 finally:
                     shutil.rmtree(partial, ignore_errors=True)
-        except OSError as error:
-            raise InputError(
-                f"Cannot write the cache in {cache_root()}: {error.strerror or error}. {_ELSEWHERE}"
-            ) from None
 
     def _write(self, folder: Path) -> None:
         """Use plain writes, because a full disk crashes a process that writes to a memory map."""
@@ -129,40 +145,41 @@ class Entry:
                 _write_header(file, (written[name], *shape[1:]), kind)
                 file.flush()
                 os.fsync(file.fileno())
-        record = {"format_version": FORMAT_VERSION, "key": self.key, "files": self._files(folder)}
-        (folder / "entry.json").write_text(json.dumps(record, indent=1))
-
-    def _files(self, folder: Path | None = None) -> dict[str, list[int]]:
-        found = {name: ((folder or self.folder) / f"{name}.npy").stat() for name in self.layout}
-        return {name: [status.st_size, status.st_mtime_ns] for name, status in found.items()}
+        record = {"format_version": FORMAT_VERSION, "about": self._about, "key": self.key}
+        for name, note in {**self._notes, "entry.json": record | {"files": _files(folder)}}.items():
+            (folder / name).write_text(json.dumps(note, indent=1))
 
 
-def load(folder: Path) -> dict[str, np.ndarray]:
+def is_complete(folder: Path) -> bool:
+    try:
+        return json.loads((folder / "entry.json").read_bytes())["files"] == _files(folder)
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
+def load(source: "Path | Parts") -> dict[str, np.ndarray]:
     """An entry's arrays, mapped and read-only."""
-    files = sorted(folder.glob("*.npy"))
+    if not isinstance(source, Path):
+        return {source.array: source.load()}
+    files = sorted(source.glob("*.npy"))
     if not files:
-        raise InputError(f"The cache entry {folder} is gone. Repeat the command to make it again.")
+        raise InputError(f"The cache entry {source} is gone. Repeat the command to make it again.")
     return {file.stem: np.asarray(np.load(file, mmap_mode="r")) for file in files}
 
 
-def require_space(entries: list[Entry]) -> None:
+def require_space(entries: "Sequence[Entry | PartedEntry]") -> None:
     # A build that was killed, or is under way, already holds some of the space needed.
     begun = (file for e in entries for file in e.folder.with_suffix(".partial").glob("*"))
     taken = 0
     with suppress(OSError):
         taken = sum(file.stat().st_size for file in begun)
     advice = " Smaller pictures (model.image_size), dataset.stride and dataset.episodes need less."
-    require_free_bytes(sum(entry.bytes_needed for entry in entries), taken, advice)
+    eviction.require_free_bytes(sum(entry.bytes_needed for entry in entries), taken, advice)
 
 
-def require_free_bytes(needed: int, taken: int = 0, advice: str = "") -> None:
-    nearest = next(each for each in [cache_root(), *cache_root().parents] if each.exists())
-    free = shutil.disk_usage(nearest).free + taken
-    if needed and needed + SPARE_BYTES > free:
-        raise InputError(
-            f"Caching the dataset takes {(needed + SPARE_BYTES) / 1e9:.2f} GB, and {cache_root()} "
-            f"has {free / 1e9:.2f} GB free. {_ELSEWHERE}{advice}"
-        )
+def _files(folder: Path) -> dict[str, list[int]]:
+    found = {file.stem: file.stat() for file in folder.glob("*.npy")}
+    return {name: [status.st_size, status.st_mtime_ns] for name, status in found.items()}
 
 
 def _write_header(file: BinaryIO, shape: tuple[int, ...], kind: str) -> None:
@@ -174,6 +191,3 @@ def _return_freed_memory() -> None:
     """Trim glibc's heap, which frame-sized buffers fragment until it grows with the dataset."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
-
-
-_ELSEWHERE = "Free some space there, or set RLPLATFORM_CACHE to another folder."

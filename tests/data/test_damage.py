@@ -190,6 +190,10 @@ def test_depth_is_not_taken_for_colour():
     root = files.lerobot("set", camera="binary")
     depth = files.encoded(np.full((48, 64), 900, np.uint16))
     files.edit_rows(root / V3_DATA, lambda rows: [row.update({CAMERA: depth}) for row in rows])
+    rows = prepared(root, picture_range={"top": [0, 1020]}).load()["observation/image0"]
+    assert (rows.shape[1], np.unique(rows).tolist()) == (1, [225])
+    video = {"dtype": "video", "shape": [48, 64, 1], "info": {"video.is_depth_map": True}}
+    files.edit_json(root / "meta/info.json", features={CAMERA: video})
     with pytest.raises(InputError, match="holds depth"):
         prepared(root)
 

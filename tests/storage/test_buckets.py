@@ -1,6 +1,7 @@
 """Runs and datasets in a real S3 server."""
 
 import json
+import re
 import subprocess
 import sys
 import time
@@ -15,10 +16,12 @@ from examples.regression import Regression
 from rlplatform.runs import checkpoint_manager
 from rlplatform.runs.mirroring import StorageMirror
 from rlplatform.runs.ui import database_folder
+from rlplatform.storage.cache import cache_root
 from rlplatform.storage.downloads import local_copy
 from rlplatform.storage.store import Store
 from tests import servers
 from tests.algorithms.classifier import samples as classifier
+from tests.data import files
 from tests.helpers import (
     SINE,
     TINY,
@@ -165,6 +168,32 @@ def test_a_dataset_is_downloaded_once_and_then_only_where_it_has_changed(s3, cal
     }
     assert local_copy(f"{address}/meta/stats.json").read_text() == "{}"
     assert "There is nothing at" in call("data", "inspect", "s3://lab/data/none")[2]
+
+
+@pytest.mark.parametrize("format", ["lerobot", "minari"])
+def test_only_the_chosen_episodes_are_downloaded(s3, call, monkeypatch, format):
+    def episodes_here():
+        paths = map(str, cache_root().glob("*/downloads/*/files/**/*.parquet"))
+        return sorted(int(re.search(r"(\d)(/part-0)?\.parquet", path)[1]) for path in paths)
+
+    def inspected(*settings):
+        _, out, error = call("data", "inspect", address, *settings, "--json")
+        if not out:
+            return error
+        found = json.loads(out)
+        return list(found["lengths"]), [x for x in found["warnings"] if "one episode" not in x]
+
+    if format == "lerobot":
+        address = s3.upload(files.lerobot("set", "v2.1"), "data/some")
+    else:
+        address = s3.upload(files.minari("set", "parquet", lengths=[2, 2, 2]), "data/few")
+    assert "has episodes 0-2" in inspected("dataset.episodes=7")
+    assert (inspected("dataset.episodes=2"), episodes_here()) == ((["2"], []), [2])
+    assert (inspected("dataset.exclude=0"), episodes_here()) == ((["1", "2"], []), [1, 2])
+    assert f"a copy of {address}" in call("data", "cache")[1]
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    assert inspected("dataset.episodes=1") == (["1"], [])
+    assert "Cannot use" in inspected()  # A part of the dataset does not stand in for all of it.
 
 
 def test_the_classifier_reads_folders_of_pictures_from_a_bucket(s3):

@@ -12,7 +12,7 @@ import pytest
 
 from rlplatform import InputError
 from rlplatform.data.formats.video import Decoder
-from rlplatform.storage import cache
+from rlplatform.storage import cache, eviction
 from tests.data import files
 from tests.data.files import prepared
 
@@ -91,7 +91,8 @@ def test_concurrent_builds_make_one_entry_once():
 
 def test_an_entry_that_was_cut_short_is_built_again():
     root = files.lerobot("set")
-    os.truncate(prepared(root).images["image0"] / "frames.npy", 1000)
+    prepared(root)
+    os.truncate(next(cache.cache_root().glob("*/*/frames.npy")), 1000)
     files.assert_aligned(prepared(root).load())
 
 
@@ -99,7 +100,7 @@ def test_free_space_is_checked_first(monkeypatch):
     root = files.lerobot("set")
     prepared(root, image_size=8)
     before = entries()
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=cache.SPARE_BYTES))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=eviction.SPARE_BYTES))
     with pytest.raises(InputError, match=r"takes 0.27 GB.*RLPLATFORM_CACHE"):
         prepared(root)
     assert entries() == before

@@ -16,7 +16,9 @@ def _as_text(value: object) -> object:
 
 
 class LabelledConfig(SourceConfig):
-    cameras: Names = setting(None, "The cameras to use, in order. By default, all of them.")
+    cameras: Names = setting(
+        None, "The cameras to use, in order. By default, all with 8-bit pictures, or else all."
+    )
     stride: int = setting(1, "Keep every nth frame, counted back from an episode's last.", ge=1)
     label: str | None = setting(None, "The column of labels. By default, `next.reward`.")
     label_threshold: float | None = setting(

@@ -22,18 +22,20 @@ from rlplatform.core.console import progress_bar
 from rlplatform.core.errors import InputError
 from rlplatform.core.spaces import Input
 from rlplatform.data import pictures
-from rlplatform.data.dataset import Problem, Unreadable, describe
-from rlplatform.data.formats.detect import is_dataset, open_dataset
-from rlplatform.data.frames import CameraFrames
-from rlplatform.data.sources import Source, as_input
+from rlplatform.data.dataset import Dataset, Problem, Unreadable, describe
+from rlplatform.data.formats.detect import has_metadata, is_dataset, open_as_trained
+from rlplatform.data.frames import CameraFrames, Pieces
 from rlplatform.data.stats import DatasetStats, named
 from rlplatform.nn.prepare import as_tensor, prepare_image, prepared_sides
-from rlplatform.storage import cache
+from rlplatform.storage import cache, eviction
 from rlplatform.storage.downloads import local_copy
+from rlplatform.storage.parts import PartedEntry, Parts
 
 log = logging.getLogger(__name__)
 PICTURE = "image"  # the camera's name, for a folder of pictures
-_RECORDING_KEYS = "episodes exclude crop cameras stride label label_threshold label_shift labels"
+_RECORDING_KEYS = (
+    "episodes exclude crop picture_range cameras stride label label_threshold label_shift labels"
+)
 
 
 @dataclass(frozen=True)
@@ -42,42 +44,76 @@ class Examples:
 
     fingerprint: str
     cameras: tuple[Input, ...]  # each with its `size`
-    frames: tuple[Path, ...]  # one cache entry for each camera
+    frames: tuple[Parts, ...]  # where each camera's are cached
     classes: tuple[str, ...]
     success: int  # the index of the success class
     label: np.ndarray  # [N], an index into `classes`
     episode: np.ndarray  # [N]
     frame: np.ndarray  # [N], within the episode
     files: tuple[str, ...] = ()  # set only for picture files, which have no order in time
+    source: str = ""  # where the dataset was found
 
     def caption(self, example: int) -> str:
         place = f"episode {self.episode[example]}, frame {self.frame[example]}"
         return self.files[example] if self.files else place
 
 
+@dataclass(frozen=True)
+class Trained:
+    """What a stored model says of the data that it learned from."""
+
+    cameras: Sequence[Input] = ()
+    source: str | None = None  # as `trained_on` for `open_dataset`
+    fingerprint: str | None = None  # set if the data has to be the same
+
+
 @contextmanager
 def open_examples(
-    config: ClassifierConfig, known: Classes | None = None, labelled: bool = True
-) -> Iterator[tuple[Examples, list[cache.Entry]]]:
+    config: ClassifierConfig,
+    known: Classes | None = None,
+    labelled: bool = True,
+    trained: Trained = Trained(),
+) -> Iterator[tuple[Examples, list[PartedEntry]]]:
     """Yield the examples and their cache entries, which must be built inside the block.
 
     Args:
         known: A trained model's classes. The data need not contain all of them.
         labelled: If False, no labels are read, and every frame gets the first class.
     """
-    root = local_copy(str(config.dataset.path))
-    if root.is_dir() and not is_dataset(root) and (classes := _class_folders(root)):
-        yield _from_folders(root, classes, config, known)
-    else:
-        with open_dataset(config.dataset) as dataset:
-            stats = DatasetStats(dataset, config.dataset)
-            yield _from_dataset(stats, config, known, labelled)
+
+    def checked(examples: Examples) -> Examples:
+        if trained.fingerprint not in (None, examples.fingerprint):
+            raise InputError(
+                f"The frames or labels in {config.dataset.path} have the fingerprint "
+                f"{examples.fingerprint}, and this run was trained on {trained.fingerprint}. Point "
+                "dataset.path and dataset.labels at those files, or use another name."
+            )
+        return examples
+
+    def read(dataset: Dataset) -> tuple[DatasetStats, Examples, list[PartedEntry]]:
+        stats = DatasetStats(dataset, config.dataset)
+        examples, entries = _from_dataset(stats, config, known, labelled, trained.cameras)
+        return stats, checked(examples), entries
+
+    with eviction.holding():
+        if not has_metadata(location := str(config.dataset.path)):
+            root = local_copy(location)
+            if root.is_dir() and not is_dataset(root) and (classes := _class_folders(root)):
+                examples, entries = _from_folders(root, classes, config, known)
+                yield checked(examples), entries
+                return
+        with open_as_trained(config.dataset, trained.source, read) as (stats, examples, entries):
+            yield examples, entries
             stats.warn([*stats.dataset.cameras])
 
 
 def _from_dataset(
-    stats: DatasetStats, config: ClassifierConfig, known: Classes | None, labelled: bool
-) -> tuple[Examples, list[cache.Entry]]:
+    stats: DatasetStats,
+    config: ClassifierConfig,
+    known: Classes | None,
+    labelled: bool,
+    stored: Sequence[Input],
+) -> tuple[Examples, list[PartedEntry]]:
     settings, inputs = config.dataset, _cameras(stats, config)
     blank = {episode.index: np.zeros(episode.frames) for episode in stats.episodes}
     values, source = read_labels(stats, settings) if labelled else (blank, "")
@@ -85,6 +121,10 @@ def _from_dataset(
     digest_of = lru_cache(None)(cache.file_digest)
     cameras = [CameraFrames(stats, each.name, digest_of) for each in inputs]
     stats.refuse_faults([each.name for each in inputs])
+    for number, (each, camera) in enumerate(zip(inputs, cameras, strict=True)):
+        if each.dtype != "uint8":
+            image = camera.as_input(next((x for x in stored if x.name == each.name), None))
+            inputs[number] = replace(each, low=image.low, high=image.high)
 
     # The stride counts back from the last frame, which is often an episode's only success.
     kept = {index: np.arange(len(x))[:: -settings.stride][::-1] for index, x in values.items()}
@@ -102,12 +142,13 @@ def _from_dataset(
     examples = Examples(
         cache.digest([[camera.fingerprint for camera in cameras], classes, label.tolist()]),
         tuple(inputs),
-        tuple(entry.folder for entry in entries),
+        tuple(entry.parts for entry in entries),
         classes,
         success,
         label,
         np.concatenate([np.full(len(frames), index) for index, frames in kept.items()]),
         np.concatenate(list(kept.values())),
+        source=str(stats.dataset.root),
     )
     return examples, entries
 
@@ -120,14 +161,19 @@ def _cameras(stats: DatasetStats, config: ClassifierConfig) -> list[Input]:
             "pictures. Use a recording that has them."
         )
     chosen = [named(word, declared, "dataset.cameras") for word in settings.cameras or []]
-    names = list(dict.fromkeys(chosen or stats.cameras or declared))
+    colours = [name for name, camera in stats.cameras.items() if camera.dtype == "uint8"]
+    names = list(dict.fromkeys(chosen or colours or stats.cameras or declared))
     stats.refuse_faults([name for name in names if name not in stats.cameras])
     crops = {named(word, names, "dataset.crop"): box for word, box in settings.crop.items()}
     sizes = {named(word, names, "dataset.resize"): size for word, size in settings.resize.items()}
     inputs = []
     for name in names:
-        each = replace(as_input(stats, name, (Source(name),)), path=(name,))
-        each = replace(each, crop=crops.get(name), size=sizes.get(name))
+        each = replace(stats.picture(name), crop=crops.get(name), size=sizes.get(name))
+        if each.dtype == "uint8" and name in stats.dataset.given_ranges:
+            raise InputError(
+                f"dataset.picture_range names {name}, and a classifier always reads uint8 from 0 "
+                "to 255. Leave it out."
+            )
         if each.picture_shape[0] not in (1, 3) or not each.holds_crop:
             raise InputError(
                 f"{name} is {list(each.shape)}. The classifier needs RGB or grey pictures, and "
@@ -153,7 +199,7 @@ def _is_picture(file: Path) -> bool:
 
 def _from_folders(
     root: Path, found: dict[str, list[Path]], config: ClassifierConfig, known: Classes | None
-) -> tuple[Examples, list[cache.Entry]]:
+) -> tuple[Examples, list[PartedEntry]]:
     defaults, settings = LabelledConfig(), config.dataset
     for key in _RECORDING_KEYS.split():
         if getattr(settings, key) != getattr(defaults, key):
@@ -184,13 +230,13 @@ def _from_folders(
     size = sizes.get(PICTURE) or (config.model.image_size,) * 2
     camera = Input((PICTURE,), "image", (*size, 3), "uint8", "h w c", 0, 255, size=size)
 
-    def fill(append: cache.Append) -> None:
+    def make(numbers: list[int]) -> Pieces:
         faults = []
-        for file in progress_bar(files, "Decoding", "picture"):
+        for number in progress_bar(numbers, "Decoding", "picture"):
             try:
-                picture = pictures.read_picture(file)
+                picture = pictures.read_picture(files[number])
                 given = replace(camera, shape=picture.shape)
-                append("frames", prepare_image(as_tensor(picture)[None], given, size).numpy())
+                yield number, prepare_image(as_tensor(picture)[None], given, size).numpy()
             except Unreadable as error:
                 faults.append(Problem(error.file, error.cause))
         if faults:
@@ -200,12 +246,13 @@ def _from_folders(
             )
 
     layout = {"frames": ((len(files), 3, *size), "uint8")}
-    entry = cache.Entry({"pictures": cache.digest(digests)}, layout, fill)
+    whole, parts = {"pictures": cache.digest(digests)}, [(each, 1) for each in digests]
+    entry = PartedEntry(whole, layout, "pictures", parts, make, f"pictures in {root.absolute()}")
     names = tuple(file.relative_to(root).as_posix() for file in files)
     examples = Examples(
         cache.digest([digests, classes, label.tolist()]),
         (camera,),
-        (entry.folder,),
+        (entry.parts,),
         classes,
         success,
         label,

@@ -116,7 +116,10 @@ class Classifier(Portable):
     def _prepare(self, x: Tensor, camera: Input) -> Tensor:
         axes = image_axes(tuple(x.shape[1:]), "uint8") if x.ndim == 4 else None
         given = Input((), "image", tuple(x.shape[1:]), "uint8", axes or "", 0, 255, camera.crop)
-        if x.dtype != torch.uint8 or not axes or given.picture_shape[0] not in (1, 3):
+        if x.dtype != torch.uint8:  # Such values mean what they did in the model's dataset.
+            given = replace(given, path=camera.path, low=camera.low, high=camera.high)
+        known = x.dtype == torch.uint8 or camera.dtype != "uint8"
+        if not known or not axes or given.picture_shape[0] not in (1, 3):
             raise InputError(
                 f"{camera.name} is {x.dtype} {list(x.shape)}. Give RGB from 0 to 255, as uint8 "
                 "[h, w, 3] or [batch, h, w, 3]."

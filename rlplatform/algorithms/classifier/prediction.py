@@ -11,11 +11,14 @@ import numpy as np
 from rlplatform.algorithms.classifier.model import Classifier
 from rlplatform.core.console import progress_bar, table
 from rlplatform.core.errors import InputError, printable
+from rlplatform.core.spaces import USUAL_RANGES
 from rlplatform.data import pictures
 from rlplatform.data.config import SourceConfig
 from rlplatform.data.formats.detect import is_dataset, open_dataset
 from rlplatform.data.formats.video import VIDEO_SUFFIXES, Decoder, index_video
+from rlplatform.data.frames import CameraFrames, for_a_classifier
 from rlplatform.data.stats import DatasetStats, named
+from rlplatform.storage import cache
 from rlplatform.supervised.experiment import explain_unreadable
 
 # Each item says where a frame is from, and holds its picture from each camera.
@@ -31,7 +34,7 @@ def predict(model: Classifier, inputs: Sequence[str]) -> tuple[dict[str, Any], s
 
 def _score(model: Classifier, frames: Frames) -> Iterator[dict[str, Any]]:
     success = model.classes.index(model.success_class)
-    for _, alike in groupby(frames, lambda frame: [x.shape for x in frame[1].values()]):
+    for _, alike in groupby(frames, lambda frame: [(x.shape, x.dtype) for x in frame[1].values()]):
         while batch := list(islice(alike, 8)):
             found = model({name: np.stack([x[name] for _, x in batch]) for name in model.cameras})
             for (place, _), row in zip(batch, found.tolist(), strict=True):
@@ -61,7 +64,8 @@ def _frames(model: Classifier, inputs: Sequence[str]) -> Frames:
     if sources.keys() != set(model.cameras):
         count, example = len(model.cameras), " ".join(f"{x}=FILE" for x in model.cameras)
         raise InputError(f"The model uses {count} cameras. Give a dataset, or {example}.")
-    return _side_by_side({camera: _from_files(files) for camera, files in sources.items()})
+    deep = {each.name: (each.low, each.high) not in USUAL_RANGES for each in model._inputs}
+    return _side_by_side({name: _from_files(files, deep[name]) for name, files in sources.items()})
 
 
 def _side_by_side(streams: dict[str, Iterator[tuple[dict[str, Any], np.ndarray]]]) -> Frames:
@@ -71,7 +75,7 @@ def _side_by_side(streams: dict[str, Iterator[tuple[dict[str, Any], np.ndarray]]
         yield together[0][0], dict(zip(streams, (x for _, x in together), strict=True))
 
 
-def _from_files(paths: list[Path]) -> Iterator[tuple[dict[str, Any], np.ndarray]]:
+def _from_files(paths: list[Path], deep: bool) -> Iterator[tuple[dict[str, Any], np.ndarray]]:
     for path in paths:
         files = [path]
         if is_dataset(path):
@@ -83,7 +87,7 @@ def _from_files(paths: list[Path]) -> Iterator[tuple[dict[str, Any], np.ndarray]
             raise InputError(f"{path} holds no pictures, videos or dataset. Give one that does.")
         for file in files:
             if file.suffix.lower() not in VIDEO_SUFFIXES:
-                yield {"file": str(file)}, pictures.read_picture(file)
+                yield {"file": str(file)}, pictures.read_picture(file, deep)
                 continue
             video, decoder = index_video(file.absolute()), Decoder()
             for frame in range(len(video)):
@@ -95,14 +99,14 @@ def _from_dataset(model: Classifier, path: str, given: dict[str, str]) -> Frames
     with open_dataset(config := SourceConfig(path=path)) as dataset:
         stats = DatasetStats(dataset, config)
         names = stats.cameras_for(model._inputs, given, "CAMERA=NAME, after the dataset")
-        for name in names.values():
-            list(stats.clips(name))
+        cameras = [CameraFrames(stats, name, cache.file_digest) for name in names.values()]
         stats.refuse_faults(names.values())
+        images = list(map(CameraFrames.as_input, cameras, model._inputs))
         for episode in stats.episodes:
             clips = [episode.clip(name).decode() for name in names.values()]
             for frame, views in enumerate(zip(*clips, strict=False)):
                 place = {"episode": episode.index, "frame": frame}
-                yield place, dict(zip(names, views, strict=True))
+                yield place, dict(zip(names, map(for_a_classifier, views, images), strict=True))
 
 
 def _as_text(model: Classifier, rows: list[dict[str, Any]]) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 
 from rlplatform.algorithms.classifier.config import SMALL_CNN, ClassifierConfig
 from rlplatform.algorithms.classifier.embedding import Embeddings, embedding_entries
-from rlplatform.algorithms.classifier.examples import Examples, open_examples
+from rlplatform.algorithms.classifier.examples import Examples, Trained, open_examples
 from rlplatform.algorithms.classifier.labels import Unlabelled
 from rlplatform.algorithms.classifier.sampling import (
     Split,
@@ -23,6 +23,7 @@ from rlplatform.core.errors import InputError
 from rlplatform.core.spaces import Input
 from rlplatform.experiment.interface import StartInfo
 from rlplatform.storage import cache
+from rlplatform.storage.parts import PartedEntry
 from rlplatform.supervised.pretrained import Backbone, fetch_backbone, stored_backbone
 
 log = logging.getLogger(__name__)
@@ -46,9 +47,11 @@ def open_training_data(config: ClassifierConfig, start: StartInfo) -> Classifier
     stored = start.checkpoint.read("model") if start.checkpoint else None
     evaluating = start.purpose == "evaluate"
     known = (stored["classes"], stored["success"]) if stored and evaluating else None
-    with open_examples(config, known) as (examples, entries):
+    trained = _trained(config, stored, start) if stored else Trained()
+    with open_examples(config, known, trained=trained) as (examples, frames):
+        entries: list[cache.Entry | PartedEntry] = [*frames]
         if stored:
-            _refuse_other_data(config, examples, stored, start)
+            _refuse_other_model(config, examples, stored)
         same = stored and stored["fingerprint"] == examples.fingerprint
         if stored and (same or evaluating):
             split = as_split(examples, stored["parts"])
@@ -86,15 +89,15 @@ def embed(config: ClassifierConfig) -> Examples:
     try:
         return open_training_data(config, StartInfo("train", None)).examples
     except Unlabelled:
-        with open_examples(config, (("0", "1"), 1), labelled=False) as (examples, entries):
+        with open_examples(config, (("0", "1"), 1), labelled=False) as (examples, frames):
             backbone = fetch_backbone(config.model.backbone)
-            entries += embedding_entries(config, examples, backbone, None)[1]
+            entries = [*frames, *embedding_entries(config, examples, backbone, None)[1]]
             cache.require_space(entries)
             _build(entries, config)
         return examples
 
 
-def _build(entries: list[cache.Entry], config: ClassifierConfig) -> None:
+def _build(entries: Sequence[cache.Entry | PartedEntry], config: ClassifierConfig) -> None:
     with torch_threads(config.threads * config.workers):  # The ranks have not started yet.
         for entry in entries:
             entry.build()
@@ -131,16 +134,17 @@ def _inherited(examples: Examples, split: Split, before: dict[int, str]) -> Spli
     return split
 
 
-def _refuse_other_data(
-    config: ClassifierConfig, examples: Examples, stored: dict, start: StartInfo
-) -> None:
-    if start.resumed and stored["fingerprint"] != examples.fingerprint:
-        raise InputError(
-            f"The frames or labels in {config.dataset.path} have the fingerprint "
-            f"{examples.fingerprint}, and this run was trained on {stored['fingerprint']}. Point "
-            "dataset.path and dataset.labels at those files, or use another name."
-        )
+def _trained(config: ClassifierConfig, stored: dict, start: StartInfo) -> Trained:
+    """An evaluation may be of other data, such as another revision on the Hub."""
+    evaluating = start.purpose == "evaluate" and "@" not in str(config.dataset.path)
+    return Trained(
+        [Input(**each) for each in stored["cameras"]],
+        stored.get("source", "") if start.resumed or evaluating else None,
+        stored["fingerprint"] if start.resumed else None,
+    )
 
+
+def _refuse_other_model(config: ClassifierConfig, examples: Examples, stored: dict) -> None:
     def describe(cameras: Sequence[Input], classes: Sequence[str], name: str, frozen: bool) -> str:
         views = ", ".join(f"{x.name} at {x.size} from the crop {x.crop}" for x in cameras)
         backbone = f"frozen {name}" if frozen else name

@@ -24,6 +24,7 @@ from rlplatform.algorithms.diffusion.prediction import predict
 from rlplatform.algorithms.diffusion.process import add_noise, cosine_schedule, weighted_loss
 from rlplatform.algorithms.diffusion.setup import PlannerData, open_training_data
 from rlplatform.core.seeding import derive_seed
+from rlplatform.storage import eviction
 from rlplatform.supervised.experiment import SupervisedExperiment
 from rlplatform.supervised.pretrained import stored_backbone
 from rlplatform.supervised.trainer import ExampleBatch, Rate, Trainer, map_sharded, update_average
@@ -44,10 +45,11 @@ class ProcedurePlanning(SupervisedExperiment):
     @classmethod
     @contextmanager
     def open_inputs(cls, config: DiffusionConfig, start: StartInfo) -> Iterator[Setup]:
-        data = open_training_data(config, start)
-        held_out = len(data.windows_in("validation"))
-        metric = cls.metric if held_out else Metric("train/success_rate", "max", ranked=False)
-        yield Setup(partial(cls, config, data=data), metric, data.fingerprint, data.caveats)
+        with eviction.holding():
+            data = open_training_data(config, start)
+            held_out = len(data.windows_in("validation"))
+            metric = cls.metric if held_out else Metric("train/success_rate", "max", ranked=False)
+            yield Setup(partial(cls, config, data=data), metric, data.fingerprint, data.caveats)
 
     @classmethod
     def predict_files(cls, model: Any, paths: Sequence[str]) -> tuple[dict[str, Any], str]:

@@ -1,7 +1,7 @@
 """One HDF5 file of flat arrays, as D4RL and d3rlpy write it."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import chain, pairwise
 from pathlib import Path
@@ -9,30 +9,53 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from rlplatform.core.spaces import image_axes
-from rlplatform.data.dataset import Clip, Columns, Dataset, Problem, RecordedEpisode, Unreadable
+from rlplatform.data.dataset import (
+    Clip,
+    Columns,
+    Dataset,
+    Problem,
+    RecordedEpisode,
+    Unreadable,
+    is_camera,
+    rows_differ,
+)
 from rlplatform.data.formats import hdf5
 from rlplatform.data.formats.files import MAX_EPISODES, reading
 
 Arrays = dict[str, h5py.Dataset]
 MAX_ROWS = 1_000_000_000
 _BLOCK_BYTES = 2**24
+_TERMINALS = ("terminals", "terminations", "terminated")  # D4RL's name, and then Gymnasium's
+_TIMEOUTS = ("timeouts", "truncations", "truncated")
 
 
-def open_d4rl(file: Path, stack: ExitStack, limit: int | None) -> Dataset:
+def open_d4rl(file: Path, stack: ExitStack, limit: int | None, former: bool) -> Dataset:
     """`limit` is the longest episode, for a file that does not mark where time ran out."""
     dataset = Dataset(file.parent, "d4rl", file)
     handle = hdf5.open_hdf5(file, stack)
     with reading(file, "HDF5"):
-        arrays = _arrays(handle, file, dataset.problems)
+        arrays = _arrays(handle, file, dataset.problems, former)
         if "discrete_action" in handle:
             dataset.discrete = bool(np.all(hdf5.child(handle, "discrete_action", file)))
-        ends = _ends(arrays, file, limit, dataset.problems)
-    pictures = [
-        n for n, a in arrays.items() if a.dtype == "u1" and image_axes(a.shape[1:], "uint8")
-    ]
+        encoded = [n for n, a in arrays.items() if not former and hdf5.is_encoded(a, file)]
+        pictures = [
+            name
+            for name, array in arrays.items()
+            if name in encoded
+            or is_camera(name.removeprefix("next_"), array.shape[1:], array.dtype.name)
+            if not former or array.dtype == np.uint8
+        ]
+        numbers = {name: array for name, array in arrays.items() if name not in pictures}
+        raw = {name: array for name, array in arrays.items() if name not in encoded}
+        ends = _ends(raw, file, limit, dataset.problems, former)
     dataset.cameras = [name for name in pictures if not name.startswith("next_")]
-    numbers = {name: array for name, array in arrays.items() if name not in pictures}
+    for name, array in arrays.items():
+        if name in dataset.cameras and name in encoded:
+            with suppress(Unreadable):
+                first = next(hdf5.each_picture(array, 0, 1, file))
+                dataset.declared[name] = first.shape, first.dtype.name
+        elif array.ndim > 2 and not name.startswith("next_"):
+            dataset.declared[name] = array.shape[1:], array.dtype.name
 
     def read(start: int, stop: int) -> Columns:
         return {name: hdf5.read_rows(array, start, stop, file) for name, array in numbers.items()}
@@ -43,17 +66,18 @@ def open_d4rl(file: Path, stack: ExitStack, limit: int | None) -> Dataset:
             parts.append((arrays[f"next_{camera}"], stop - 1, stop))
 
         def decode() -> Iterator[np.ndarray]:
-            return chain.from_iterable(hdf5.each_row(*part, file) for part in parts)
+            return chain.from_iterable(hdf5.each_picture(*part, file) for part in parts)
 
-        return Clip((file,), stop - start + len(parts) - 1, decode, "array")
+        codec = "image" if camera in encoded else "array"
+        return Clip((file,), stop - start + len(parts) - 1, decode, codec)
 
-    for index, span in enumerate(pairwise([0, *ends])):
-        reads = partial(read, *span), partial(clip, *span)
-        dataset.episodes.append(RecordedEpisode(index, span[1] - span[0], (file,), *reads))
+    for index, (start, stop) in enumerate(pairwise([0, *ends])):
+        reads = partial(read, start, stop), partial(clip, start, stop)
+        dataset.episodes.append(RecordedEpisode(index, stop - start, (file,), *reads, start))
     return dataset
 
 
-def _arrays(handle: h5py.File, file: Path, problems: list[Problem]) -> Arrays:
+def _arrays(handle: h5py.File, file: Path, problems: list[Problem], former: bool) -> Arrays:
     tops = {name.partition("/")[0] for name in handle}
     if not {"observations", "actions"} <= tops:
         raise Unreadable(
@@ -61,11 +85,15 @@ def _arrays(handle: h5py.File, file: Path, problems: list[Problem]) -> Arrays:
             f"holds {', '.join(sorted(tops)[:8]) or 'nothing'}. A D4RL file holds the arrays "
             "observations, actions, rewards and terminals",
         )
-    found = {
-        name: array
-        for name, array in hdf5.arrays_in(handle, file).items()
-        if array.dtype.kind in "biuf" and not name.startswith("metadata/")
-    }
+    found = {}
+    for name, array in hdf5.arrays_in(handle, file).items():
+        observed = name.startswith(("observations", "next_observations"))
+        if array.dtype.kind in "biuf" or (observed and not former and hdf5.is_encoded(array, file)):
+            if not name.startswith("metadata/"):
+                found[name] = array
+        elif observed:
+            cause = f"holds neither numbers nor JPEG or PNG pictures in {name}, so it is left out"
+            problems.append(Problem(file, cause))
     rows = len(found["actions"]) if "actions" in found else 0
     if not 0 < rows <= MAX_ROWS:
         raise Unreadable(file, f"has {rows} rows of actions. It needs 1 to {MAX_ROWS:,}")
@@ -78,24 +106,40 @@ def _arrays(handle: h5py.File, file: Path, problems: list[Problem]) -> Arrays:
     return {name: array for name, array in found.items() if len(array) == rows}
 
 
-def _ends(arrays: Arrays, file: Path, limit: int | None, problems: list[Problem]) -> list[int]:
+def _ends(
+    arrays: Arrays, file: Path, limit: int | None, problems: list[Problem], former: bool
+) -> list[int]:
     """The row after each episode's last."""
-    rows = len(arrays["actions"])
-    terminals = _flagged(arrays, "terminals", file)
+    rows, names = len(arrays["actions"]), slice(1 if former else None)
+    ends, timed = _flagged(arrays, _TERMINALS[names], file), True
     if "episode_terminals" in arrays:
-        ends = _flagged(arrays, "episode_terminals", file)
+        terminals, ends = ends, _flagged(arrays, ["episode_terminals"], file)
         if stray := terminals - ends:
             cause = f"flags {len(stray)} terminals inside episodes. Only episode_terminals ends one"
             problems.append(Problem(file, cause))
-    elif "timeouts" in arrays:
-        ends = terminals | _flagged(arrays, "timeouts", file)
-    elif "next_observations" in arrays and "observations" in arrays and not limit:
-        ends = terminals | _jumps(arrays["observations"], arrays["next_observations"], file)
-    elif limit:
-        spans = pairwise([0, *sorted(terminals | {rows})])
-        ends = terminals.union(*(range(start + limit, stop, limit) for start, stop in spans))
+    elif timed := any(name in arrays for name in _TIMEOUTS[names]):
+        ends |= _flagged(arrays, _TIMEOUTS[names], file)
+    marked = timed or bool(limit)  # Where time ran out is known without next_observations.
+    jumps = None if former and marked else _jumps(arrays, file)
+    resets = (jumps or set()) - ends
+    if marked and 2 * len(resets) > rows:
+        cause = (
+            "has next_observations that differ from the following row in most rows, so they are "
+            "not taken for resets. If the rows are shuffled, put them back in order"
+        )
+        problems.append(Problem(file, cause))
     else:
-        ends = terminals
+        ends |= resets
+        if timed and resets:
+            cause = (
+                f"does not flag {len(resets)} reset(s) that next_observations shows, the first "
+                f"after row {min(resets) - 1}. Episodes are cut there too"
+            )
+            problems.append(Problem(file, cause))
+    if limit and not timed:
+        spans = pairwise([0, *sorted(ends | {rows})])
+        ends = ends.union(*(range(start + limit, stop, limit) for start, stop in spans))
+    elif not timed and jumps is None:
         cause = (
             "has no timeouts, so episodes that ran out of time are joined to the next. "
             "Give their limit as dataset.max_episode_steps"
@@ -106,18 +150,29 @@ def _ends(arrays: Arrays, file: Path, limit: int | None, problems: list[Problem]
     return sorted(ends | {rows})
 
 
-def _flagged(arrays: Arrays, name: str, file: Path) -> set[int]:
-    if name not in arrays:
-        return set()
-    flags = (block.reshape(len(block), -1).any(1) for block in _blocks(arrays[name], 0, file))
-    return set((np.flatnonzero(np.concatenate(list(flags))) + 1).tolist())
+def _flagged(arrays: Arrays, names: Iterable[str], file: Path) -> set[int]:
+    ends: set[int] = set()
+    for array in (arrays[name] for name in names if name in arrays):
+        flags = [block.reshape(len(block), -1).any(1) for block in _blocks(array, 0, file)]
+        ends.update((np.flatnonzero(np.concatenate(flags)) + 1).tolist())
+    return ends
 
 
-def _jumps(observations: h5py.Dataset, following: h5py.Dataset, file: Path) -> set[int]:
-    """The rows that do not start from where the row before led."""
-    pairs = zip(_blocks(observations, 1, file), _blocks(following, 0, file), strict=False)
-    same = [np.isclose(a, b[: len(a)], equal_nan=True).reshape(len(a), -1).all(1) for a, b in pairs]
-    return set((np.flatnonzero(~np.concatenate(same)) + 1).tolist()) if same else set()
+def _jumps(arrays: Arrays, file: Path) -> set[int] | None:
+    """The rows that do not start from where the row before led, or None if the file cannot say."""
+    pairs = [
+        (array, arrays[f"next_{name}"])
+        for name, array in arrays.items()
+        if name.startswith("observations") and f"next_{name}" in arrays
+        if array.shape == arrays[f"next_{name}"].shape
+    ]
+    states = [pair for pair in pairs if pair[0].ndim <= 2]  # Pictures are far slower to compare.
+    found: set[int] = set()
+    for observations, following in states or pairs:
+        blocks = zip(_blocks(observations, 1, file), _blocks(following, 0, file), strict=False)
+        if moved := [rows_differ(a, b[: len(a)]) for a, b in blocks]:
+            found.update((np.flatnonzero(np.concatenate(moved)) + 1).tolist())
+    return found if pairs else None
 
 
 def _blocks(array: h5py.Dataset, start: int, file: Path) -> Iterator[np.ndarray]:

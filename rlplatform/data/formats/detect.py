@@ -1,24 +1,25 @@
 """Opening the dataset at `dataset.path`: downloading it if need be, and detecting its format."""
 
-import glob
+import logging
 import os
 import re
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from pathlib import Path
-from urllib.parse import unquote
+from typing import TypeVar
 
-from rlplatform.core.addresses import is_address
-from rlplatform.core.errors import InputError, brief, first_line, suggest
+from rlplatform.core.errors import InputError, suggest
 from rlplatform.data.config import SourceConfig
 from rlplatform.data.dataset import Dataset, Unreadable, describe
+from rlplatform.data.formats.remote import METADATA, fetch
+from rlplatform.data.kinds import apply_picture_ranges, as_column
+from rlplatform.storage import eviction
 from rlplatform.storage.downloads import local_copy
 
+log = logging.getLogger(__name__)
+T = TypeVar("T")
 _HDF5 = (".h5", ".hdf5", ".hdf")
-_HUB_ADDRESS = re.compile(
-    r"hf://(?:datasets/(?=.+/.))?(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>[^/]+))?(?P<inner>/.*)?"
-)
 _FORMATS = (
     "A dataset is a LeRobot folder (with meta/info.json), a Minari folder (with "
     "data/metadata.json), or a D4RL-style HDF5 file."
@@ -26,16 +27,21 @@ _FORMATS = (
 
 
 @contextmanager
-def open_dataset(config: SourceConfig) -> Iterator[Dataset]:
-    """Open a dataset that has at least one episode. A local path never uses the network."""
+def open_dataset(
+    config: SourceConfig, trained_on: str | None = None, former: bool = False
+) -> Iterator[Dataset]:
+    """Open a dataset that has at least one episode. A local path never uses the network.
+
+    Args:
+        trained_on: Where a stored run found its data, which for the Hub includes the commit. It is
+            empty if the run did not note that, and so read `main`.
+        former: Read as release 0.1.0 did, with only 8-bit cameras and fewer ends of episodes.
+    """
     assert config.path
-    if "://" in config.path and not is_address(config.path):
-        path = _download_from_hub(config)
-    else:
-        path = local_copy(config.path).absolute()
-    with ExitStack() as stack:
+    with eviction.holding(), ExitStack() as stack:
+        path = fetch(config, trained_on)
         try:
-            dataset = _open(path, config, stack)
+            dataset = _open(path, config, stack, former)
         except Unreadable as error:
             raise InputError(f"{error}.") from None
         except OSError as error:
@@ -45,17 +51,58 @@ def open_dataset(config: SourceConfig) -> Iterator[Dataset]:
             raise InputError(
                 f"{path} has no episodes that can be read. Copy or download its files again.{found}"
             )
+        if "://" in config.path and (config.episodes is not None or config.exclude):
+            # The other episodes were not downloaded, so the totals cannot be checked.
+            dataset.problems = [
+                x for x in dataset.problems if not x.cause.startswith("gives total")
+            ]
+        for name, (_, dtype) in dataset.declared.items():
+            if former and name in dataset.cameras and dtype not in ("uint8", "image", "video"):
+                as_column(dataset, name)
+        apply_picture_ranges(dataset, config)
         yield dataset
+
+
+@contextmanager
+def open_as_trained(
+    config: SourceConfig, trained_on: str | None, check: Callable[[Dataset], T]
+) -> Iterator[T]:
+    """Yield what `check` makes of a dataset, which for a stored run may need the former reading."""
+    with ExitStack() as stack:
+        dataset = stack.enter_context(open_dataset(config, trained_on))
+        try:
+            found = check(dataset)
+        except InputError as error:
+            if trained_on is None:
+                raise
+            try:
+                found = check(stack.enter_context(open_dataset(config, trained_on, former=True)))
+            except InputError:
+                raise error from None
+            log.warning(
+                "This run began with a release that read the dataset otherwise, and it goes on "
+                "in that way. A new run would find the episodes and cameras that `rlplatform data "
+                "inspect` shows."
+            )
+        yield found
+
+
+def has_metadata(location: str) -> bool:
+    """Whether it is LeRobot's or Minari's. From a bucket, only the metadata is downloaded."""
+    return _has_metadata(local_copy(location, METADATA))
 
 
 def is_dataset(path: Path) -> bool:
     if not path.is_dir():
         return _is_hdf5(path)
-    marked = (path / "meta/info.json").exists() or _is_minari(path / "data") or _is_minari(path)
-    return marked or any(each.suffix.lower() in _HDF5 for each in path.iterdir())
+    return _has_metadata(path) or any(each.suffix.lower() in _HDF5 for each in path.iterdir())
 
 
-def _open(path: Path, config: SourceConfig, stack: ExitStack) -> Dataset:
+def _has_metadata(path: Path) -> bool:
+    return (path / "meta/info.json").exists() or _is_minari(path / "data") or _is_minari(path)
+
+
+def _open(path: Path, config: SourceConfig, stack: ExitStack, former: bool) -> Dataset:
     if not path.exists():
         raise InputError(f"There is no dataset at {path}.{_hint_for_missing(path)}")
     if path.name in ("info.json", "metadata.json", "main_data.hdf5") and path.is_file():
@@ -74,7 +121,7 @@ def _open(path: Path, config: SourceConfig, stack: ExitStack) -> Dataset:
     if len(found := [file for file in files if _is_hdf5(file)]) == 1:
         from rlplatform.data.formats.d4rl import open_d4rl
 
-        return open_d4rl(found[0], stack, config.max_episode_steps)
+        return open_d4rl(found[0], stack, config.max_episode_steps, former)
     raise InputError(f"{path} is not a dataset. {_hint_for_unknown(path, found)}")
 
 
@@ -118,50 +165,3 @@ def _hint_for_unknown(path: Path, hdf5_files: list[Path]) -> str:
     if holds_model or (path / "run.json").exists():
         return f"It holds a model. {_FORMATS}"
     return _FORMATS
-
-
-def _download_from_hub(config: SourceConfig) -> Path:
-    """Download `hf://OWNER/NAME[@REVISION][/FOLDER]` to the Hub's cache, which works offline."""
-    from huggingface_hub import errors, snapshot_download
-
-    match = _HUB_ADDRESS.fullmatch(str(config.path))
-    inner = (match["inner"] or "").strip("/") if match else ""
-    if not match or ".." in inner.split("/"):
-        raise InputError(
-            f"{brief(config.path)} is not a dataset's address. Give a folder or a file, here or "
-            "at s3:// or gs://, or hf://OWNER/NAME, to which you can add @REVISION and /FOLDER."
-        )
-
-    def fetch(patterns: list[str], revision: str | None) -> Path:
-        prefix = f"{glob.escape(inner)}/" if inner else ""
-        allowed = [prefix + pattern for pattern in patterns]
-        if inner:  # It may name a single file.
-            allowed.append(glob.escape(inner))
-        options = {"repo_type": "dataset", "revision": revision, "allow_patterns": allowed}
-        return Path(snapshot_download(match["repo"], **options))  # type: ignore[call-overload]
-
-    try:
-        revision = match["revision"] and unquote(match["revision"])
-        if config.episodes is None:
-            return fetch(["*"], revision) / inner
-        snapshot = fetch(["meta/*"], revision)
-        return fetch(_files_needed(snapshot / inner, config), snapshot.name) / inner
-    except errors.RevisionNotFoundError:
-        problem = "has no such revision. Check what follows the @"
-    except errors.RepositoryNotFoundError:
-        problem = "was not found. Check its name; if it is private or gated, run `hf auth login`"
-    except Exception as error:  # The network, the Hub or the disk has failed.
-        reason = first_line(error.__cause__ or error)
-        problem = f"could not be downloaded ({reason}). Try again, or give a local copy"
-    raise InputError(f"The dataset {config.path} {problem}.")
-
-
-def _files_needed(root: Path, config: SourceConfig) -> list[str]:
-    """Patterns for the files of `dataset.episodes` in a LeRobot dataset, or else for all files."""
-    from rlplatform.data.formats.lerobot_metadata import Metadata
-
-    with suppress(Unreadable):
-        meta = Metadata(root)
-        if files := meta.files_of([index for index in meta.episodes if config.takes(index)]):
-            return [*(glob.escape(file.relative_to(root).as_posix()) for file in files), "images/*"]
-    return ["*"]

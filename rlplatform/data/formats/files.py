@@ -64,7 +64,7 @@ def read_json_lines(path: Path) -> list[dict[str, Any]]:
 
 
 def decode_picture(data: bytes, file: Path, keep_channels: bool = False) -> np.ndarray:
-    """RGB, as [h, w, 3] of uint8."""
+    """RGB, as [h, w, 3] of uint8. A grey picture of more than 8 bits keeps its own values."""
     from PIL import Image
 
     try:
@@ -72,12 +72,12 @@ def decode_picture(data: bytes, file: Path, keep_channels: bool = False) -> np.n
             picture = Image.open(io.BytesIO(data), formats=["PNG", "JPEG", "BMP", "TIFF", "WEBP"])
         if picture.width * picture.height > MAX_PIXELS:
             raise Unreadable(file, "holds a picture larger than 8192×8192, the limit")
-        if picture.mode.startswith(("I", "F")):
-            raise Unreadable(file, DEPTH)
         if picture.format == "PNG":  # Decoding alone does not look at its checksums.
             picture.verify()
             picture = Image.open(io.BytesIO(data), formats=["PNG"])
-        return np.asarray(picture if keep_channels else picture.convert("RGB"))
+        plain = picture.mode in ("L", "LA", "RGBA")  # unlike a palette's indices, or CMYK
+        kept = picture.mode.startswith(("I", "F")) or (keep_channels and plain)
+        return np.asarray(picture if kept else picture.convert("RGB"))
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
         raise Unreadable(file, "holds a picture that is damaged or of an unknown kind") from None
 

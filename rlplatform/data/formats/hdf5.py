@@ -9,10 +9,11 @@ import h5py
 import numpy as np
 
 from rlplatform.data.dataset import Unreadable
-from rlplatform.data.formats.files import reading
+from rlplatform.data.formats.files import decode_picture, reading
 
 MAX_BYTES = 2 * 2**30  # of one column in one episode
 MAX_NESTING = 16
+_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG\r\n")
 
 
 def open_hdf5(path: Path, stack: ExitStack) -> h5py.File:
@@ -55,3 +56,19 @@ def read_rows(array: h5py.Dataset, start: int, stop: int, file: Path) -> np.ndar
 def each_row(array: h5py.Dataset, start: int, stop: int, file: Path) -> Iterator[np.ndarray]:
     for first in range(start, stop, 64):
         yield from read_rows(array, first, min(first + 64, stop), file)
+
+
+def is_encoded(array: h5py.Dataset, file: Path) -> bool:
+    """Whether its rows are JPEG or PNG files, as bytes of any length or padded to one length."""
+    as_bytes = array.dtype.kind in "OSV" and array.ndim == 1
+    if not (len(array) and (as_bytes or (array.dtype == np.uint8 and array.ndim == 2))):
+        return False
+    first = read_rows(array, 0, 1, file)[0]
+    data = first.tobytes() if isinstance(first, np.ndarray | np.void) else first
+    return isinstance(data, bytes) and len(data) > 64 and data.startswith(_SIGNATURES)
+
+
+def each_picture(array: h5py.Dataset, start: int, stop: int, file: Path) -> Iterator[np.ndarray]:
+    """The rows of a camera, which are decoded unless they are arrays of pixels already."""
+    for row in each_row(array, start, stop, file):
+        yield row if array.ndim > 2 else decode_picture(bytes(row), file, keep_channels=True)

@@ -12,8 +12,15 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from rlplatform.core.spaces import image_axes
-from rlplatform.data.dataset import Clip, Columns, Dataset, Problem, RecordedEpisode, Unreadable
+from rlplatform.data.dataset import (
+    Clip,
+    Columns,
+    Dataset,
+    Problem,
+    RecordedEpisode,
+    Unreadable,
+    is_camera,
+)
 from rlplatform.data.formats import tables
 from rlplatform.data.formats.files import (
     DEPTH,
@@ -60,10 +67,11 @@ def open_lerobot(root: Path, stack: ExitStack) -> Dataset:
     schemas = list({place.file: place.schema for place in places.values()}.values())
     stored = {field.name: field.type for schema in schemas for field in schema}
     for name, feature in meta.features.items():
-        is_array = feature.dtype == "uint8" and image_axes(feature.shape, "uint8")
+        numbers = re.fullmatch(r"bool|(float|u?int)\d*", feature.dtype)
+        is_array = numbers and is_camera(name, feature.shape, feature.dtype)
         if feature.dtype in ("video", "image") or is_array:
             dataset.cameras.append(name)
-        if name in dataset.cameras or re.fullmatch(r"bool|(float|u?int)\d*", feature.dtype):
+        if name in dataset.cameras or numbers:
             dataset.declared[name] = feature.shape, feature.dtype
     dataset.cameras += [
         name for name in stored if name not in meta.features and tables.holds_bytes(stored[name])
@@ -76,7 +84,7 @@ def open_lerobot(root: Path, stack: ExitStack) -> Dataset:
         ends = dict(recording["categories"]).items()
         dataset.categories = {name: (int(first), int(last)) for name, (first, last) in ends}
 
-    reader = _Reader(meta, places, dataset.cameras, stack)
+    reader = _Reader(meta, places, dataset, stack)
     for index, place in sorted(places.items()):
         read, clip = partial(reader.columns, place), partial(reader.clip, index, place)
         dataset.episodes.append(RecordedEpisode(index, len(place), (place.file,), read, clip))
@@ -190,9 +198,10 @@ class _Reader:
     """Keeps its place in the latest files, so that reading episodes in order reads each once."""
 
     def __init__(
-        self, meta: Metadata, places: dict[int, _Place], cameras: Sequence[str], stack: ExitStack
+        self, meta: Metadata, places: dict[int, _Place], dataset: Dataset, stack: ExitStack
     ) -> None:
-        self._meta, self._cameras = meta, cameras
+        cameras = dataset.cameras
+        self._meta, self._cameras, self._own_channels = meta, cameras, dataset.own_channels
         self._renumbered = _renumbered(meta, places)
         self._has_stale_videos = lru_cache(None)(self._videos_kept_old_numbers)
         self._rows = lru_cache(len(cameras) + 2)(tables.Rows)
@@ -220,9 +229,9 @@ class _Reader:
 
     def clip(self, episode: int, place: _Place, camera: str) -> Clip:
         feature = self._meta.features.get(camera)
-        if feature and feature.depth:
-            raise Unreadable(self._meta.file, f"says that it {DEPTH}")
         if feature and feature.dtype == "video":
+            if feature.depth:
+                raise Unreadable(self._meta.file, f"says that it {DEPTH}")
             return self._video_clip(episode, place, camera)
         if camera not in place.schema.names:
             raise Unreadable(place.file, "has no column for this camera")
@@ -243,17 +252,21 @@ class _Reader:
         with reading(place.file, "pictures"):
             for batch in self._batches(place, (camera,), 8):
                 if not tables.holds_numbers(batch[camera].type):
-                    yield from (self._decode(x, place.file) for x in batch[camera].to_pylist())
+                    values = batch[camera].to_pylist()
+                    yield from (self._decode(value, place.file, camera) for value in values)
                     continue
-                arrays = tables.as_array(batch[camera])
-                if arrays is None or arrays.dtype.kind not in "iu" or (arrays >> 8).any():
-                    raise Unreadable(place.file, "holds arrays that are not 8-bit pictures")
-                shape = self._meta.features[camera].shape
-                if arrays.ndim == 2 and arrays.shape[1] == math.prod(shape):
-                    arrays = arrays.reshape(-1, *shape)
-                yield from arrays.astype(np.uint8)
+                feature = self._meta.features[camera]
+                if (arrays := tables.as_array(batch[camera])) is None:
+                    raise Unreadable(place.file, "holds arrays that are not pictures of one shape")
+                if arrays.ndim == 2 and arrays.shape[1] == math.prod(feature.shape):
+                    arrays = arrays.reshape(-1, *feature.shape)
+                if feature.dtype in ("uint8", "image") and arrays.dtype.kind in "iu":
+                    if (arrays >> 8).any():
+                        raise Unreadable(place.file, "holds arrays that are not 8-bit pictures")
+                    arrays = arrays.astype(np.uint8)
+                yield from arrays
 
-    def _decode(self, value: object, file: Path) -> np.ndarray:
+    def _decode(self, value: object, file: Path, camera: str) -> np.ndarray:
         if isinstance(value, dict):
             value = value.get("bytes") or value.get("path")
         if isinstance(value, str):
@@ -262,7 +275,7 @@ class _Reader:
                 value = read_bytes(file, 256 * 2**20)
         if not isinstance(value, bytes):
             raise Unreadable(file, "has a row with no picture")
-        return decode_picture(value, file)
+        return decode_picture(value, file, keep_channels=camera in self._own_channels)
 
     def _picture_files(self, place: _Place, camera: str) -> list[Path]:
         """The pictures that are files of their own, and so a part of the fingerprint."""

@@ -85,13 +85,15 @@ class Metadata:
             if match := re.fullmatch(expression, path.relative_to(self.root).as_posix()):
                 yield path, int(match["episode"]) if match.groupdict() else None
 
-    def files_of(self, episodes: Collection[int]) -> set[Path]:
-        files = set()
-        for episode in episodes:
-            with suppress(Unreadable):
-                files.add(self.data_file(episode))
-                videos = (name for name, each in self.features.items() if each.dtype == "video")
-                files |= {self.video_file(episode, camera) for camera in videos}
+    def files_of(self, episode: int) -> list[Path]:
+        """The file of an episode's rows and then its videos, as far as the metadata names them."""
+        files = []
+        with suppress(Unreadable):
+            files.append(self.data_file(episode))
+        for name, feature in self.features.items():
+            if files and feature.dtype == "video":
+                with suppress(Unreadable):
+                    files.append(self.video_file(episode, name))
         return files
 
     def tasks(self) -> list[str]:

@@ -13,8 +13,16 @@ import numpy as np
 import pyarrow as pa
 
 from rlplatform.core.errors import brief
-from rlplatform.core.spaces import image_axes
-from rlplatform.data.dataset import Clip, Columns, Dataset, Problem, RecordedEpisode, Unreadable
+from rlplatform.core.spaces import declared_range
+from rlplatform.data.dataset import (
+    Clip,
+    Columns,
+    Dataset,
+    Problem,
+    RecordedEpisode,
+    Unreadable,
+    is_camera,
+)
 from rlplatform.data.formats import hdf5, tables
 from rlplatform.data.formats.files import MAX_EPISODES, decode_picture, read_json, reading
 
@@ -58,8 +66,12 @@ def _declare(dataset: Dataset, name: str, space: dict[str, Any]) -> None:
         if name == "actions":
             low, high = (np.ravel(space[key]).astype(float).tolist() for key in ("low", "high"))
             dataset.action_bounds = low, high
-        elif dtype == "uint8" and image_axes(shape, dtype):
+        elif is_camera(name, shape, dtype):
             dataset.cameras.append(name)
+            if ends := declared_range(
+                dtype, float(np.min(space["low"])), float(np.max(space["high"]))
+            ):
+                dataset.ranges[name] = ends
     elif name.startswith("actions"):
         dataset.discrete = True
     elif kind == "Discrete":
@@ -68,7 +80,7 @@ def _declare(dataset: Dataset, name: str, space: dict[str, Any]) -> None:
 
 
 def _find_in_hdf5(dataset: Dataset, file: Path, stack: ExitStack) -> None:
-    handle = hdf5.open_hdf5(file, stack)
+    handle, cameras = hdf5.open_hdf5(file, stack), dataset.cameras
 
     @lru_cache(1)
     def arrays(group: str) -> dict[str, Any]:
@@ -80,18 +92,19 @@ def _find_in_hdf5(dataset: Dataset, file: Path, stack: ExitStack) -> None:
         return {
             name: hdf5.read_rows(array, 0, len(array), file)
             for name, array in arrays(group).items()
-            if array.dtype.kind in "biuf" and name not in dataset.cameras
+            if array.dtype.kind in "biuf" and name not in cameras
         }
 
     def clip(group: str, camera: str) -> Clip:
         if (array := arrays(group).get(camera)) is None:
             raise Unreadable(file, "has no pictures for this camera")
-        shape = dataset.declared[camera][0]
-        encoded = array.ndim < 1 + len(shape)
+        shape, dtype = dataset.declared[camera]
+        as_bytes = array.dtype.kind in "OSV" or array.dtype == np.uint8
+        encoded = as_bytes and array.ndim < 1 + len(shape)
 
         def decode() -> Iterator[np.ndarray]:
             for row in hdf5.each_row(array, 0, len(array), file):
-                yield _picture(bytes(row) if encoded else row, shape, file)
+                yield _picture(bytes(row) if encoded else row, shape, dtype, file)
 
         return Clip((file,), len(array), decode, "image" if encoded else "array")
 
@@ -108,6 +121,8 @@ def _find_in_hdf5(dataset: Dataset, file: Path, stack: ExitStack) -> None:
 
 
 def _find_in_tables(dataset: Dataset, folder: Path, kind: str) -> None:
+    cameras = dataset.cameras
+
     @lru_cache(1)
     def table(files: tuple[Path, ...]) -> pa.Table:
         parts = []
@@ -124,7 +139,7 @@ def _find_in_tables(dataset: Dataset, folder: Path, kind: str) -> None:
         for name in table(files).column_names:
             column = table(files)[name]
             array = tables.as_array(column[:-1] if name.startswith(_PADDED) else column)
-            if array is not None and name not in dataset.cameras:
+            if array is not None and name not in cameras:
                 shape = dataset.declared.get(name, (None,))[0]
                 flattened = shape is not None and array.size == len(array) * math.prod(shape)
                 columns[name] = array.reshape(len(array), *shape or ()) if flattened else array
@@ -133,14 +148,14 @@ def _find_in_tables(dataset: Dataset, folder: Path, kind: str) -> None:
     def clip(files: tuple[Path, ...], camera: str) -> Clip:
         if camera not in table(files).column_names:
             raise Unreadable(files[0], "has no pictures for this camera")
-        column, shape = table(files)[camera], dataset.declared[camera][0]
+        column, (shape, dtype) = table(files)[camera], dataset.declared[camera]
         encoded = tables.holds_bytes(column.type)
 
         def decode() -> Iterator[np.ndarray]:
             with reading(files[0], "pictures"):
                 for row in column:
-                    value = row.as_py() if encoded else row.values.to_numpy()
-                    yield _picture(value, shape, files[0])
+                    value = row.as_py() if encoded else row.values.to_numpy(zero_copy_only=False)
+                    yield _picture(value, shape, dtype, files[0])
 
         return Clip(files, len(column), decode, "image" if encoded else "array")
 
@@ -176,10 +191,10 @@ def _frames(lengths: dict[str, int], file: Path) -> int:
     return found[0]
 
 
-def _picture(value: bytes | np.ndarray, shape: Sequence[int], file: Path) -> np.ndarray:
+def _picture(value: bytes | np.ndarray, shape: Sequence[int], dtype: str, file: Path) -> np.ndarray:
     picture = decode_picture(value, file, keep_channels=True) if isinstance(value, bytes) else value
-    if picture.dtype != np.uint8:
-        raise Unreadable(file, "holds arrays that are not 8-bit pictures")
+    if picture.dtype.kind not in "biuf" or (dtype == "uint8" and picture.dtype != np.uint8):
+        raise Unreadable(file, f"holds arrays that are not pictures of {dtype[:20]}")
     fits = picture.ndim < len(shape) and picture.size == math.prod(shape)
     return picture.reshape(shape) if fits else picture
 

@@ -124,6 +124,8 @@ def test_each_frame_is_embedded_once_for_every_seed_and_run(call, monkeypatch, n
     for seed in (0, 1):
         train(name=f"{seed}", seed=seed, steps=1, **{"model.backbone": backbone()})
     assert len(counts) == 2
+    assert call("data", "embed", "set", *words, "dataset.exclude=3")[0] == 0
+    assert counts[2:] == [3 * 2 * 27]  # Only the shifted views depend on the selection.
 
 
 def test_a_fine_tuned_backbone_keeps_its_batch_statistics(no_plots):

@@ -20,7 +20,7 @@ from rlplatform.data.dataset import Unreadable
 from rlplatform.data.formats.files import reading
 from rlplatform.data.formats.video import Decoder, Video, index_video
 from rlplatform.data.pickles import as_array, read_numpy
-from rlplatform.storage import cache
+from rlplatform.storage import cache, eviction
 from rlplatform.supervised.pretrained import Backbone
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ def table_entry(key: Any, videos: Callable[[], Iterable[np.ndarray]]) -> cache.E
             append("shapes", np.array([rows.shape]))
 
     layout = {"values": ((0,), "float32"), "shapes": ((0, 2), "int64")}
-    return cache.Entry({"seconds of": cache.digest(key)}, layout, fill)
+    return cache.Entry({"seconds of": cache.digest(key)}, layout, fill, "features of videos")
 
 
 def build_table(key: Any, videos: Callable[[], Iterable[np.ndarray]]) -> FeatureTable:
@@ -67,7 +67,9 @@ def table_of_files(files: Sequence[Path]) -> FeatureTable:
                 raise Unreadable(file, cause)
             yield rows
 
-    return build_table(digests(files), videos)
+    table = build_table(digests(files), videos)
+    eviction.make_room(0)  # Its size was not known beforehand.
+    return table
 
 
 def digests(files: Sequence[Path]) -> list[str]:
@@ -206,4 +208,6 @@ def table_of_videos(
         width = encoder()([np.zeros((size, size, 3), np.uint8)]).shape[1]
         return FeatureTable(table_entry(keys, videos).folder, lengths, width)
     with progress_bar(None, "Embedding", "frame") as bar:
-        return build_table(keys, videos)
+        table = build_table(keys, videos)
+    eviction.make_room(0)  # Its size was not known beforehand.
+    return table

@@ -7,7 +7,7 @@ from rlplatform.algorithms.diffusion.data import own, public
 from rlplatform.algorithms.diffusion.data.procedures import Kind, Procedures
 from rlplatform.core.addresses import is_address
 from rlplatform.core.errors import InputError
-from rlplatform.data.formats.detect import is_dataset
+from rlplatform.data.formats.detect import has_metadata, is_dataset
 from rlplatform.storage.downloads import local_copy
 from rlplatform.storage.store import Store
 
@@ -22,6 +22,8 @@ def local_path(location: str) -> Path:
 
 
 def holds_procedures(location: str) -> bool:
+    if has_metadata(location):
+        return False
     if not (path := local_path(location)).is_dir():
         return path.suffix.lower() in own.SHEET_SUFFIXES
     if is_dataset(path):
