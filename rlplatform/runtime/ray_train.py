@@ -26,6 +26,7 @@ from ray.train.torch import TorchConfig, get_device
 from torch import distributed
 
 from rlplatform.core.faults import WorkerDied
+from rlplatform.core.stopping import leave_signals_to_the_driver
 from rlplatform.runtime import ray_compat
 from rlplatform.runtime.placement import Placement
 from rlplatform.runtime.ray_context import RankContext
@@ -133,6 +134,7 @@ class _Rendezvous(Backend):
             url = worker_group.execute_single(0, ray_compat.free_tcp_address)
         variables = {RENDEZVOUS: url}
         worker_group.execute(lambda: os.environ.update(variables))
+        worker_group.execute(leave_signals_to_the_driver)  # `run_rank` is not in the main thread.
 
 
 @dataclass
