@@ -1,54 +1,27 @@
-"""TD-MPC's plan and update on a GPU, eager and tuned: `python benchmarks/gpu.py [--json]`.
+"""Checks every model's results on a GPU against the CPU's, and times it: python benchmarks/gpu.py
 
-It needs only torch, einops and numpy. The modes take turns, on synthetic inputs and random weights.
-A ratio is the eager median time over the mode's. Times include copying each batch from the host.
+It needs only torch, einops and numpy, and takes in a ResNet if transformers is installed. It exits
+with status 1 if any result differs. A ratio is the eager median time over the mode's. Times include
+copying each batch from the host. Convolutions use float32 here, where a run lets them use TF32.
 """
 
 import argparse
 import json
+import math
 import statistics
 import sys
 import time
-from collections.abc import Callable
+import traceback
 from pathlib import Path
-from types import SimpleNamespace
 
-import numpy as np
 import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # The project need not be installed.
 
-from rlplatform.algorithms.tdmpc.fowm_agent import FOWMAgent
-from rlplatform.algorithms.tdmpc.policy import PlanningPolicy
-from rlplatform.algorithms.tdmpc.tdmpc2_agent import TDMPC2Agent
-from rlplatform.core.spaces import Input, Spaces
-from rlplatform.nn.graphs import WARM_UP_CALLS
-from rlplatform.nn.transfer import Upload
-from rlplatform.rl.agent import Batch
+from benchmarks.gpu_models import CHECKED_CALLS, MODELS, PRESETS, Work
+from rlplatform.core.devices import choose_device
+from rlplatform.core.errors import InputError, first_line
 
-# Reading a preset takes pydantic and YAML, so these repeat them. A test keeps the two equal.
-FOWM = {
-    **{"variant": "fowm", "horizon": 5, "discount": 0.9, "absorbing": False, "batch_size": 256},
-    **{"lr": 3e-4, "grad_clip": 10, "ema_rate": 0.01, "ema_every": 2, "policy_std": 0.05},
-    **{"shift": True, "model.latent": 50, "model.hidden": 512, "model.encoder_hidden": 256},
-    **{"model.encoder_layers": 2, "model.q_count": 5, "model.layer_norm": True, "model.frames": 1},
-    **{"model.termination": False, "planner.enabled": True, "planner.horizon": None},
-    **{"planner.iterations": 6, "planner.samples": 512, "planner.policy_samples": 51},
-    **{"planner.elites": 50, "planner.temperature": 0.5, "planner.momentum": 0.1},
-    **{"planner.min_std": 0.05, "planner.uncertainty": 1, "planner.int8": False},
-    **{"loss.consistency": 20, "loss.reward": 0.5, "loss.value": 0.1, "loss.rho": 0.5},
-    **{"loss.expectile": 0.9, "loss.entropy": 1e-4, "loss.advantage_scale": 3},
-}
-TDMPC2 = FOWM | {
-    **{"variant": "tdmpc2", "horizon": 3, "discount": 0.99, "grad_clip": 20, "ema_every": 1},
-    **{"model.latent": 512, "model.frames": 3, "loss.reward": 0.1, "planner.samples": 488},
-    **{"planner.policy_samples": 24, "planner.elites": 64, "planner.momentum": 0},
-    "planner.uncertainty": 0,
-}
-PRESETS = {"fowm-paper": FOWM, "tdmpc2": TDMPC2}
-TINY = {"model.hidden": 64, "model.latent": 8, "batch_size": 2, "planner.iterations": 1}
-# The state's and the action's widths, and a camera: xArm, and DMControl's walker.
-TASKS = {"fowm-paper": (4, 4, (3, 84, 84)), "tdmpc2": (24, 6, None)}
 MODES = {
     "eager": (False, "fp32"),
     "bf16": (False, "bf16"),
@@ -56,100 +29,113 @@ MODES = {
     "compiled_tf32": (True, "tf32"),
     "compiled_bf16": (True, "bf16"),
 }
+TOLERANCES = {"fp32": 0.01, "tf32": 0.05, "bf16": 0.2}  # as a share of the result's norm
+SLOWEST_CASE = 180  # seconds that are kept for compiling one model's two graphs
 
 
-def as_config(settings: dict) -> SimpleNamespace:
-    config = SimpleNamespace(steps_per_decision=1, largest_image_side=None)
-    for key, value in settings.items():
-        section, _, name = key.rpartition(".")
-        owner = vars(config).setdefault(section, SimpleNamespace()) if section else config
-        setattr(owner, name, value)
-    return config
-
-
-def works(preset: str, settings: dict, device: torch.device, calls: int) -> dict[str, Callable]:
-    """Each does its work `calls` times as a run does, and returns a number from the last."""
-    config, (S, A, image) = as_config(settings), TASKS[preset]
-    inputs = [Input(("state",), "state", (S,), "float32")]
-    inputs += [Input(("image",), "image", image, "uint8", "c h w", 0, 255)] if image else []
+def build(model: str, device: torch.device, mode: str, tiny: bool) -> dict[str, Work]:
     torch.manual_seed(0)
-    kind = {"fowm": FOWMAgent, "tdmpc2": TDMPC2Agent}[config.variant]
-    spaces = Spaces(tuple(inputs), (A,), "float32", (-1,) * A, (1,) * A)
-    policy = PlanningPolicy(config, spaces, kind.make_model)
-    for parameter in policy.parameters():  # so that no head is all zeros
-        parameter.data += 0.01 * torch.randn_like(parameter)
-    policy.to(device)
-    agent = kind(config, policy)
-
-    H, B, random = config.horizon, config.batch_size, np.random.default_rng(0)
-    seen = {"state": random.random((1, H + 1, B, S), "f")}
-    if image:
-        seen["image0"] = random.integers(256, size=(1, H + 1, B, *image), dtype=np.uint8)
-    yes = np.ones((1, H, B), bool)
-    arrays = seen, random.random((1, H, B, A), "f"), random.random((1, H, B), "f"), ~yes, yes
-    arrays += (np.ones((1, B), "f"),)
-    observation = {key: torch.tensor(x[0, 0, :1]) for key, x in seen.items()}
-
-    def plan() -> float:
-        state, generator = torch.zeros(1, policy.state_size, device=device), torch.Generator()
-        for _ in range(calls):
-            noise = torch.randn(1, policy.noise_size, generator=generator).to(device)
-            there = {key: x.to(device) for key, x in observation.items()}
-            action, state, _ = policy.decide(there, state, noise, explore=False)
-            first = action[0, 0].item()  # An environment waits for each action.
-        return first
-
-    def update() -> float:
-        batches = (Batch(*Upload(arrays, device).batch(0)) for _ in range(calls))
-        started = [agent.update(batch, 0, seed) for seed, batch in enumerate(batches)]
-        return [each.read_metrics() for each in started][-1]["loss"]
-
-    return {"plan": plan, "update": update}
+    chosen = dict(zip(("compile", "precision"), MODES[mode], strict=True))
+    return MODELS[model](device, chosen, tiny)
 
 
-def timed(work: Callable) -> tuple[float, float]:
+def results(work: Work) -> list[list[torch.Tensor]]:
+    return [[x.cpu().double() for x in work(seed)] for seed in range(CHECKED_CALLS)]
+
+
+def difference(found: list, expected: list, spare: int = 0) -> float:
+    """The largest relative difference in any call, leaving out the `spare` worst calls."""
+    if not all(x.isfinite().all() for call in found for x in call):
+        return math.inf
+    calls = [
+        max(float((x - y).norm() / (y.norm() + 1e-6)) for x, y in zip(*pair, strict=True))
+        for pair in zip(found, expected, strict=True)
+    ]
+    return sorted(calls)[-1 - spare]
+
+
+def milliseconds(work: Work, rounds: int, calls: int) -> list[float]:
+    times = []
+    for _ in range(rounds):
+        began = time.perf_counter()
+        last = [work(CHECKED_CALLS + call) for call in range(calls)][-1]
+        last[-1].cpu()  # This waits for the device.
+        times.append(1e3 * (time.perf_counter() - began) / calls)
+    return times
+
+
+def measure(work: Work, expected: list, searches: bool, precision: str, tiny: bool) -> dict:
     began = time.perf_counter()
-    return work(), time.perf_counter() - began
+    found = results(work)
+    warm_up = time.perf_counter() - began
+    # Rounding can reorder two elites, and TD-MPC's search then goes another way. That is rare in
+    # float32. With fewer bits it is usual, so those plans need only be finite.
+    error = difference(found, expected, spare=int(searches))
+    agrees = error < (math.inf if searches and precision != "fp32" else TOLERANCES[precision])
+    ms = milliseconds(work, *((1, 1) if tiny else (5, 8)))
+    times = {"ms": statistics.median(ms), "least": min(ms), "most": max(ms)}
+    return times | {"warm_up_seconds": warm_up, "difference": error, "agrees": agrees}
 
 
-def main() -> None:
+def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", type=torch.device, default="cuda")
-    parser.add_argument("--presets", nargs="+", choices=PRESETS, default=list(PRESETS))
-    parser.add_argument("--modes", nargs="+", choices=MODES, default=["compiled", "compiled_bf16"])
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--presets", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=["bf16", "compiled"])
+    parser.add_argument("--minutes", type=float, default=10, help="leave out what would end later")
     parser.add_argument("--tiny", action="store_true", help="only to see that it runs")
     parser.add_argument("--json", action="store_true")
-    arguments = parser.parse_args()
-    device, calls = arguments.device, WARM_UP_CALLS + 1 if arguments.tiny else 16
-    if device.type == "cuda" and not torch.cuda.is_available():
-        sys.exit("Torch sees no CUDA device. Use --device cpu --tiny to see that the script runs.")
+    return parser.parse_args()
 
-    ratios, sides = {}, {}
-    for preset in arguments.presets:
-        settings = PRESETS[preset] | (TINY if arguments.tiny else {})
-        made = {}
-        for mode in dict.fromkeys(["eager", *arguments.modes]):
-            chosen = dict(zip(("compile", "precision"), MODES[mode], strict=True))
-            made[mode] = works(preset, settings | chosen, device, calls)
-        for name in ("plan", "update"):
-            first = {mode: timed(each[name]) for mode, each in made.items()}
-            times = {mode: [] for mode in made}
-            for _ in range(1 if arguments.tiny else 7):
-                for mode, each in made.items():
-                    times[mode].append(1e3 * timed(each[name])[1] / calls)
-            for mode, ms in times.items():
-                side = sides[key := f"{preset} {name} {mode}"] = {"ms": statistics.median(ms)}
-                side |= {"least": min(ms), "most": max(ms), "warm_up_seconds": first[mode][1]}
-                side["result"] = first[mode][0]  # Modes in float32 should agree on it.
-                if mode != "eager":
-                    ratios[key] = round(statistics.median(times["eager"]) / side["ms"], 2)
-                line = "{ms:.3g} ms ({least:.3g} to {most:.3g}), result {result:.4g}, "
-                line += "after {warm_up_seconds:.1f} s of warm-up and compiling"
-                print(f"{key}: ×{ratios.get(key, 1)}, {line.format(**side)}", file=sys.stderr)
+
+def main() -> int:
+    arguments, began = parse(), time.monotonic()
+    try:
+        device, tiny = choose_device(arguments.device), arguments.tiny
+    except InputError as error:
+        sys.exit(f"{error} With --device cpu --tiny, the CPU stands in for the GPU.")
+    torch.backends.cudnn.allow_tf32 = False
+
+    expected, sides, ratios, failed, left_out = {}, {}, {}, [], []
+    # Every model is checked before anything is compiled, which only TD-MPC can be.
+    for mode in dict.fromkeys(["eager", *arguments.modes]):
+        compiles, precision = MODES[mode]
+        for model in (each for each in arguments.presets if each in PRESETS or not compiles):
+            if time.monotonic() - began + SLOWEST_CASE > 60 * arguments.minutes:
+                left_out.append(f"{model} {mode}")
+                continue
+            try:
+                if model not in expected:
+                    on_cpu = build(model, torch.device("cpu"), "eager", tiny)
+                    expected[model] = {name: results(work) for name, work in on_cpu.items()}
+                for name, work in build(model, device, mode, tiny).items():
+                    key, searches = f"{model} {name} {mode}", model in PRESETS and name == "plan"
+                    side = measure(work, expected[model][name], searches, precision, tiny)
+                    sides[key] = side
+                    if mode != "eager" and (eager := sides.get(f"{model} {name} eager")):
+                        ratios[key] = round(eager["ms"] / side["ms"], 2)
+                    failed += [] if side["agrees"] else [key]
+                    print(describe(key, side, ratios.get(key, 1)), file=sys.stderr)
+            except Exception as error:  # The other models may still work.
+                traceback.print_exc()
+                failed.append(f"{model} {mode} ({first_line(error)})")
+
+    if left_out:
+        print(f"There was no time for: {', '.join(left_out)}. Raise --minutes.", file=sys.stderr)
+    verdict = f"These failed: {', '.join(failed)}" if failed else f"All {len(sides)} results agree."
+    print(verdict, file=sys.stderr)
     if arguments.json:
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-        print(json.dumps({"ratios": ratios, "sides": sides, "device": name}))
+        answer = {"ratios": ratios, "sides": sides, "failed": failed, "left_out": left_out}
+        print(json.dumps(answer | {"device": name, "torch": torch.__version__}))
+    return int(bool(failed or not sides))
+
+
+def describe(key: str, side: dict, ratio: float) -> str:
+    line = "{ms:.3g} ms ({least:.3g} to {most:.3g}) after {warm_up_seconds:.1f} s of warm-up, "
+    line += "and {difference:.1g} from the CPU's results"
+    return f"{'ok' if side['agrees'] else 'WRONG':6}{key}: ×{ratio}, {line.format(**side)}"
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -10,8 +10,9 @@ cd "$(dirname "$0")/.."
 # Ray refuses a node whose Python differs from the head's, even in the last number.
 python=${RLPLATFORM_PYTHON:-3.11.13}
 
-# MuJoCo draws with EGL or OSMesa, and PushT's OpenCV needs libGL and GLib.
-packages=(python3-venv libegl1 libosmesa6 libgl1 libglib2.0-0)
+# MuJoCo draws with EGL or OSMesa, PushT's OpenCV needs libGL and GLib, and compile=true and Triton
+# need a compiler.
+packages=(python3-venv g++ libegl1 libosmesa6 libgl1 libglib2.0-0)
 if command -v apt-get >/dev/null && [[ -z ${SLURM_JOB_ID:-} ]] && sudo -n true 2>/dev/null; then
     # A machine that has just booted is often still updating itself, and holds apt's locks.
     apt=(sudo -n DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=600)
@@ -38,13 +39,10 @@ uv=$(command -v uv) || {
 if nvidia-smi -L >/dev/null 2>&1; then
     "$venv/bin/python" - <<'END'
 import sys
-import torch
+from rlplatform.core.devices import cuda_problem
 
-if not torch.cuda.is_available():
-    sys.exit(
-        f"This node has a GPU that torch {torch.__version__} (CUDA {torch.version.cuda}) cannot "
-        "use. Update its NVIDIA driver, or install a build of that torch for the driver's CUDA."
-    )
+if problem := cuda_problem():
+    sys.exit(f"This node's GPU cannot be used, because {problem}")
 END
 fi
 touch "$venv/installed"

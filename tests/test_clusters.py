@@ -186,6 +186,12 @@ def test_the_images_commands_pass_shellcheck():
     shellcheck("\n".join([*lines, read("kuberay")["spec"]["entrypoint"]]), "sh")
 
 
+def test_the_image_has_a_compiler_and_looks_for_the_driver_where_gke_puts_it():
+    text = (CLUSTERS / "Dockerfile").read_text()
+    assert "g++" in re.search(r"apt-get install (.+)", text)[1].split()
+    assert "/usr/local/nvidia/lib64" in re.search(r"ENV LD_LIBRARY_PATH=(\S+)", text)[1].split(":")
+
+
 def script(path, body):
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)

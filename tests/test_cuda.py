@@ -53,3 +53,9 @@ def test_a_run_learns_as_on_the_cpu_and_continues_on_either_device(case):
     result = rlplatform.run(config, name="gpu", device="cpu", steps=100, **plain)
     assert summary(result)["status"] == "finished" and rows(result)[-1]["train/loss"] > 0
     assert all(p.is_cpu and p.isfinite().all() for p in rlplatform.load(result).parameters())
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there is no second GPU")
+@pytest.mark.parametrize("config", [TINY, CLASSIFIER, DIFFUSION, RELEASED / "sac.yaml"])
+def test_each_experiment_runs_on_a_numbered_gpu_on_ray(config):
+    assert rlplatform.run(config, runtime="ray", device="cuda:1").status == "finished"

@@ -5,7 +5,7 @@ import math
 import os
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -14,7 +14,7 @@ import torch
 from rlplatform.core.errors import InputError
 
 log = logging.getLogger(__name__)
-DEVICE_FILES = Path("/dev")
+DEVICE_FILES, PCI_DEVICES = Path("/dev"), Path("/sys/bus/pci/devices")
 OLDEST_DRIVERS = {"11": 450, "12": 525, "13": 580}  # for each major version of CUDA
 
 
@@ -48,8 +48,7 @@ def cuda_problem(index: int = 0) -> str | None:
         if not torch.cuda.is_available():
             if not has_nvidia_card():
                 return f"{build} sees no CUDA device here. Check CUDA_VISIBLE_DEVICES."
-            oldest = OLDEST_DRIVERS.get(str(cuda).partition(".")[0])
-            driver = f"NVIDIA's driver {oldest} or later" if oldest else "a recent driver"
+            driver = driver_for(str(cuda))
             return (
                 f"{build} cannot start CUDA {cuda} on this machine's GPU. That needs {driver}, "
                 "with libcuda.so.1 on the library path. `rlplatform doctor` says which is missing."
@@ -64,6 +63,11 @@ def cuda_problem(index: int = 0) -> str | None:
             "12.6 if it is older than Turing (7.5), and the newest otherwise."
         )
     return None
+
+
+def driver_for(cuda: str) -> str:
+    oldest = OLDEST_DRIVERS.get(cuda.partition(".")[0])
+    return f"NVIDIA's driver {oldest} or later" if oldest else "a recent driver"
 
 
 def has_kernels(architectures: Sequence[str], major: int, minor: int) -> bool:
@@ -81,7 +85,18 @@ def has_nvidia_card() -> bool:
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return False
     given = any(os.access(file, os.R_OK) for file in DEVICE_FILES.glob("nvidia[0-9]*"))
-    return given or torch.cuda.device_count() > 0
+    return (
+        given or any(map(_lacks_a_driver, PCI_DEVICES.glob("*"))) or torch.cuda.device_count() > 0
+    )
+
+
+def _lacks_a_driver(pci: Path) -> bool:
+    """Whether this is a card of NVIDIA's with no driver of theirs, and so with no device file."""
+    with suppress(OSError):
+        vendor, kind = ((pci / name).read_text().strip() for name in ("vendor", "class"))
+        is_a_card = vendor == "0x10de" and kind.startswith("0x03")
+        return is_a_card and (pci / "driver").resolve().name != "nvidia"
+    return False
 
 
 def avoid_triton() -> None:

@@ -18,6 +18,7 @@ def machine(monkeypatch, tmp_path):
     state = SimpleNamespace(built=True, starts=True, counted=2, capability=(7, 5))
     (tmp_path / "nvidia0").touch()
     monkeypatch.setattr(devices, "DEVICE_FILES", tmp_path)
+    monkeypatch.setattr(devices, "PCI_DEVICES", tmp_path)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: state.built)
@@ -60,6 +61,19 @@ def test_auto_says_nothing_if_there_is_no_card_or_it_was_hidden(
     assert (choose_device("auto").type, caplog.text) == ("cpu", "")
     with pytest.raises(InputError, match="sees no CUDA device"):
         choose_device("cuda")
+
+
+def test_a_card_with_no_driver_is_found_but_not_one_that_was_kept_from_this_process(
+    machine, tmp_path
+):
+    machine.counted = 0
+    (tmp_path / "nvidia0").unlink()
+    (card := tmp_path / "0000:00:04.0").mkdir()
+    (card / "vendor").write_text("0x10de\n")
+    (card / "class").write_text("0x030200\n")
+    assert devices.has_nvidia_card()
+    (card / "driver").symlink_to("../drivers/nvidia")
+    assert not devices.has_nvidia_card()
 
 
 def test_a_card_that_works_is_chosen_up_to_the_last(machine):
