@@ -2,10 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-integration test-learning test-all bytecode lint docs
+.PHONY: demo test test-integration test-learning test-all test-newest test-lowest test-lerobot
+.PHONY: bytecode lint docs
 
-demo: .venv
-	$(BIN)/rlplatform run tdmpc-pendulum
+# The demo's installation compiles nothing, so Python has to keep the bytecode of what it imports.
+demo: .venv/runnable
+	PYTHONDONTWRITEBYTECODE= $(BIN)/rlplatform run tdmpc-pendulum
 
 # The quick tier: logic in one process, with no Ray.
 test: bytecode
@@ -19,6 +21,24 @@ test-learning: bytecode
 	$(PYTEST) -n 2 -m learning
 
 test-all: test test-integration test-learning
+
+# A tiny run of everything, with the newest or the lowest versions that pyproject.toml allows. Each
+# has an environment of several gigabytes, which is removed afterwards.
+test-newest: RESOLUTION := highest
+test-lowest: RESOLUTION := lowest-direct
+test-newest test-lowest: $(BIN)/uv
+	$(PYTHON) -m venv --clear --without-pip build/$@
+	trap 'rm -rf build/$@' EXIT && export UV_PYTHON=build/$@/bin/python && \
+	$(BIN)/uv pip install --quiet --only-binary :all: --resolution $(RESOLUTION) \
+		-r pyproject.toml --extra onnx && \
+	$(BIN)/uv pip install --quiet pytest hypothesis -e . && \
+	PYTHONDONTWRITEBYTECODE= build/$@/bin/pytest tests/smoke.py
+
+# That one environment can hold both. Nothing is installed.
+test-lerobot: $(BIN)/uv
+	echo 'lerobot[dataset,training,transformers-dep,pusht]>=0.6,<0.7' | $(BIN)/uv pip compile --quiet \
+		--python-version 3.12 --extra mujoco --extra dmcontrol --extra pusht --extra onnx \
+		pyproject.toml - >/dev/null
 
 # Where Python is told to write no bytecode, each process of a test would compile the source again.
 bytecode: .venv
@@ -37,14 +57,28 @@ docs: .venv
 .tools:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.tools --channel conda-forge seaweedfs=4.18
 
-# The stamp is written last, so an install that was interrupted is tried again.
+# uv installs several times as fast as pip, but does not read pip's settings. It is told of a mirror
+# or a folder of wheels, and if it still fails, pip takes over.
+from_pip = $$($(BIN)/pip config list | sed -n "s/^[^.]*\.$(1)='\(.*\)'$$/--$(1) \1/p" | head -n 1)
+install = $(BIN)/uv pip install --quiet --python $(BIN)/python -c constraints.txt -e '$(1)' \
+	$(call from_pip,index-url) $(call from_pip,find-links) \
+	|| $(BIN)/pip install --quiet --no-compile --disable-pip-version-check -c constraints.txt -e '$(1)'
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15) and "rlplatform needs Python 3.11 to 3.14. Name one, as in: make PYTHON=python3.12")'
+	@test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@$(BIN)/pip install --quiet --disable-pip-version-check uv || true
+
+# Each stamp is written last, so an install that was interrupted is tried again.
+.venv/runnable: pyproject.toml constraints.txt | $(BIN)/uv
+	@echo "Installing rlplatform into .venv."
+	@$(call install,.)
+	@touch $@
+
 .venv: .venv/installed ;
 
-.venv/installed: pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rlplatform needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")'
-	@echo "Installing into .venv. The first time, this takes a few minutes."
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --disable-pip-version-check -c constraints.txt -e '.[dev]'
-	@# Compiling is most of an install, and pip would do it on one core.
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/uv
+	@echo "Installing rlplatform, its extras and its tools into .venv. This takes a few minutes."
+	@$(call install,.[dev])
 	@$(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests/' .venv/lib || true
-	@touch $@
+	@touch $@ .venv/runnable

@@ -1,0 +1,1 @@
+"""`rlplatform doctor`, which checks this machine and says what to mend."""
