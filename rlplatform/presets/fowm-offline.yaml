@@ -1,5 +1,8 @@
-# Learns from dataset.path alone, and plans only near the data's actions. Has measured results.
+# Learns from dataset.path alone, and acts near the data's own actions. Has measured results.
 preset: fowm
+offline_steps: 2000
 steps: 0
+loss:
+  policy: 1
 planner:
   trust_region: 1

@@ -26,6 +26,7 @@ from rlplatform.rl.agent import Agent
 from rlplatform.rl.async_collection import AsyncCollection
 from rlplatform.rl.collector import EpisodeResult, Mode
 from rlplatform.rl.config import OffPolicyConfig
+from rlplatform.rl.held_out import deployed_scores, warn_if_too_fast
 from rlplatform.rl.inputs import TaskInputs, open_task
 from rlplatform.rl.learner import Learner
 from rlplatform.rl.mixed_replay import MixedReplay
@@ -40,6 +41,7 @@ class OffPolicyExperiment(Experiment):
     Config: ClassVar[type[OffPolicyConfig]] = OffPolicyConfig
     metric = Metric("eval/return", "max")
     held_out_metric: ClassVar[str] = "eval/action_error"  # shown where no episode can be played
+    _remedy_for_leaving_the_data: ClassVar[str] = "Train for longer, or on more episodes."
 
     @classmethod
     @abstractmethod
@@ -105,6 +107,7 @@ class OffPolicyExperiment(Experiment):
         self._episodes = 0
         self._episodes_started = 0  # each has been given its seed, though it may not have ended
         self._calibrated = False
+        self._pretrained_at = config.offline_steps or None  # the step at which pretraining ends
         self._means = Means()  # of the metrics that have not been reported yet
         self._shards: list[Shard] = []
         if inputs.dataset:
@@ -132,6 +135,9 @@ class OffPolicyExperiment(Experiment):
         scores: dict[str, float] = {}
         if self._inputs.dataset and self._inputs.dataset.held_out:
             scores |= self._learner.held_out_losses(self.step, seed)
+            scores |= deployed_scores(self.policy, self.replay, seed)
+            if self.step == self._pretrained_at:
+                warn_if_too_fast(scores, self._remedy_for_leaving_the_data)
         if self._pool and self.config.eval_episodes:
             with self._playing():
                 scores |= self._pool.evaluate(self.policy, seed, self.config.eval_episodes)
@@ -174,6 +180,7 @@ class OffPolicyExperiment(Experiment):
     def load_weights(self, checkpoint: Checkpoint) -> None:
         self._load_policy(checkpoint)
         self._build_agent()  # A new agent copies its target networks from the loaded weights.
+        self._pretrained_at = 0
 
     def parameter_counts(self) -> Mapping[str, int]:
         modules = modules_of(self.agent)

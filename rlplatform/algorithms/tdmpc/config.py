@@ -99,6 +99,12 @@ class LossConfig(Section):
     consistency: float = setting(20.0, "Weight c of latent consistency.", resume="tunable", ge=0)
     reward: float = setting(0.5, "Weight of the reward loss.", resume="tunable", ge=0)
     value: float = setting(0.1, "Weight of the Q and V losses.", resume="tunable", ge=0)
+    policy: float = setting(
+        0.0,
+        "Weight with which the policy's loss trains the encoder and dynamics too. FOWM only.",
+        resume="tunable",
+        ge=0,
+    )
     rho: float = setting(0.5, "Step t of a window weighs ρᵗ.", resume="tunable", gt=0, le=1)
     expectile: Fraction = setting(
         0.9, "Expectile κ of Q that V learns; a schedule. FOWM only.", resume="tunable"

@@ -44,7 +44,11 @@ class FOWMAgent(TDMPCAgent):
 
         loss = self._combine(batch, self._sum_over_time(batch, terms), z, q, y)
         loss.metrics["value"] = masked_mean(v.detach(), batch.mask)
-        return loss._replace(target_q=target_q)
+        loss = loss._replace(target_q=target_q)
+        if weight := self.config.loss.policy:
+            # Sparse rewards alone leave the latent without what the policy needs to know.
+            loss = loss._replace(loss=loss.loss + weight * self.policy_loss(loss, batch, draws)[0])
+        return loss
 
     def policy_loss(
         self, model_loss: ModelLoss, batch: Batch, draws: Draws
