@@ -50,6 +50,12 @@ def test_the_same_noise_gives_the_same_plans(settings, draws, monkeypatch):
     assert len(expected.unique(dim=0)) > 1
     files.assert_no_paths()
 
+    inputs["goal"][3, 0] = torch.nan
+    with pytest.raises(RuntimeError, match="not finite"):
+        files.module(inputs["start"], inputs["goal"], inputs["task"])
+    with pytest.raises(Exception, match="out of data bounds"):
+        files.onnx(inputs)
+
 
 @pytest.mark.parametrize("steps", [None, 1, 7], ids=["ddpm", "ddim-1", "ddim-7"])
 def test_the_looped_samplers_are_the_papers(steps):

@@ -88,6 +88,17 @@ def test_an_episode_is_the_same_where_rlplatform_cannot_be_imported(pendulum, tm
         np.testing.assert_allclose(second, action, atol=1e-4)
 
 
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_neither_file_acts_on_an_observation_that_is_not_finite(pendulum, bad):
+    files, observation = pendulum[0], torch.zeros(2, 3)
+    observation[1, 2] = bad
+    state = torch.zeros(2, files.about["state_shape"][1])
+    with pytest.raises(RuntimeError, match="not finite"):
+        files.module(observation, state)
+    with pytest.raises(Exception, match="out of data bounds"):
+        files.onnx({"observation": observation, "state": state, "noise": files.noise(2)})
+
+
 def test_an_untrained_planner_exports_with_level_candidates_and_every_fast_setting():
     fast = {"compile": True, "precision": "bf16", "planner.int8": True, "planner.samples": 128}
     fast |= {"model.hidden": 256, "model.layer_norm": False}

@@ -175,8 +175,10 @@ def test_it_pretrains_fine_tunes_and_resumes_exactly():
 
 
 @pytest.mark.integration
-def test_it_exports(call):
-    assert call("export", rlplatform.run(TINY, steps=40, horizon=1, **TWO).run, "--onnx")[0] == 0
+def test_it_exports_with_a_trust_region(call):
+    settings = {"dataset.path": record("set"), "offline_steps": 10, "planner.trust_region": 1}
+    run = rlplatform.run(TINY, steps=0, horizon=1, **TWO | settings).run
+    assert call("export", run, "--onnx")[0] == 0
 
 
 @pytest.mark.parametrize(
