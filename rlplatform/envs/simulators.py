@@ -15,6 +15,7 @@ from rlplatform.core.errors import InputError
 
 # The modules that each optional extra installs. Importing the last one registers its tasks.
 EXTRAS = {"mujoco": ["mujoco"], "dmcontrol": ["dm_control", "shimmy"], "pusht": ["gym_pusht"]}
+LAST_PYTHONS = {"dmcontrol": (3, 12), "pusht": (3, 13)}  # as in the markers of pyproject.toml
 _PROBE = "import mujoco; c = mujoco.GLContext(8, 8); c.make_current(); c.free()"
 NO_OPENGL = "MuJoCo draws with EGL or OSMesa: on Debian and Ubuntu, `apt install libosmesa6`."
 
@@ -35,9 +36,12 @@ def load(env_id: str) -> None:
     if not (extra := extra_for(env_id)):
         return
     if missing := [module for module in EXTRAS[extra] if not find_spec(module)]:
+        remedy = "In rlplatform's folder"
+        if sys.version_info[:2] > (last := LAST_PYTHONS.get(extra, sys.version_info[:2])):
+            remedy = f"It needs Python {last[0]}.{last[1]} or older. Then, in rlplatform's folder"
         raise InputError(
-            f"env.id: {env_id} needs {missing[0]}, which comes with the extra `{extra}`. In "
-            f"rlplatform's folder, run: pip install '.[{extra}]'"
+            f"env.id: {env_id} needs {missing[0]}, which comes with the extra `{extra}`. "
+            f"{remedy}, run: pip install '.[{extra}]'"
         )
     try:
         with warnings.catch_warnings(action="ignore"):

@@ -127,6 +127,11 @@ class Policy(Portable):
                 prepared[key] = prepare_image(x, each, self.shapes[key][1:])
             else:
                 states.append(prepare_state(x, each))
+            if each.kind == "category" and not (exporting() or states[-1].any(1).all()):
+                raise InputError(
+                    f"{each.name} is not one of the model's categories. Give a whole number from "
+                    f"{each.low:g} to {each.high:g}."
+                )
         return prepared | ({"state": torch.cat(states, 1)} if states else {})
 
     def to_environment(self, action: Tensor) -> Tensor:
@@ -145,7 +150,8 @@ class Policy(Portable):
         for each in spaces.inputs:
             whole = torch.int64 if each.kind == "category" else None
             pixels = torch.uint8 if (each.kind, each.dtype) == ("image", "uint8") else None
-            batch[each.name] = torch.zeros(2, *each.shape, dtype=whole or pixels or torch.float32)
+            dtype = whole or pixels or torch.float32
+            batch[each.name] = torch.full((2, *each.shape), each.low, dtype=dtype)
             if each.kind != "state":
                 ranges[f"observation/{each.name}" if each.path else each.name] = each.low, each.high
         observation = batch if spaces.inputs[0].path else batch["observation"]

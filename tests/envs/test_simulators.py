@@ -25,6 +25,8 @@ def factory(id, **settings):
 @pytest.mark.integration
 @pytest.mark.parametrize(("extra", "rate"), [("mujoco", 125), ("dmcontrol", 100), ("pusht", 10)])
 def test_each_simulator_draws_its_own_pictures_with_no_display(extra, rate, caplog):
+    if sys.version_info[:2] > simulators.LAST_PYTHONS.get(extra, (4, 0)):
+        pytest.skip("this extra needs an older Python")
     made = factory(IDS[extra], camera=[32, 48])
     if extra != "pusht" and os.environ.get("MUJOCO_GL") == "disable":
         pytest.skip("neither EGL nor OSMesa is installed")
@@ -53,6 +55,7 @@ print(made.make().reset(seed=0)[0]["pixels"].std() > 5)
 
 
 @pytest.mark.integration
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="dm_control needs an older Python")
 def test_dm_control_draws_with_no_display_though_it_was_imported_first(monkeypatch):
     for name in ("MUJOCO_GL", "PYOPENGL_PLATFORM", "DISPLAY", "WAYLAND_DISPLAY"):
         monkeypatch.delenv(name, raising=False)
@@ -67,6 +70,13 @@ def test_a_missing_simulator_names_its_extra(extra, monkeypatch):
     monkeypatch.setattr(simulators, "find_spec", lambda name: None)
     with pytest.raises(InputError, match=rf"pip install '\.\[{extra}\]'"):
         factory(IDS[extra])
+
+
+def test_a_simulator_that_this_python_cannot_have_says_so(monkeypatch):
+    monkeypatch.setattr(simulators, "find_spec", lambda name: None)
+    monkeypatch.setitem(simulators.LAST_PYTHONS, "pusht", (3, 10))
+    with pytest.raises(InputError, match=r"It needs Python 3\.10 or older"):
+        factory(IDS["pusht"])
 
 
 def test_any_environment_that_renders_can_add_its_picture():

@@ -18,7 +18,7 @@ def test_a_function_acts_in_the_environments_own_units(call):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["builtins:len", "set", REACH], "Return 2 number(s)"),
+        (["builtins:len", "set", REACH], "Return 2 finite number(s)"),
         (["math:pi", "set", REACH], "is not a function"),
         (["random", "s3://bucket/set", REACH], "Record into a folder"),
         (["runs/sine", "set", "--config", "tdmpc"], "brings its own settings"),

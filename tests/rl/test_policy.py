@@ -70,6 +70,9 @@ def test_act_holds_each_decision_for_the_action_repeat():
 
 
 def test_a_wrong_observation_is_explained():
+    for value in (0, 1.5, 4):
+        with pytest.raises(InputError, match="a whole number from 1 to 3"):
+            policy(spaces.Discrete(3, start=1)).act(value)
     with pytest.raises(InputError, match=r"shape \[3\].*`act` takes one"):
         policy(spaces.Box(-1, 1, (3,)))(torch.zeros(3))
     with pytest.raises(InputError, match="would be black"):

@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -85,6 +86,8 @@ def test_a_second_process_on_a_live_run_is_refused(call):
 
 
 def test_image_and_state_from_pusht_survive_a_kill_in_each_phase(ray):
+    if not find_spec("gym_pusht"):
+        pytest.skip("the extra `pusht` needs an older Python")
     settings = {"env.id": "gym_pusht/PushT-v0", "env.kwargs": {"obs_type": "pixels_agent_pos"}}
     settings |= {"env.max_episode_steps": 20, "model.image_size": 16, "warmup_steps": 0}
     Path("a.yaml").write_text(Path(TINY).read_text().replace("{radius: 0.4}", "{}"))
