@@ -6,3 +6,4 @@ loss:
   policy: 1
 planner:
   trust_region: 1
+  smoothing: 0.5

@@ -22,6 +22,7 @@ from rlplatform.rl.replay import EXTRA, Writes
 # One call to replay fetches a chunk of this many batches, or as many as fit in these bytes.
 CHUNK_UPDATES, CHUNK_BYTES = 16, 8 * 2**20
 MOST_FAILURES = 100  # updates in a row that are not finite, after which the run has diverged
+MOST_FAILURES_ON_A_ROBOT = 5  # Weights that are about to diverge would drive it at full power.
 HELD_OUT_WINDOWS = 1024
 
 
@@ -193,7 +194,8 @@ class Learner:
         now = time.perf_counter()
         waiting, self._waiting_since = now - self._waiting_since - computing, now
         means.add({"time/wait": waiting / len(batches), "time/update": computing / len(batches)})
-        if self._failures_in_a_row >= MOST_FAILURES:
+        most = MOST_FAILURES_ON_A_ROBOT if self.config.env.exclusive else MOST_FAILURES
+        if self._failures_in_a_row >= most:
             raise Diverged(
                 f"Training has diverged: the last {self._failures_in_a_row} updates had a loss, a "
                 "gradient or a metric that was not finite. Lower `lr`, or scale the rewards and "

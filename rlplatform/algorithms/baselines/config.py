@@ -12,7 +12,9 @@ Widths = list[Annotated[int, Field(ge=1, le=8192)]]
 
 class BaselineConfig(Config):
     env: EnvConfig = EnvConfig()
-    eval_episodes: int = setting(20, "Episodes in each evaluation.", resume="operational", ge=1, le=100_000)
+    eval_episodes: int = setting(
+        20, "Episodes in each evaluation.", resume="operational", ge=1, le=100_000
+    )
     eval_video: bool = setting(
         True, "Save a video of one episode of each evaluation.", resume="operational"
     )

@@ -79,6 +79,14 @@ class PlannerConfig(Section):
         "change of action from one decision to the next. By default, plans may go anywhere.",
         gt=0,
     )
+    smoothing: float = setting(
+        0.0,
+        "Share of the last action that the next one keeps. It damps jitter, and delays a movement "
+        "by s/(1-s) decisions.",
+        resume="tunable",
+        ge=0,
+        lt=1,
+    )
     int8: bool = setting(
         False,
         "On a CPU, score plans with 8-bit hidden layers. It is faster, and picks other actions.",

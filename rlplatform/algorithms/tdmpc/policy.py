@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 class PlanningPolicy(Policy):
-    """Its state is the last plan's mean and, if images are stacked, the frames before this one."""
+    """Its state is the last plan's mean and, where needed, the last action and earlier frames."""
 
     step: Tensor  # where the schedules stand
     _min_std: Tensor  # a tensor, because a number would become a constant of a compiled graph
@@ -61,7 +61,8 @@ class PlanningPolicy(Policy):
         self._stacked = [key for key in self.shapes if key != "state" and earlier]
         # The 1 is a flag, set once the episode has had its first frame.
         frames = [earlier * math.prod(self.shapes[key]) for key in self._stacked]
-        self._state_parts = [self._longest * A, 1, *frames]
+        last_action = [A] if config.planner.smoothing else []
+        self._state_parts = [self._longest * A, 1, *frames, *last_action]
         self.state_size = sum(self._state_parts)
 
         self.register_buffer("step", torch.zeros((), dtype=torch.int64))
@@ -124,6 +125,9 @@ class PlanningPolicy(Policy):
                 mean = F.pad(mean, (0, 0, 0, self._longest - horizon)).flatten(1)
             else:
                 action = model.pi(z, noise if explore else torch.zeros_like(noise))
+        if config.planner.smoothing:
+            smoothed = action.float().lerp(history[-1], config.planner.smoothing)
+            action = history[-1] = torch.where(started > 0, smoothed, action)
         return action, torch.cat([mean, torch.ones_like(started), *history], 1)
 
     def _scorer(self, x: Tensor) -> Scorer | None:

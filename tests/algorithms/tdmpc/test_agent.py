@@ -168,3 +168,13 @@ def test_rescaling_rewards_changes_no_prediction_in_the_environments_unit(varian
     agent.rescale_rewards(0.01)
     assert model.reward_scale == pytest.approx(0.01)
     torch.testing.assert_close(predictions(), before)
+
+
+@pytest.mark.parametrize("weight", [0, 1])
+def test_the_policys_loss_reaches_the_encoder_only_if_asked(weight):
+    agent = make("fowm", loss={"consistency": 0, "reward": 0, "value": 0, "policy": weight})
+    layers = agent.model.encoder.parts["state"][0], agent.model.policy[0]
+    before = [layer.weight.clone() for layer in layers]
+    updated(agent, batch())
+    moved = [not layer.weight.equal(old) for layer, old in zip(layers, before, strict=True)]
+    assert moved == [bool(weight), True]

@@ -115,3 +115,16 @@ def test_in_a_trust_region_it_finds_the_best_action_that_is_near_the_policys():
     expected = (own + torch.tensor([0.1, -0.1])).expand(4, 2)
     torch.testing.assert_close(decide(policy, 4)[0], expected, atol=0.03, rtol=0)
     assert ((decide(policy, 16, explore=True)[0] - own).abs() <= torch.tensor([0.101, 0.201])).all()
+
+
+def test_smoothing_mixes_in_the_last_action_of_the_same_episode():
+    picture = spaces.Box(0, 255, (8, 8), np.uint8)
+    plain, smooth = (make(picture, frames=2, enabled=False, smoothing=x) for x in (0, 0.75))
+    seen = [np.full((8, 8), brightness, np.uint8) for brightness in (0, 255, 90)]
+    a, b, c = map(plain.act, seen)
+    for _ in range(2):
+        second = 0.75 * a + 0.25 * b
+        expected = [a, second, 0.75 * second + 0.25 * c]
+        np.testing.assert_allclose(list(map(smooth.act, seen)), expected, atol=1e-6)
+        smooth.reset()
+    assert abs(a - b).max() > 0.01

@@ -177,6 +177,7 @@ def test_it_pretrains_fine_tunes_and_resumes_exactly():
 @pytest.mark.integration
 def test_it_exports_with_a_trust_region(call):
     settings = {"dataset.path": record("set"), "offline_steps": 10, "planner.trust_region": 1}
+    settings |= {"planner.smoothing": 0.5}
     run = rlplatform.run(TINY, steps=0, horizon=1, **TWO | settings).run
     assert call("export", run, "--onnx")[0] == 0
 
