@@ -16,7 +16,7 @@ QUIET = {"runtime": "local", "tracking.uri": "off", "log_every": 5, "eval_every"
 # The agents first learn from a dataset, so that both devices are given the same batches.
 OFFLINE = {"dataset.path": str(RELEASED / "recordings/states"), "offline_steps": 10}
 CAMERA = OFFLINE | {"dataset.path": str(RELEASED / "recordings/camera"), "env.camera": 16}
-REACH = {"id": "examples.reach:Reach-v0", "max_episode_steps": 20}
+REACH = {"env.id": "examples.reach:Reach-v0", "env.max_episode_steps": 20}
 CLASSIFIER, DIFFUSION = RELEASED / "classifier.yaml", RELEASED / "diffusion.yaml"
 UNET = {"model.width": 32, "model.multipliers": [1, 2]}
 CASES = {
@@ -27,7 +27,7 @@ CASES = {
     "extra loss": (TINY, OFFLINE | {"experiment": "examples.extra_loss:DecoderTDMPC"}),
     "td3": (
         ROOT / "examples/td3.yaml",
-        OFFLINE | {"env": REACH, "target_noise": 0, "eval_video": False, "warmup_steps": 0},
+        OFFLINE | REACH | {"target_noise": 0, "eval_video": False, "warmup_steps": 0},
     ),
     "cnn": (CLASSIFIER, {"sample_pictures": 2, "latency": True}),
     "frozen backbone": (CLASSIFIER, {"model.backbone": backbone}),
