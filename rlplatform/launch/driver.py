@@ -113,7 +113,8 @@ def execute(
             if isinstance(raised, Superseded):
                 log_file.detach()
             error = _explain_full_disk(raised, run)
-            if not (run.remote or isinstance(raised, Superseded)):
+            # After an interrupt, a learner in another process may still be writing.
+            if not (run.remote or isinstance(raised, Superseded | KeyboardInterrupt)):
                 with suppress(OSError):
                     checkpoint_manager.discard_unfinished(run, attempt.id)
             log.error("The run ended early.", exc_info=True, extra=FILE_ONLY)

@@ -56,8 +56,8 @@ class RayContext(LocalContext):
 
     def wait(self, futures: Sequence[Any]) -> list[Any]:
         while not (done := [future for future in futures if future.done()]) and futures:
+            stopping.check()
             if not ray.wait([future.reference for future in futures], timeout=0.2)[0]:
-                stopping.check()
                 for future in futures:
                     future.actor.check_nodes()
         return done
