@@ -68,13 +68,22 @@ def prepare_image(x: Tensor, image: Input, sides: tuple[int, ...]) -> Tensor:
     fits = all(isinstance(side, int) for side in x.shape[2:]) and x.shape[2:] == sides
     if x.dtype == torch.uint8 and (image.low, image.high) == (0, 255) and fits:
         return x.contiguous()
-    doubtful = image.high == 255 and x.is_floating_point() and not exporting()
-    if doubtful and x.max() <= 1 and x.frac().any():
-        raise InputError(
-            f"The image {image.name} has values between 0 and 1, but its space runs to 255, so it "
-            "would be black. Give it as uint8, or declare the space as 0 to 1."
-        )
+    if not exporting():
+        _refuse_another_range(x, image)
     x = (x.float() - image.low) * (255 / (image.high - image.low))
     if not fits:
         x = F.interpolate(x, sides, mode="bilinear", antialias=True)
     return x.round().clamp(0, 255).to(torch.uint8).contiguous()
+
+
+def _refuse_another_range(x: Tensor, image: Input) -> None:
+    if image.high == 255 and x.is_floating_point() and x.max() <= 1 and x.frac().any():
+        raise InputError(
+            f"The image {image.name} has values between 0 and 1, but its space runs to 255, so it "
+            "would be black. Give it as uint8, or declare the space as 0 to 1."
+        )
+    if image.high == 1 and 8 < x.float().mean() <= 255:
+        raise InputError(
+            f"The image {image.name} has values up to {x.float().max():g}, but its space ends at "
+            "1, so it would be white. Divide it by 255, or declare the space as 0 to 255."
+        )

@@ -77,6 +77,8 @@ def test_a_wrong_observation_is_explained():
         policy(spaces.Box(-1, 1, (3,)))(torch.zeros(3))
     with pytest.raises(InputError, match="would be black"):
         policy(spaces.Box(0, 255, (12, 16, 3), np.uint8)).act(PICTURE / 255)
+    with pytest.raises(InputError, match="would be white"):
+        policy(spaces.Box(0, 1, (12, 16, 3))).act(PICTURE)
     with pytest.raises(InputError, match="has no 'goal'"):
         policy(spaces.Dict(goal=spaces.Box(-1, 1, (3,)))).act({"gaol": np.zeros(3)})
 

@@ -12,11 +12,14 @@ import psutil
 import pytest
 
 from rlplatform import InputError
+from rlplatform.algorithms.classifier.experiment import ClassifierExperiment
 from rlplatform.data import frames
 from rlplatform.experiment.interface import StartInfo
+from rlplatform.experiment.request import resolve
 from rlplatform.rl.inputs import open_task
 from rlplatform.rl.mixed_replay import MixedReplay
 from rlplatform.storage import cache, eviction, parts
+from tests.algorithms.classifier import samples
 from tests.data import files
 from tests.data.files import CAMERA, assert_aligned, prepared
 from tests.helpers import tdmpc_config
@@ -165,6 +168,13 @@ def test_a_run_holds_its_data_for_as_long_as_its_inputs_are_open():
         assert_aligned(inputs.dataset.load())
     eviction.remove(eviction.items())
     assert held() == []
+
+
+def test_a_classifier_holds_its_frames_too():
+    samples.dataset()
+    config = resolve("classifier-cnn", samples.QUICK).config
+    with ClassifierExperiment.open_inputs(config, StartInfo("train", None)):
+        assert eviction.items() and not eviction.remove(eviction.items())
 
 
 @pytest.mark.integration

@@ -24,7 +24,7 @@ from rlplatform.core.spaces import Input
 from rlplatform.nn.augment import random_shift
 from rlplatform.nn.backbones import SmallCNN
 from rlplatform.nn.layers import feature_scales
-from rlplatform.storage import cache
+from rlplatform.storage import cache, eviction
 from rlplatform.supervised.experiment import SupervisedExperiment
 from rlplatform.supervised.pretrained import Backbone, stored_backbone
 from rlplatform.supervised.trainer import ExampleBatch, Trainer, map_sharded
@@ -40,8 +40,9 @@ class RewardClassifier(SupervisedExperiment):
     @classmethod
     @contextmanager
     def open_inputs(cls, config: ClassifierConfig, start: StartInfo) -> Iterator[Setup]:
-        data = open_training_data(config, start)
-        yield Setup(partial(cls, config, data=data), cls.metric, data.examples.fingerprint)
+        with eviction.holding():
+            data = open_training_data(config, start)
+            yield Setup(partial(cls, config, data=data), cls.metric, data.examples.fingerprint)
 
     @classmethod
     def predict_files(cls, model: Any, paths: Sequence[str]) -> tuple[dict[str, Any], str]:
@@ -112,6 +113,7 @@ class RewardClassifier(SupervisedExperiment):
             "success": examples.success,
             "threshold": self.threshold,
             "fingerprint": examples.fingerprint,
+            "source": examples.source,
             "parts": parts_of(examples, self.data.split),
             "marks": self.data.episode_hashes,
             "selection": self.config.dataset.model_dump(include={"labels", "episodes", "exclude"}),
