@@ -1,51 +1,18 @@
 """The settings that every off-policy agent has."""
 
-from collections.abc import Callable
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 
 from rlplatform.config.base import Config, Section, setting
-from rlplatform.core.schedule import Schedule, parse
 from rlplatform.data.config import DatasetConfig, join_keys
 from rlplatform.envs.config import EnvConfig
-
-
-def schedule_within(low: float, high: float) -> Callable[[object], object]:
-    def check(schedule: object) -> object:
-        if not isinstance(schedule, int | float | str):
-            raise ValueError("use a number, or a schedule such as linear(0.5, 0.05, 25000)")
-        if not all(low <= end <= high for end in parse(schedule)[:2]):
-            raise ValueError(f"it should stay between {low} and {high}")
-        return schedule
-
-    return check
-
-
-Fraction = Annotated[Schedule, BeforeValidator(schedule_within(0, 1))]
+from rlplatform.rl.replay_config import ReplayConfig
 
 
 class ModelConfig(Section):
     image_size: int | None = setting(
         None, "Shrink images until their longer side has this many pixels.", ge=8
-    )
-
-
-class ReplayConfig(Section):
-    capacity: int = setting(
-        100_000, "Rows held. An episode takes one for each decision, and one more.", ge=32
-    )
-    alpha: float = setting(
-        0.6, "Windows are drawn by priority^α, so 0 is uniform.", resume="tunable", ge=0, le=1
-    )
-    beta: float = setting(0.4, "Exponent of the importance weights.", resume="tunable", ge=0, le=1)
-    balanced: bool = setting(
-        True,
-        "Online, take `demo_share` of each batch from the dataset. Otherwise the dataset and the "
-        "collected episodes are one buffer.",
-    )
-    demo_share: Fraction = setting(
-        0.5, "The dataset's share of an online batch; a schedule.", resume="tunable"
     )
 
 

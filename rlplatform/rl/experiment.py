@@ -26,13 +26,14 @@ from rlplatform.rl.agent import Agent
 from rlplatform.rl.async_collection import AsyncCollection
 from rlplatform.rl.collector import EpisodeResult, Mode
 from rlplatform.rl.config import OffPolicyConfig
+from rlplatform.rl.footprint import check_footprint
 from rlplatform.rl.held_out import deployed_scores, warn_if_too_fast
 from rlplatform.rl.inputs import TaskInputs, open_task
 from rlplatform.rl.learner import Learner
-from rlplatform.rl.mixed_replay import MixedReplay
 from rlplatform.rl.policy import Policy
 from rlplatform.rl.pool import collector_resources, latency, spawn_collectors, summarise
-from rlplatform.rl.replay import Replay, Shard, load_replay, save_replay
+from rlplatform.rl.replay import Shard, load_replay, save_replay
+from rlplatform.rl.replay_setup import spawn_replay
 
 
 class OffPolicyExperiment(Experiment):
@@ -62,6 +63,8 @@ class OffPolicyExperiment(Experiment):
         cls.check(config)
         with open_task(config, start) as inputs:
             cls.check_inputs(config, inputs)
+            if start.purpose != "evaluate":
+                check_footprint(config, inputs, partial(cls.make_policy, config, inputs.spaces))
             fingerprint = inputs.dataset.fingerprint if inputs.dataset else None
             build = partial(cls, config, inputs=inputs)
             yield Setup(build, cls._metric_for(config, inputs), fingerprint)
@@ -96,10 +99,7 @@ class OffPolicyExperiment(Experiment):
         if self._pool and config.asynchronous:
             self._async = AsyncCollection(self._pool, config.max_weight_age)
         self.policy = make_policy().to(context.device)
-        replay = config.replay
-        settings = (replay.capacity, config.horizon, replay.alpha, replay.beta, self.policy.frames)
-        mixing = (MixedReplay, inputs.dataset, replay.balanced) if inputs.dataset else (Replay,)
-        self.replay = context.spawn(*mixing, *settings, self.policy.extra_shapes)
+        self.replay = spawn_replay(config, context, inputs, self.policy)
         self._build_agent()
 
         self.step = 0  # offline updates, and then the steps of whole rounds

@@ -6,7 +6,6 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from rlplatform.core import machine
 from rlplatform.core.errors import InputError
 from rlplatform.core.spaces import Spaces
 from rlplatform.data.matching import adopt
@@ -14,7 +13,7 @@ from rlplatform.data.sources import Target
 from rlplatform.envs.factory import EnvFactory, EnvInfo
 from rlplatform.envs.robot import RobotEnv
 from rlplatform.experiment.interface import StartInfo
-from rlplatform.nn.prepare import observation_bytes, prepared_shapes
+from rlplatform.nn.prepare import prepared_shapes
 from rlplatform.rl.config import OffPolicyConfig
 from rlplatform.rl.reward_model import RewardModel
 from rlplatform.storage import eviction
@@ -87,7 +86,7 @@ def open_task(config: OffPolicyConfig, start: StartInfo) -> Iterator[TaskInputs]
         assert spaces
         shapes = prepared_shapes(spaces, config.model.image_size)
         if not evaluating:
-            _warn_of_budget(config, observation_bytes(shapes))
+            _warn_of_budget(config)
         yield TaskInputs(spaces, shapes, factory, env_info, robot, dataset, reward_model)
 
 
@@ -132,7 +131,7 @@ def _refuse_changed_phases(config: OffPolicyConfig, progress: dict[str, Any]) ->
         )
 
 
-def _warn_of_budget(config: OffPolicyConfig, row_bytes: int) -> None:
+def _warn_of_budget(config: OffPolicyConfig) -> None:
     if not config.env.id:
         log.info("There is no env.id, so the run ends after offline_steps, and `steps` is unused.")
         return
@@ -140,11 +139,4 @@ def _warn_of_budget(config: OffPolicyConfig, row_bytes: int) -> None:
         log.warning(
             f"steps is {config.steps} and warmup_steps is {config.warmup_steps}, so the run "
             "may end before it has learned anything."
-        )
-    rows = min(config.replay.capacity, config.steps // config.env.action_repeat)
-    needed, memory = rows * row_bytes, machine.memory()
-    if needed > memory:
-        log.warning(
-            f"Replay will grow to {needed / 1e9:.0f} GB, and this machine has "
-            f"{memory / 1e9:.0f} GB. Lower replay.capacity or model.image_size."
         )

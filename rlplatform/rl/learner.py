@@ -50,7 +50,7 @@ class Chunk:
             # A window whose priority reached 0 would never be drawn again.
             priorities = update.priorities.detach().reshape(first.shape).clamp(min=1e-6)
             writes["priority"] = first, priorities.cpu().numpy()
-        rows = first + np.arange(len(mask))[:, None]  # [H, B]
+        rows = self.arrays["rows"][k]  # [H, B]
         for name, values in update.extras.items():
             writes[EXTRA + name] = rows[mask], values.detach().cpu().numpy()[mask]
         return writes

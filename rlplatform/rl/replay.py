@@ -24,6 +24,11 @@ class Episode:
     rewards: np.ndarray  # [T], summed over a repeated action
     terminated: bool  # False if it was cut short, so that its last state still has a value
     extras: dict[str, np.ndarray] = field(default_factory=dict)  # each [T, ...], from the policy
+    # An episode may come in pieces, each of which starts at the last observation of the one before.
+    # They come in order, and share a number that no other episode of the run has.
+    number: int | None = None
+    ended: bool = True  # False if another piece may follow
+    final_unseen: bool = False  # It terminated, and its last observation only stands in for one.
 
     def __len__(self) -> int:
         return len(self.actions)
@@ -175,6 +180,7 @@ class Replay:
             "mask": np.arange(self.horizon)[:, None] < remaining,
             "weight": weight,
             "row": row,
+            "rows": window[:, :-1],
         }
 
     def _observation_columns(self) -> Columns:

@@ -5,8 +5,9 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, model_validator
 
 from rlplatform.config.base import Section, setting
+from rlplatform.config.schedules import Fraction, schedule_within
 from rlplatform.core.schedule import Schedule
-from rlplatform.rl.config import Fraction, ModelConfig, OffPolicyConfig, schedule_within
+from rlplatform.rl.config import ModelConfig, OffPolicyConfig
 
 # For each variant: the size of the groups that its latents come in, and whether its networks can
 # have a termination head. It is stated here so that a config can be checked without torch.
