@@ -21,8 +21,10 @@ from rlplatform.core.seeding import seeded
 from rlplatform.core.spaces import Spaces
 from rlplatform.core.watchdog import time_limited
 from rlplatform.envs import simulators
+from rlplatform.envs.batch import EnvBatch
 from rlplatform.envs.checked import problem_with
 from rlplatform.envs.config import EnvConfig
+from rlplatform.envs.single import SingleEnv
 from rlplatform.envs.spaces import describe_spaces
 from rlplatform.envs.wrappers import DEFAULT_TIMEOUT, Camera, CheckReturns, Monitor, timeout_of
 
@@ -51,6 +53,16 @@ class EnvFactory:
     @property
     def time_limit(self) -> int | None:
         return self.config.max_episode_steps or self.spec.max_episode_steps
+
+    @property
+    def batched(self) -> bool:
+        """Whether one instance holds many environments."""
+        return False
+
+    @property
+    def success_at_end(self) -> bool:
+        """Whether only an episode's last step says if it succeeded, and not any step."""
+        return simulators.extra_for(self.id) == "metaworld"
 
     @classmethod
     def resolve(cls, config: EnvConfig) -> "EnvFactory":
@@ -83,6 +95,11 @@ class EnvFactory:
             )
 
         return Monitor(time_limited(lambda: self._build(render), seconds, describe), self.config)
+
+    def make_batch(self, size: int, spaces: Spaces, *, render: bool = False) -> EnvBatch:
+        """Environments for an agent that sees and does `spaces`. `size` is 1 unless `batched`."""
+        assert size == 1
+        return SingleEnv(self.make(render=render), self.id, spaces)
 
     def _build(self, render: bool) -> gym.Env[Any, Any]:
         simulators.load(self.id)
@@ -140,11 +157,6 @@ class EnvFactory:
                 "model.normalize_states=true and reward_scale=auto instead."
             )
         extra = simulators.extra_for(self.id)
-        if not (self.time_limit or extra):
-            log.warning(
-                f"{self.id} declares no time limit, and learning happens between episodes. "
-                "Unless it always ends them itself, set env.max_episode_steps."
-            )
         offered = self._takes_render_mode() and "rgb_array" in env.metadata.get("render_modes", [])
         period = getattr(env.unwrapped, "dt", None)
         rates = [

@@ -49,7 +49,6 @@ def test_doubtful_environments_get_a_warning_and_sound_ones_none(caplog):
     assert not caplog.text
     factory("tests.envs.samples:IgnoresSeed").check()
     assert "cannot be repeated" in caplog.text
-    assert "no time limit" in caplog.text
 
 
 def test_a_users_class_comes_before_a_registered_id_of_that_name():
