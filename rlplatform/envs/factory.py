@@ -20,7 +20,7 @@ from rlplatform.core.importing import import_module, import_object
 from rlplatform.core.seeding import seeded
 from rlplatform.core.spaces import Spaces
 from rlplatform.core.watchdog import time_limited
-from rlplatform.envs import simulators
+from rlplatform.envs import metaworld, simulators
 from rlplatform.envs.batch import EnvBatch
 from rlplatform.envs.checked import problem_with
 from rlplatform.envs.config import EnvConfig
@@ -62,7 +62,7 @@ class EnvFactory:
     @property
     def success_at_end(self) -> bool:
         """Whether only an episode's last step says if it succeeded, and not any step."""
-        return simulators.extra_for(self.id) == "metaworld"
+        return metaworld.is_task(self.id)
 
     @classmethod
     def resolve(cls, config: EnvConfig) -> "EnvFactory":
@@ -121,6 +121,8 @@ class EnvFactory:
             raise InputError(f"env.id: {self.id} lacks a package: {error}") from None
         if hasattr(env.unwrapped, "mujoco_renderer"):
             env = simulators.OwnContext(env)
+        if simulators.extra_for(self.id) == "metaworld":
+            env = metaworld.Reseeded(env)
         env = CheckReturns(env, f"env.id: {type(env.unwrapped).__name__}")
         if self.time_limit:
             env = gym.wrappers.TimeLimit(env, self.time_limit)
@@ -199,6 +201,8 @@ class EnvFactory:
 
 
 def _find_spec(env_id: str) -> EnvSpec:
+    if simulators.extra_for(env_id) == "metaworld":
+        return metaworld.find_spec(env_id)
     module_name, _, name = env_id.rpartition(":")
     name = "gym_pusht/PushT-v0" if name == "PushT-v0" and name not in gym.registry else name
     module = import_module(module_name, "env.id") if module_name else None

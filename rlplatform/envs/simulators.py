@@ -14,14 +14,22 @@ import gymnasium as gym
 from rlplatform.core.errors import InputError
 
 # The modules that each optional extra installs. Importing the last one registers its tasks.
-EXTRAS = {"mujoco": ["mujoco"], "dmcontrol": ["dm_control", "shimmy"], "pusht": ["gym_pusht"]}
+EXTRAS = {
+    "mujoco": ["mujoco"],
+    "dmcontrol": ["dm_control", "shimmy"],
+    "pusht": ["gym_pusht"],
+    "metaworld": ["metaworld"],
+    "envpool": ["envpool"],
+}
 LAST_PYTHONS = {"dmcontrol": (3, 12), "pusht": (3, 13)}  # as in the markers of pyproject.toml
 _PROBE = "import mujoco; c = mujoco.GLContext(8, 8); c.make_current(); c.free()"
 NO_OPENGL = "MuJoCo draws with EGL or OSMesa: on Debian and Ubuntu, `apt install libosmesa6`."
 
 
 def extra_for(env_id: str) -> str | None:
-    name = env_id.rpartition(":")[2]
+    module, _, name = env_id.rpartition(":")
+    if module in ("metaworld", "envpool"):
+        return module
     by_prefix = {"dm_control": "dmcontrol", "gym_pusht": "pusht"}.get(name.partition("/")[0])
     if by_prefix or name == "PushT-v0":
         return by_prefix or "pusht"
@@ -57,6 +65,7 @@ def picture_arguments(env_id: str, height: int, width: int) -> dict[str, Any]:
     """Return the arguments that make a simulator draw at this size, which saves resizing."""
     by_extra: dict[str, dict[str, Any]] = {
         "mujoco": {"height": height, "width": width},
+        "metaworld": {"height": height, "width": width},
         "dmcontrol": {"render_kwargs": {"height": height, "width": width, "camera_id": 0}},
     }
     return by_extra.get(extra_for(env_id) or "", {})
