@@ -23,6 +23,7 @@ class MixedReplay(Replay):
         self._stored = transitions.load()
         self._size = len(self._stored["remaining"])
         self._stored |= self._blank_extras(self._size)
+        self._stored |= dict.fromkeys(("back", "forward"), np.zeros(self._size, np.int64))
         self._stored_priority = (self._stored["remaining"] > 0).astype(np.float32)
         held_out = np.zeros(self._size, bool)
         for start, stop in transitions.held_out:
@@ -125,13 +126,6 @@ class MixedReplay(Replay):
 
     def _observation_columns(self) -> dict[str, np.ndarray]:
         return {key: x for key, x in self._stored.items() if key.startswith("observation/")}
-
-    def _windows(self, row: np.ndarray, weight: np.ndarray) -> dict[str, Any]:
-        """`unseen` [K, H, B] marks a termination whose next observation was not recorded."""
-        windows = super()._windows(row, weight)
-        steps = row[:, None] + np.arange(self.horizon)[:, None] * windows["mask"]
-        unseen = self._stored["unseen"][np.minimum(steps, -1)] & (steps < 0) & windows["mask"]
-        return windows | {"unseen": unseen}
 
     def _take(self, key: str, rows: np.ndarray) -> np.ndarray:
         stored, column = rows < 0, self._stored[key]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,9 @@ from rlplatform.data.dataset import Columns
 from rlplatform.experiment.interface import Checkpoint, Worker
 
 _OBSERVATION, EXTRA = "observation/", "extra/"  # prefixes of columns' names
+_OF_A_TRANSITION = ("action", "reward", "terminated", "unseen")
 SHARD_BYTES = 64 * 2**20
+MOST_OPEN = 2**17  # unfinished episodes remembered, which is more than any run plays at once
 Shard = tuple[int, int, str]  # its first row, the row after its last, and its key in a checkpoint
 Writes = dict[str, tuple[np.ndarray, np.ndarray]]  # for `priority` or an extra: rows, new values
 
@@ -34,17 +37,25 @@ class Episode:
         return len(self.actions)
 
 
-def as_rows(episode: Episode) -> Columns:
-    count = len(episode)
-    elapsed = np.arange(count + 1, dtype=np.int32)
-    return {
-        **{_OBSERVATION + key: x for key, x in episode.observations.items()},
-        **{EXTRA + key: np.concatenate([x, x[-1:]]) for key, x in episode.extras.items()},
-        "action": np.pad(episode.actions, ((0, 1), (0, 0))).astype(np.float32),
-        "reward": np.pad(episode.rewards, (0, 1)).astype(np.float32),
-        "terminated": (elapsed == count - 1) & episode.terminated,
-        "elapsed": elapsed,
-        "remaining": count - elapsed,
+def as_rows(*episodes: Episode) -> Columns:
+    """All columns but the extras. `elapsed` and `remaining` count within a piece."""
+    counts = np.array([len(each) for each in episodes])
+    piece = np.repeat(np.arange(len(episodes)), counts + 1)
+    remaining = (np.cumsum(counts + 1) - 1)[piece] - np.arange(len(piece))
+    terminated = (remaining == 1) & np.array([bool(each.terminated) for each in episodes])[piece]
+    rows = {
+        _OBSERVATION + key: np.concatenate([each.observations[key] for each in episodes])
+        for key in episodes[0].observations
+    }
+    rows["action"] = np.zeros((len(piece), episodes[0].actions.shape[1]), np.float32)
+    rows["action"][remaining > 0] = np.concatenate([each.actions for each in episodes])
+    rows["reward"] = np.zeros(len(piece), np.float32)
+    rows["reward"][remaining > 0] = np.concatenate([each.rewards for each in episodes])
+    return rows | {
+        "terminated": terminated,
+        "unseen": terminated & np.array([bool(each.final_unseen) for each in episodes])[piece],
+        "elapsed": (counts[piece] - remaining).astype(np.int32),
+        "remaining": remaining.astype(np.int32),
     }
 
 
@@ -54,6 +65,10 @@ class Replay:
     An episode of T decisions takes T+1 rows. Rows are numbered from the run's start, and `first`
     to `end` are still held. Only their priorities and extras ever change. A checkpoint therefore
     stores those whole, and of the other columns only the rows that are new.
+
+    A piece of an episode is stored as an episode is, so two rows hold the observation at which two
+    pieces meet. `back` is the distance from the later of them to the earlier, and is 0 in other
+    rows. `forward` is the same link from its other end, and is derived from `back`.
     """
 
     def __init__(
@@ -72,23 +87,30 @@ class Replay:
         self.first = self.end = 0
         self._columns: Columns = {}
         self._priority = np.zeros(0, np.float32)  # 0 where no window starts
+        self._open: dict[int, int] = {}  # each unfinished episode's last row, by its number
 
     def add(self, episodes: Sequence[Episode]) -> None:
-        for episode in episodes:
-            rows, largest = as_rows(episode), self._largest_priority()
-            self._append(rows, np.where(rows["remaining"] > 0, largest, 0))
-        # The oldest rows may have lost the earlier frames of their stack.
-        oldest = np.arange(self.first, min(self.first + self.frames - 1, self.end))
-        orphans = oldest[self._take("elapsed", oldest) > oldest - self.first]
-        self._priority[orphans % self.capacity] = 0
+        """Add whole episodes, or pieces of them, at the largest priority that it holds."""
+        links = self._link(episodes)
+        if not (episodes := [each for each in episodes if len(each)]):
+            return
+        rows = as_rows(*episodes) | self._extras_as_rows(episodes)
+        count = len(rows["reward"])
+        rows["back"] = np.zeros(count, np.int64)
+        rows["back"][rows["elapsed"] == 0] = links
+        priority = np.where(rows["remaining"] > 0, self._largest_priority(), 0)
+        at_risk = self._stacked_on(np.arange(self.first, self.end + count - self.capacity))
+        self._append(rows, priority)
+        self._drop_orphans(np.r_[at_risk, self.end - count : self.end])
 
     def sample(self, seed: int, batches: int, size: int) -> dict[str, Any]:
         """Draw K batches of B windows. It changes nothing, and depends only on its arguments.
 
         Returns:
             observations: states [K, H+1, B, S], and images [K, H+frames, B, C, h, w].
-            action [K, H, B, A]; reward, terminated and mask [K, H, B]; weight and row [K, B].
-            The mask is 0 past an episode's end, where its last row is repeated.
+            action [K, H, B, A]; weight and row [K, B].
+            reward, terminated, unseen, mask and rows [K, H, B].
+            The mask is 0 past what has arrived of an episode, where its last row is repeated.
         """
         generator = np.random.default_rng(seed)
         return self._windows(*self._draw(*self._starts(), generator, (batches, size)))
@@ -107,7 +129,8 @@ class Replay:
         reward = self._take("reward", rows)[self._take("remaining", rows) > 0].astype(np.float64)
         found = {"reward_rms": np.sqrt(np.mean(reward**2)), "reward_max": np.abs(reward).max()}
         if _OBSERVATION + "state" in self._columns:
-            state = self._take(_OBSERVATION + "state", rows).astype(np.float64)
+            unrepeated = rows[self._take("forward", rows) == 0]
+            state = self._take(_OBSERVATION + "state", unrepeated).astype(np.float64)
             found |= {"state_mean": state.mean(axis=0), "state_std": state.std(axis=0)}
         return found
 
@@ -119,22 +142,78 @@ class Replay:
             "first": self.first,
             "end": self.end,
             "priority": self._priority[rows % self.capacity],
+            "open": np.array(list(self._open.items()), np.int64).reshape(-1, 2),
             "row_bytes": sum(column[0].nbytes for column in self._columns.values()),
         }
 
     def read(self, start: int, stop: int) -> Columns:
-        fixed = [key for key in self._columns if key not in self._extra_shapes]
+        fixed = [key for key in self._columns if key not in ("forward", *self._extra_shapes)]
         return {key: self._take(key, np.arange(start, stop)) for key in fixed}
 
     def restore_rows(self, start: int, rows: Columns) -> None:
         """Put back what `read` gave, oldest first. `load_state_dict` comes after the last."""
-        self.end = start
-        self._append(rows, np.zeros(len(rows["reward"])))
+        self.end, count = start, len(rows["reward"])
+        self.first = self.first if self._columns else start
+        absent = {"unseen": np.zeros(count, bool), "back": np.zeros(count, np.int64)}  # in old runs
+        self._append(absent | self._blank_extras(count) | rows, np.zeros(count))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.first, self.end = state["first"], state["end"]
         rows, keys = np.arange(self.first, self.end), ["priority", *self._extra_shapes]
         self.write({key: (rows, state[key]) for key in keys if key in state})
+        self._open = {int(number): int(row) for number, row in state.get("open", ())}
+
+    def _link(self, episodes: Sequence[Episode]) -> list[int]:
+        """`back` for the first row of each piece that has decisions, and so takes rows."""
+        links, start = [], self.end
+        for each in episodes:
+            last = None if each.number is None else self._open.pop(each.number, None)
+            if count := len(each):
+                links.append(0 if last is None else start - last)
+                last, start = start + count, start + count + 1
+            elif each.terminated:
+                raise ValueError("A termination must come in the piece that has its decision.")
+            if not each.ended and each.number is not None and last is not None:
+                self._open[each.number] = last
+        for number in list(islice(self._open, max(0, len(self._open) - MOST_OPEN))):
+            del self._open[number]  # It has waited longest, so a resume has abandoned it.
+        return links
+
+    def _following(self, rows: np.ndarray) -> np.ndarray:
+        """The rows of the next observations. Where there is none, the row stays."""
+        rows = rows + (self._take("remaining", rows) > 0)
+        return rows + self._take("forward", rows)
+
+    def _preceding(self, rows: np.ndarray) -> np.ndarray:
+        """The rows of the observations before. An episode's first row stays."""
+        rows = rows - self._take("back", rows)
+        return rows - (self._take("elapsed", rows) > 0)
+
+    def _stacked_on(self, rows: np.ndarray) -> np.ndarray:
+        """The later rows whose stacks of frames include any of `rows`."""
+        found = [rows[rows < self.end]]
+        while len(found) < self.frames and len(found[0]):
+            found.append(self._following(found[-1]))
+        return np.concatenate(found)
+
+    def _drop_orphans(self, rows: np.ndarray) -> None:
+        """No window starts at those of `rows` that have lost the earlier frames of their stack."""
+        rows = earlier = rows[rows >= self.first]
+        for _ in range(self.frames - 1):
+            earlier = self._preceding(earlier)
+            self._priority[rows[earlier < self.first] % self.capacity] = 0
+            rows, earlier = rows[earlier >= self.first], earlier[earlier >= self.first]
+
+    def _extras_as_rows(self, episodes: Sequence[Episode]) -> Columns:
+        columns = self._blank_extras(sum(len(each) + 1 for each in episodes))
+        for key, column in columns.items():
+            start = 0
+            for each in episodes:
+                stop = start + len(each)
+                if (values := each.extras.get(key.removeprefix(EXTRA))) is not None:
+                    column[start:stop], column[stop] = values, values[-1]
+                start = stop + 1
+        return columns
 
     def _blank_extras(self, count: int) -> Columns:
         """Rows from random actions or from a dataset have zeros for their extras."""
@@ -165,9 +244,12 @@ class Replay:
         return rows[chosen], (weight / weight.max(axis=1, keepdims=True)).astype(np.float32)
 
     def _windows(self, row: np.ndarray, weight: np.ndarray) -> dict[str, Any]:
-        start, time = row[:, None], np.arange(1 - self.frames, self.horizon + 1)[:, None]
-        remaining = self._take("remaining", start)  # [K, 1, B]
-        with_history = start + time.clip(-self._take("elapsed", start), remaining)
+        steps = [row]
+        for _ in range(self.horizon):
+            steps.append(self._following(steps[-1]))
+        for _ in range(self.frames - 1):
+            steps.insert(0, self._preceding(steps[0]))
+        with_history = np.stack(steps, 1)  # [K, H+frames, B]
         window = with_history[:, self.frames - 1 :]
         observations = {
             key.removeprefix(_OBSERVATION): self._take(key, with_history if c.ndim == 4 else window)
@@ -176,8 +258,8 @@ class Replay:
         extras = {k.removeprefix(EXTRA): self._take(k, window[:, :-1]) for k in self._extra_shapes}
         return ({"extras": extras} if extras else {}) | {
             "observations": observations,
-            **{key: self._take(key, window[:, :-1]) for key in ("action", "reward", "terminated")},
-            "mask": np.arange(self.horizon)[:, None] < remaining,
+            **{key: self._take(key, window[:, :-1]) for key in _OF_A_TRANSITION},
+            "mask": window[:, 1:] != window[:, :-1],
             "weight": weight,
             "row": row,
             "rows": window[:, :-1],
@@ -190,7 +272,9 @@ class Replay:
         return self._columns[key].take(rows % self.capacity, axis=0)
 
     def _append(self, rows: Columns, priority: np.ndarray) -> None:
-        rows = self._blank_extras(len(priority)) | rows
+        rows = rows | {"forward": np.zeros_like(rows["back"])}
+        linked = np.flatnonzero(rows["back"])
+        distance, earlier = rows["back"][linked], self.end + linked - rows["back"][linked]
         slots = np.arange(self.end, self.end + len(priority))[-self.capacity :] % self.capacity
         self.end += len(priority)
         self.first = max(self.first, self.end - self.capacity)
@@ -204,6 +288,8 @@ class Replay:
         for key, values in rows.items():
             self._columns[key][slots] = values[-self.capacity :]
         self._priority[slots] = priority[-self.capacity :]
+        held = earlier >= self.first
+        self._columns["forward"][earlier[held] % self.capacity] = distance[held]
 
 
 def save_replay(replay: Worker, checkpoint: Checkpoint, shards: list[Shard]) -> list[Shard]:
