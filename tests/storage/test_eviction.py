@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from rlplatform import InputError
-from rlplatform.algorithms.classifier.experiment import ClassifierExperiment
+from rlplatform.algorithms.classifier.experiment import RewardClassifier
 from rlplatform.data import frames
 from rlplatform.experiment.interface import StartInfo
 from rlplatform.experiment.request import resolve
@@ -173,7 +173,7 @@ def test_a_run_holds_its_data_for_as_long_as_its_inputs_are_open():
 def test_a_classifier_holds_its_frames_too():
     samples.dataset()
     config = resolve("classifier-cnn", samples.QUICK).config
-    with ClassifierExperiment.open_inputs(config, StartInfo("train", None)):
+    with RewardClassifier.open_inputs(config, StartInfo("train", None)):
         assert eviction.items() and not eviction.remove(eviction.items())
 
 

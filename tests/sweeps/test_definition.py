@@ -104,7 +104,7 @@ def test_a_grid_is_crossed_with_draws_and_no_configuration_comes_twice():
         ({"budget": {"time": "soon"}}, "such as 90s"),
         ({"budget": {"trials": 2}, "seeds": 3}, "one configuration takes 3"),
         ({"budget": {"gpus": 0.5}}, "A trial needs 1 CPU.s. and 0.5 GPU"),
-        ({"set": {"threads": 500}}, "A trial needs 500 CPU"),
+        ({"set": {"threads": 500}}, "threads is 500, and this machine"),
         ({"metric": "eval/heigth"}, "Did you mean eval/height"),
         ({"metric": "eval/weight"}, "set metric.mode"),
         ({"metric": "test/height"}, "spoils it"),
