@@ -67,6 +67,16 @@ def _member(group: Any, key: str | int) -> Any:
 
 
 @dataclass(frozen=True)
+class Task:
+    """One of the several tasks that an agent learns."""
+
+    name: str
+    spaces: "Spaces"  # its own, which the agent sees padded
+    action_repeat: int
+    decisions: int | None  # in an episode that reaches its time limit, if it has one
+
+
+@dataclass(frozen=True)
 class Spaces:
     inputs: tuple[Input, ...]
     action_shape: tuple[int, ...]
@@ -78,6 +88,11 @@ class Spaces:
     pace: tuple[float | None, int] | None = None  # the dataset's fps, and its stride
     # The bounds that an environment declares for each state, flattened. They are not stored.
     limits: Mapping[str, np.ndarray] = field(default_factory=dict, compare=False, repr=False)
+    tasks: tuple[Task, ...] = ()  # If there are any, these are the spaces that they share.
+
+    def of_task(self, index: int) -> "Spaces":
+        """The spaces of that task's environment. Without tasks, there is only one."""
+        return self.tasks[index].spaces if self.tasks else self
 
     @property
     def action_size(self) -> int:
@@ -90,13 +105,20 @@ class Spaces:
         return int(self.action_high[0] - self.action_low[0]) + 1 if whole else 0
 
     def state_dict(self) -> dict[str, Any]:
-        state = asdict(replace(self, limits={}))
-        del state["limits"]
+        state = asdict(replace(self, limits={}, tasks=()))
+        del state["limits"], state["tasks"]
+        if self.tasks:
+            state["tasks"] = [vars(x) | {"spaces": x.spaces.state_dict()} for x in self.tasks]
         return state
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Any]) -> Self:
-        return cls(**{**state, "inputs": tuple(Input(**each) for each in state["inputs"])})
+        inputs = tuple(Input(**each) for each in state["inputs"])
+        tasks = tuple(
+            Task(**each | {"spaces": cls.from_state_dict(each["spaces"])})
+            for each in state.get("tasks", ())
+        )
+        return cls(**{**state, "inputs": inputs, "tasks": tasks})
 
     def __str__(self) -> str:
         inputs = ", ".join(f"{each.name} {list(each.shape)}" for each in self.inputs)

@@ -1,5 +1,6 @@
 """The settings of an environment."""
 
+import re
 from typing import Any, Self
 
 from pydantic import JsonValue, model_validator
@@ -18,6 +19,33 @@ class Wrapper(Section):
         return {"id": value} if isinstance(value, str) else value
 
 
+class TaskConfig(Section):
+    """One entry of `env.tasks`. What it leaves out is taken from the `env` settings around it."""
+
+    id: str | None = setting(None, "The task's environment, as in `env.id`.", min_length=1)
+    name: str | None = setting(
+        None,
+        "What metrics call the task. The default is the end of its id.",
+        pattern=r"^\w[\w.-]{0,99}$",
+    )
+    kwargs: dict[str, JsonValue] = setting({}, "Keyword arguments, added to `env.kwargs`.")
+    wrappers: list[Wrapper] | None = setting(None, "Replaces `env.wrappers`.")
+    max_episode_steps: int | None = setting(None, "Replaces `env.max_episode_steps`.", ge=1)
+    action_repeat: int | None = setting(None, "Replaces `env.action_repeat`.", ge=1)
+    camera: Sides | None = setting(None, "Replaces `env.camera`.")
+    camera_only: bool | None = setting(None, "Replaces `env.camera_only`.")
+    fps: float | None = setting(None, "Replaces `env.fps`.", gt=0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _id_alone(cls, value: Any) -> Any:
+        return {"id": value} if isinstance(value, str) else value
+
+    @property
+    def label(self) -> str:
+        return self.name or re.split("[:/]", self.id or "")[-1]
+
+
 class EnvConfig(Section):
     id: str | None = setting(
         None,
@@ -25,6 +53,12 @@ class EnvConfig(Section):
         "the module that registers it, and `module:Class` names its class. If it is not set, the "
         "agent learns from `dataset` alone.",
         min_length=1,
+    )
+    tasks: list[TaskConfig] = setting(
+        [],
+        "Several environments for one agent, in place of `env.id`. Each is an id, or its own "
+        "settings as `{id: NAME, action_repeat: 4, ...}`.",
+        max_length=1000,
     )
     kwargs: dict[str, JsonValue] = setting({}, "The environment's keyword arguments.")
     wrappers: list[Wrapper] = setting(
@@ -59,3 +93,27 @@ class EnvConfig(Section):
         if self.camera_only and not self.camera:
             raise ValueError("env.camera_only needs the picture's size. Add env.camera=84")
         return self
+
+    @model_validator(mode="after")
+    def _tasks_can_be_told_apart(self) -> Self:
+        if self.tasks and self.id:
+            raise ValueError("env.id and env.tasks are both set. Add env.id=null to use the tasks")
+        if self.tasks and self.exclusive:
+            raise ValueError("env.exclusive allows one environment. Name it as env.id")
+        names = [task.label for task in self.tasks]
+        for number, name in enumerate(names, 1):
+            if not name:
+                raise ValueError(f"entry {number} of env.tasks has no id. Give it one")
+            if names.count(name) > 1:
+                raise ValueError(f"env.tasks has {name} twice. Give each a `name` of its own")
+        return self
+
+    @property
+    def _is_set(self) -> bool:
+        """Whether there is any environment to act in."""
+        return bool(self.id or any(task.id for task in self.tasks))
+
+    def _of_task(self, task: TaskConfig) -> "EnvConfig":
+        own = task.model_dump(exclude={"name"}, exclude_none=True)
+        own["kwargs"] = self.kwargs | task.kwargs
+        return EnvConfig(**self.model_dump(exclude={"tasks"}) | own)

@@ -57,6 +57,13 @@ def prepare_state(x: Tensor, state: Input) -> Tensor:
     return x.reshape(x.shape[0], -1).float()
 
 
+def with_task(state: Tensor, task: int, spaces: Spaces) -> Tensor:
+    """One task's states [B, any], padded with zeros, and followed by the task as one-hot."""
+    count, width = len(spaces.tasks), prepared_shapes(spaces, None)["state"][0]
+    one_hot = torch.arange(width, device=state.device) == width - count + task
+    return F.pad(state, (0, width - state.shape[1])) + one_hot
+
+
 def prepare_image(x: Tensor, image: Input, sides: tuple[int, ...]) -> Tensor:
     """[B, ...] to [B, C, *sides] of uint8."""
     channels = " ".join(axis for axis in "kc" if axis in image.axes)

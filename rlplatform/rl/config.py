@@ -99,9 +99,9 @@ class OffPolicyConfig(Config):
                     f"dataset.path is not set, and offline_steps is {self.offline_steps}. Add "
                     "dataset.path=FOLDER, or train online alone with offline_steps=0"
                 )
-            if not self.env.id:
+            if not self.env._is_set:
                 raise ValueError("env.id is not set. Add env.id=NAME, such as Pendulum-v1")
-        elif not (self.env.id or self.offline_steps):
+        elif not (self.env._is_set or self.offline_steps):
             raise ValueError(
                 "With no env.id and offline_steps=0 there is nothing to do. Set either, or start "
                 "from the preset fowm"
@@ -119,11 +119,11 @@ class OffPolicyConfig(Config):
 
     @property
     def steps_per_decision(self) -> int:
-        return self.env.action_repeat if self.env.id else self.dataset.stride
+        return self.env.action_repeat if self.env._is_set else self.dataset.stride
 
     @property
     def largest_image_side(self) -> int | None:
         return self.model.image_size
 
     def phase_end_steps(self) -> tuple[int, ...]:
-        return self.offline_steps, self.offline_steps + (self.steps if self.env.id else 0)
+        return self.offline_steps, self.offline_steps + (self.steps if self.env._is_set else 0)

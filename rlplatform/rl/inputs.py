@@ -16,6 +16,7 @@ from rlplatform.experiment.interface import StartInfo
 from rlplatform.nn.prepare import prepared_shapes
 from rlplatform.rl.config import OffPolicyConfig
 from rlplatform.rl.reward_model import RewardModel
+from rlplatform.rl.tasks import describe_task, shared_spaces
 from rlplatform.storage import eviction
 
 if TYPE_CHECKING:
@@ -30,11 +31,15 @@ class TaskInputs:
 
     spaces: Spaces
     shapes: dict[str, tuple[int, ...]]  # of a prepared observation, as a policy has them
-    factory: EnvFactory | None
-    env_info: EnvInfo | None
+    factories: tuple[EnvFactory, ...]  # one for each task, in the order of `spaces.tasks`
+    env_info: EnvInfo | None  # of the first
     robot: RobotEnv | None
     dataset: "Transitions | None"
     reward_model: RewardModel | None
+
+    @property
+    def factory(self) -> EnvFactory | None:
+        return self.factories[0] if self.factories else None
 
 
 @contextmanager
@@ -44,14 +49,21 @@ def open_task(config: OffPolicyConfig, start: StartInfo) -> Iterator[TaskInputs]
     progress = checkpoint.read("progress") if checkpoint and start.resumed else None
     if progress:
         _refuse_changed_phases(config, progress)
-    if evaluating and config.env.id and not config.eval_episodes:
+    if evaluating and config.env._is_set and not config.eval_episodes:
         raise InputError("This run has eval_episodes=0. Say how many to play with --episodes N.")
 
     reward_model = _load_reward_model(config, start)
     with eviction.holding(), ExitStack() as stack:
         factory = env_info = robot = dataset = None
+        factories, tasks = [], []
+        for entry in config.env.tasks:
+            factories.append(each := EnvFactory.resolve(config.env._of_task(entry)))
+            tasks.append(describe_task(entry.label, each, (found := each.check()).spaces))
+            env_info = env_info or found
+        if tasks:
+            spaces = shared_spaces(tasks, config.model.image_size)
         if config.env.id:
-            factory = EnvFactory.resolve(config.env)
+            factories.append(factory := EnvFactory.resolve(config.env))
             if config.env.exclusive:
                 video = config.eval_video and config.eval_episodes > 0
                 robot = stack.enter_context(closing(RobotEnv(factory, render=video)))
@@ -87,7 +99,7 @@ def open_task(config: OffPolicyConfig, start: StartInfo) -> Iterator[TaskInputs]
         shapes = prepared_shapes(spaces, config.model.image_size)
         if not evaluating:
             _warn_of_budget(config)
-        yield TaskInputs(spaces, shapes, factory, env_info, robot, dataset, reward_model)
+        yield TaskInputs(spaces, shapes, tuple(factories), env_info, robot, dataset, reward_model)
 
 
 def _trained_on(config: OffPolicyConfig, start: StartInfo) -> str | None:
@@ -132,7 +144,7 @@ def _refuse_changed_phases(config: OffPolicyConfig, progress: dict[str, Any]) ->
 
 
 def _warn_of_budget(config: OffPolicyConfig) -> None:
-    if not config.env.id:
+    if not config.env._is_set:
         log.info("There is no env.id, so the run ends after offline_steps, and `steps` is unused.")
         return
     if 0 < config.steps < config.warmup_steps:

@@ -19,6 +19,7 @@ from rlplatform.nn.prepare import (
     prepare_image,
     prepare_state,
     prepared_shapes,
+    with_task,
 )
 
 
@@ -110,11 +111,11 @@ class Policy(Portable):
     def batch_of_one(self, observation: Any) -> dict[str, Tensor]:
         return {each.name: as_tensor(each.pick(observation))[None] for each in self.spaces.inputs}
 
-    def prepare(self, observation: Any) -> Observation:
-        """From a batch of raw observations to a state vector and images, as in `shapes`."""
+    def prepare(self, observation: Any, task: int = 0) -> Observation:
+        """From a batch of one task's raw observations to a state and images, as in `shapes`."""
         device, states = self.device, []
         prepared: Observation = {}
-        for each in self.spaces.inputs:
+        for each in self.spaces.of_task(task).inputs:
             x = as_tensor(each.pick(observation)).to(device)
             if x.ndim != len(each.shape) + 1 or tuple(x.shape[1:]) != each.shape:
                 raise InputError(
@@ -132,10 +133,14 @@ class Policy(Portable):
                     f"{each.name} is not one of the model's categories. Give a whole number from "
                     f"{each.low:g} to {each.high:g}."
                 )
+        if self.spaces.tasks:
+            state = torch.cat(states, 1) if states else torch.zeros(x.shape[0], 0, device=device)
+            states = [with_task(state, task, self.spaces)]
         return prepared | ({"state": torch.cat(states, 1)} if states else {})
 
-    def to_environment(self, action: Tensor) -> Tensor:
-        return to_environment(action, self.spaces)
+    def to_environment(self, action: Tensor, task: int = 0) -> Tensor:
+        spaces = self.spaces.of_task(task)
+        return to_environment(action[:, : spaces.action_size], spaces)
 
     def example_inputs(self) -> tuple[Any, Tensor]:
         batch = {

@@ -153,7 +153,7 @@ class CollectorPool:
 
 def collector_resources(config: OffPolicyConfig) -> Resources:
     """Replay reserves nothing. Collectors on a GPU share half of it, beside the learner."""
-    if config.env.exclusive or not config.env.id:
+    if config.env.exclusive or not config.env._is_set:
         return Resources(workers=0)
     gpus = 0.5 if _collector_device(config).type == "cuda" else 0
     return Resources(cpus=config.workers * config.threads, gpus=gpus, workers=config.workers)

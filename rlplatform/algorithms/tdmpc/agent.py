@@ -166,10 +166,11 @@ class TDMPCAgent(Agent):
 
     def calibrate(self, statistics: Mapping[str, Any]) -> None:
         if self.config.model.normalize_states and "state_mean" in statistics:
-            self.model.state_mean.copy_(torch.tensor(statistics["state_mean"]))
+            size = len(self.model.state_mean)  # The task, which may follow, is not standardised.
+            self.model.state_mean.copy_(torch.tensor(statistics["state_mean"][:size]))
             # A value that has not moved yet may move later, so it is not blown up.
             std = np.where(statistics["state_std"] > 1e-4, statistics["state_std"], 1)
-            self.model.state_std.copy_(torch.tensor(std))
+            self.model.state_std.copy_(torch.tensor(std[:size]))
         if self.config.planner.trust_region:
             self.model.trust_region_unit.copy_(torch.tensor(statistics["action_change"]))
         scale = self.config.reward_scale
@@ -243,19 +244,24 @@ class TDMPCAgent(Agent):
 
         latents = [self.model.encode({key: x[0] for key, x in observations.items()})]
         for a in batch.action:
-            latents.append(self.model.dynamics(torch.cat([latents[-1], a], -1)))
+            latents.append(self.model.next_latent(torch.cat([latents[-1], a], -1)))
         return [torch.stack(latents), *encoded]
 
-    def _td_target(self, batch: Batch, next_value: Tensor) -> Tensor:
+    def _td_target(self, batch: Batch, z_next: Tensor, next_value: Tensor) -> Tensor:
         """y = r + γ·V(s′) as [H, B]. A termination has no next value, and a time limit has one."""
         reward = batch.reward * self.model.reward_scale
-        return reward + self.config.discount * ~batch.terminated * next_value
+        return reward + self.model.discount(z_next, self.config) * ~batch.terminated * next_value
+
+    def _consistency_error(self, batch: Batch, z: Tensor, target: Tensor) -> Tensor:
+        """[H, B]. An observation that was not recorded is no target."""
+        error = (z[1:] - target)[..., : self.config.model.latent].square().mean(-1)
+        return error if batch.unseen is None else error * (batch.unseen.cumsum(0) == 0)
 
     def _squared_errors(
         self, batch: Batch, z: Tensor, z_target: Tensor, q: Tensor, y: Tensor
     ) -> Metrics:
         """The errors of the dynamics, the reward and Q, each [H, B]."""
-        consistency = consistency_error(z, z_target, batch)
+        consistency = self._consistency_error(batch, z, z_target)
         reward = self.model.reward(torch.cat([z[:-1], batch.action], -1)).squeeze(-1)
         return {
             "consistency": consistency,
@@ -282,12 +288,6 @@ class TDMPCAgent(Agent):
         return ModelLoss(
             (batch.weight * total).mean(), z, error.clamp(max=LOSS_CAP) + 1e-6, metrics
         )
-
-
-def consistency_error(z: Tensor, target: Tensor, batch: Batch) -> Tensor:
-    """[H, B]. An observation that a dataset did not record is no target."""
-    error = (z[1:] - target).square().mean(-1)
-    return error if batch.unseen is None else error * (batch.unseen.cumsum(0) == 0)
 
 
 def min_of(pair: Tensor, q: Tensor) -> Tensor:

@@ -20,6 +20,13 @@ def _scale(value: object) -> object:
     return value
 
 
+def _discount(value: object) -> object:
+    if value != "auto" and not (isinstance(value, int | float) and 0 <= value <= 1):
+        raise ValueError("use a number from 0 to 1, or auto")
+    return value
+
+
+Discount = Annotated[float | Literal["auto"], BeforeValidator(_discount)]
 Std = Annotated[Schedule, BeforeValidator(schedule_within(0, 2))]
 Horizon = Annotated[Schedule, BeforeValidator(schedule_within(1, 100))]
 Scale = Annotated[float | Literal["auto", "return_range"], BeforeValidator(_scale)]
@@ -41,6 +48,9 @@ class WorldModelConfig(ModelConfig):
     )
     normalize_states: bool = setting(
         False, "Standardise states by the mean and deviation of the data before the first update."
+    )
+    task_embedding: int = setting(
+        96, "With `env.tasks`, the width of each task's learned vector.", ge=1, le=8192
     )
     frames: int = setting(1, "Images are stacked over this many decisions.", ge=1, le=16)
 
@@ -131,7 +141,12 @@ class TDMPCConfig(OffPolicyConfig):
         "fowm", "Which paper's agent to train: FOWM, the original TD-MPC, or TD-MPC2."
     )
     horizon: int = setting(5, "Decisions H in a training window.", ge=1, le=100)
-    discount: float = setting(0.9, "γ, per decision.", resume="tunable", ge=0, le=1)
+    discount: Discount = setting(
+        0.9,
+        "γ, per decision. With `env.tasks`, `auto` gives a task of T decisions 1 − 5/T, kept "
+        "within 0.95 and 0.995.",
+        resume="tunable",
+    )
     absorbing: bool = setting(
         False,
         "Teach the model that a terminal state leads to itself, with no reward, so that plans "
@@ -184,6 +199,8 @@ class TDMPCConfig(OffPolicyConfig):
             )
         if self.model.termination and not can_terminate:
             raise ValueError("model.termination needs variant=tdmpc2. Otherwise use absorbing=true")
+        if self.discount == "auto" and not (self.env.tasks or self.init_from):
+            raise ValueError("discount=auto needs env.tasks. Use a number, such as 0.99")
         if self.planner.trust_region and not (self.dataset.path or self.init_from):
             raise ValueError("planner.trust_region is measured on a dataset. Set dataset.path")
         if self.reward_scale == "return_range" and not self.dataset.path:

@@ -33,7 +33,7 @@ class FOWMAgent(TDMPCAgent):
         model, a = self.model, batch.action
         z, z_target, z_next = self._encode(batch, draws, self.targets["encoder"], model.encoder)
         with torch.no_grad():
-            y = self._td_target(batch, model.V(z_next))
+            y = self._td_target(batch, z_next, model.V(z_next))
 
         q = model.q(z[:-1], a)  # [E, H, B]
         terms = self._squared_errors(batch, z, z_target, q, y)

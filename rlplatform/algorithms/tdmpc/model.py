@@ -6,7 +6,8 @@ Widths: L latent, M hidden, A action, E members of the Q ensemble.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,6 +17,7 @@ from rlplatform.nn.layers import EnsembleLayerNorm, EnsembleLinear, orthogonal_i
 
 if TYPE_CHECKING:
     from rlplatform.algorithms.tdmpc.config import TDMPCConfig, WorldModelConfig
+    from rlplatform.algorithms.tdmpc.tasks import TaskContext
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -33,9 +35,13 @@ class LatentModel(nn.Module, ABC):
     trust_region_unit: Tensor | None  # [A], the dataset's mean change of action, if plans need it
 
     def __init__(self, shapes: Shapes, actions: int) -> None:
-        """`shapes` are those of one prepared observation, before its images are stacked."""
+        """`shapes` are those of one prepared observation, before its images are stacked.
+
+        With several tasks, `shapes["task"]` is that of their context, which latents then end in.
+        """
         super().__init__()
-        self.action_size = actions
+        self.action_size, self.context_size = actions, shapes.get("task", (0,))[0]
+        self.tasks: TaskContext | None = None
         self.register_buffer("state_mean", torch.zeros(shapes.get("state", 0)))
         self.register_buffer("state_std", torch.ones(shapes.get("state", 0)))
         self.register_buffer("reward_scale", torch.ones(()))
@@ -43,13 +49,28 @@ class LatentModel(nn.Module, ABC):
 
     def scale(self, observation: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """An encoder's input: standardised states, and images from uint8 to [0, 1]."""
-        return {
-            key: (x - self.state_mean) / self.state_std if key == "state" else x.float() / 255
-            for key, x in observation.items()
-        }
+        scaled = {key: x.float() / 255 for key, x in observation.items() if key != "state"}
+        if (state := observation.get("state")) is not None:
+            if self.tasks:
+                scaled["task"], state = self.tasks(state), state[..., : -self.tasks.count]
+            scaled["state"] = (state - self.state_mean) / self.state_std
+        return scaled
 
     def encode(self, observation: Mapping[str, Tensor]) -> Tensor:
         return self.encoder(self.scale(observation))
+
+    def next_latent(self, za: Tensor) -> Tensor:
+        """d(z, a), from the two side by side."""
+        z = self.dynamics(za)
+        return torch.cat([z, za[..., z.shape[-1] : -self.action_size]], -1) if self.tasks else z
+
+    def masked(self, z: Tensor, a: Tensor) -> Tensor:
+        """Zero in `a` [..., A] the actions that the task of z does not have."""
+        return a * self.tasks.mask(z) if self.tasks else a
+
+    def discount(self, z: Tensor, config: TDMPCConfig) -> Any:
+        """γ, as one number or else for the task of each latent: [...]."""
+        return self.tasks.discount(z) if self.tasks else config.discount
 
     @abstractmethod
     def next(self, z: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
@@ -79,9 +100,9 @@ class WorldModel(LatentModel):
     ) -> None:
         super().__init__(shapes, actions)
         config, self.policy_std = settings.model, settings.policy_std
-        L, M = config.latent, config.hidden
-        self.encoder = Encoder({key: _encoder(config, key, shape) for key, shape in shapes.items()})
-        self.dynamics = nn.Sequential(*_block(config, L + actions, L), *_squash(config))
+        L, M = config.latent + self.context_size, config.hidden
+        self.encoder = Encoder(shapes, partial(_encoder, config))
+        self.dynamics = nn.Sequential(*_block(config, L + actions, config.latent), *_squash(config))
         self.reward = nn.Sequential(*_block(config, L + actions, 1))
         self.policy = nn.Sequential(*_block(config, L, actions), nn.Tanh())
         self.q = QEnsemble(config.q_count, L + actions, M)
@@ -97,15 +118,15 @@ class WorldModel(LatentModel):
 
     def next(self, z: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
         za = torch.cat([z, a], -1)
-        return self.dynamics(za), self.reward(za).squeeze(-1)
+        return self.next_latent(za), self.reward(za).squeeze(-1)
 
     def pi(self, z: Tensor, eps: Tensor) -> Tensor:
         """μ(z) + σε, with the noise and the sum both clipped. Gradients pass the outer clip."""
         a = self.policy(z) + (self.policy_std * eps).clamp(-0.3, 0.3)
-        return a + (a.clamp(-1 + 1e-6, 1 - 1e-6) - a).detach()
+        return self.masked(z, a + (a.clamp(-1 + 1e-6, 1 - 1e-6) - a).detach())
 
     def mean_action(self, z: Tensor) -> Tensor:
-        return self.policy(z)
+        return self.masked(z, self.policy(z))
 
     def value_of_pair(self, q: Tensor) -> Tensor:
         return q.amin(0)
@@ -118,19 +139,23 @@ class WorldModel(LatentModel):
 class Encoder(nn.Module):
     """The mean of one latent for the state and one for each camera: [..., L]."""
 
-    def __init__(self, parts: Mapping[str, nn.Module]) -> None:
+    def __init__(self, shapes: Shapes, make: Callable[[str, tuple[int, ...]], nn.Module]) -> None:
         super().__init__()
-        self.parts = nn.ModuleDict(parts)
+        shapes = dict(shapes)
+        if context := shapes.pop("task", None):
+            shapes["state"] = (shapes["state"][0] + context[0],)
+        self.parts = nn.ModuleDict({key: make(key, shape) for key, shape in shapes.items()})
 
     def forward(self, x: Mapping[str, Tensor]) -> Tensor:
         latents = []
         for key, part in self.parts.items():
             if key == "state":
-                latents.append(part(x[key]))
+                latents.append(part(torch.cat([x[key], x["task"]], -1) if "task" in x else x[key]))
             else:
                 images = as_convolved(x[key].flatten(0, -4))
                 latents.append(part(images).unflatten(0, x[key].shape[:-3]))
-        return latents[0] if len(latents) == 1 else torch.stack(latents).mean(0)
+        z = latents[0] if len(latents) == 1 else torch.stack(latents).mean(0)
+        return torch.cat([z, x["task"]], -1) if "task" in x else z
 
 
 class QEnsemble(nn.Module):

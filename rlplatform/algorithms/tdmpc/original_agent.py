@@ -27,7 +27,8 @@ class OriginalAgent(TDMPCAgent):
         model, (eps, pair, _) = self.model, draws.model
         z, z_target, z_next = self._encode(batch, draws, self.targets["encoder"], model.encoder)
         with torch.no_grad():
-            y = self._td_target(batch, min_of(pair, self.target_q(z_next, model.pi(z_next, eps))))
+            q_next = min_of(pair, self.target_q(z_next, model.pi(z_next, eps)))
+            y = self._td_target(batch, z_next, q_next)
 
         q = model.q(z[:-1], batch.action)  # [E, H, B]
         terms = self._sum_over_time(batch, self._squared_errors(batch, z, z_target, q, y))

@@ -78,7 +78,7 @@ def roll_out(model: LatentModel, config: TDMPCConfig, z: Tensor, actions: Tensor
         next_z, reward = model.next(z, actions[:, t])
         if penalty:
             reward = reward - penalty * model.q(z, actions[:, t]).std(0)
-        G = G + config.discount**t * alive * reward
+        G = G + model.discount(z, config) ** t * alive * reward
         if (continues := model.continues(z := next_z)) is not None:
             alive = alive * continues
     return LatentRollout(G, alive, z)
@@ -98,7 +98,7 @@ def add_final_value(
     value = model.value_of_pair(q.gather(0, pair.T[..., None].expand(-1, -1, G.shape[1])))
     if penalty := config.planner.uncertainty:
         value = value - penalty * q.std(0)
-    return G + config.discount**H * alive * value
+    return G + model.discount(z, config) ** H * alive * value
 
 
 def plan(
@@ -128,7 +128,9 @@ def plan(
         from_policy = ((from_policy - origin) / radius).clamp(-1.0, 1.0)
 
     def as_actions(x: Tensor) -> Tensor:
-        return x if radius is None else (origin[:, : x.shape[1]] + radius * x).clamp(-1.0, 1.0)
+        if radius is not None:
+            x = (origin[:, : x.shape[1]] + radius * x).clamp(-1.0, 1.0)
+        return model.masked(z[:, None, None], x)
 
     std = torch.full_like(mean, MAX_STD)
     for i in range(planner.iterations):
@@ -165,7 +167,7 @@ def _policy_sequences(model: LatentModel, z: Tensor, noise: Tensor) -> Tensor:
     for t in range(H):
         actions.append(model.pi(z, noise[:, t]))
         if t < H - 1:
-            z = model.dynamics(torch.cat([z, actions[-1]], -1))
+            z = model.next_latent(torch.cat([z, actions[-1]], -1))
     return torch.stack(actions, 1)
 
 

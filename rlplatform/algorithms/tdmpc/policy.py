@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map
 from rlplatform.algorithms.tdmpc import planner
 from rlplatform.algorithms.tdmpc.model import LatentModel
 from rlplatform.algorithms.tdmpc.scorer import Scorer, is_worthwhile
+from rlplatform.algorithms.tdmpc.tasks import TaskContext
 from rlplatform.core import schedule
 from rlplatform.core.spaces import Spaces
 from rlplatform.nn.graphs import Graphs
@@ -42,7 +43,12 @@ class PlanningPolicy(Policy):
     ) -> None:
         super().__init__(config, spaces)
         self.config, self.frames, A = config, config.model.frames, spaces.action_size
-        self.model = make_model(config, self.shapes, A)
+        shapes, tasks = dict(self.shapes), None
+        if spaces.tasks:
+            tasks = TaskContext(config, spaces.tasks, A)
+            shapes |= {"state": (shapes["state"][0] - tasks.count,), "task": (tasks.width,)}
+        self.model = make_model(config, shapes, A)
+        self.model.tasks = tasks
         if config.planner.trust_region:
             self.model.trust_region_unit = torch.ones(A)  # until the dataset has been measured
 
@@ -55,8 +61,8 @@ class PlanningPolicy(Policy):
             )
         self._horizons = config.planner.horizon or config.horizon
         self._longest = int(max(schedule.parse(self._horizons)[:2]))
-        shapes = planner.noise_shapes(config, self._longest, A).values()
-        self.noise_size = sum(map(math.prod, shapes)) if config.planner.enabled else A
+        noise = planner.noise_shapes(config, self._longest, A).values()
+        self.noise_size = sum(map(math.prod, noise)) if config.planner.enabled else A
         earlier = config.model.frames - 1
         self._stacked = [key for key in self.shapes if key != "state" and earlier]
         # The 1 is a flag, set once the episode has had its first frame.

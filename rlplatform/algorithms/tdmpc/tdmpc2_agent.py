@@ -13,7 +13,6 @@ from rlplatform.algorithms.tdmpc.agent import (
     Metrics,
     ModelLoss,
     TDMPCAgent,
-    consistency_error,
     masked_mean,
     min_of,
 )
@@ -48,11 +47,12 @@ class TDMPC2Agent(TDMPCAgent):
         model, a, (eps, pair, kept) = self.model, batch.action, draws.model
         z, z_next = self._encode(batch, draws, model.encoder)
         with torch.no_grad():
-            y = self._td_target(batch, min_of(pair, self.target_q(z_next, model.pi(z_next, eps))))
+            q_next = min_of(pair, self.target_q(z_next, model.pi(z_next, eps)))
+            y = self._td_target(batch, z_next, q_next)
 
         q, reward = model.q.logits(z[:-1], a, kept), batch.reward * model.reward_scale
         terms = {  # each [H, B]
-            "consistency": consistency_error(z, z_next, batch),
+            "consistency": self._consistency_error(batch, z, z_next),
             "reward": cross_entropy(model.reward(torch.cat([z[:-1], a], -1)), reward),
             "q": cross_entropy(q, y).mean(0),
         }
@@ -74,7 +74,8 @@ class TDMPC2Agent(TDMPCAgent):
         action, log_prob = model.sample(z, eps)
         q = model.q(z, action, kept).index_select(0, pair).mean(0)  # [H+1, B]
         scale = moved_scale(self.q_scale, q[0].detach()) if q.requires_grad else self.q_scale
-        gain = q / scale - self.config.loss.entropy * model.action_size * log_prob
+        size = model.tasks.mask(z).sum(-1) if model.tasks else model.action_size
+        gain = q / scale - self.config.loss.entropy * size * log_prob
         metrics = {"entropy": masked_mean(-log_prob.detach(), acting), "q_scale": scale}
         return -(self.rho * acting * gain).mean(), metrics
 

@@ -1,4 +1,4 @@
-"""TD-MPC2's world model (Hansen et al., 2024), for a single task.
+"""TD-MPC2's world model (Hansen et al., 2024).
 
 Widths: L latent, M hidden, A action, E members of the Q ensemble.
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
@@ -27,9 +28,11 @@ DROPOUT = 0.01
 class TDMPC2Model(LatentModel):
     def __init__(self, config: WorldModelConfig, shapes: Shapes, actions: int) -> None:
         super().__init__(shapes, actions)
-        L, M = config.latent, config.hidden
-        self.encoder = Encoder({key: _encoder(config, key, shape) for key, shape in shapes.items()})
-        self.dynamics = nn.Sequential(*_mlp(L + actions, M, M, L), nn.LayerNorm(L), SimNorm())
+        L, M = config.latent + self.context_size, config.hidden
+        self.encoder = Encoder(shapes, partial(_encoder, config))
+        self.dynamics = nn.Sequential(
+            *_mlp(L + actions, M, M, config.latent), nn.LayerNorm(config.latent), SimNorm()
+        )
         self.reward = nn.Sequential(*_mlp(L + actions, M, M, BINS))
         self.policy = nn.Sequential(*_mlp(L, M, M, 2 * actions))
         self.q = TwoHotQEnsemble(config.q_count, L + actions, M)
@@ -42,13 +45,12 @@ class TDMPC2Model(LatentModel):
             nn.init.zeros_(head[-1].get_parameter("weight"))
 
     def scale(self, observation: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {
-            key: x if key == "state" else x - 0.5 for key, x in super().scale(observation).items()
-        }
+        scaled = super().scale(observation)
+        return {key: x - 0.5 if key.startswith("image") else x for key, x in scaled.items()}
 
     def next(self, z: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
         za = torch.cat([z, a], -1)
-        return self.dynamics(za), expected_value(self.reward(za))
+        return self.next_latent(za), expected_value(self.reward(za))
 
     def pi(self, z: Tensor, eps: Tensor) -> Tensor:
         return self.sample(z, eps)[0]
@@ -57,11 +59,11 @@ class TDMPC2Model(LatentModel):
         """tanh(μ + σε), and the log-probability [...] of μ + σε."""
         mean, x = self.policy(z).chunk(2, -1)
         log_std = -10 + 6 * (x.tanh() + 1)
-        log_prob = (-0.5 * eps.square() - log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
-        return (mean + log_std.exp() * eps).tanh(), log_prob
+        log_prob = -0.5 * eps.square() - log_std - 0.5 * math.log(2 * math.pi)
+        return self.masked(z, (mean + log_std.exp() * eps).tanh()), self.masked(z, log_prob).sum(-1)
 
     def mean_action(self, z: Tensor) -> Tensor:
-        return self.policy(z)[..., : self.action_size].tanh()
+        return self.masked(z, self.policy(z)[..., : self.action_size].tanh())
 
     def value_of_pair(self, q: Tensor) -> Tensor:
         return q.mean(0)
