@@ -3,31 +3,42 @@
 import inspect
 import logging
 import traceback
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
+from gymnasium.envs.registration import EnvSpec
 
 from rlplatform.config.settings import merge
-from rlplatform.core.errors import InputError, suggest
+from rlplatform.core.errors import InputError
 from rlplatform.core.importing import import_module, import_object
 from rlplatform.core.seeding import seeded
 from rlplatform.core.spaces import Spaces
 from rlplatform.core.watchdog import time_limited
-from rlplatform.envs import metaworld, simulators
+from rlplatform.envs import batched, conventions, envpool, metaworld, simulators
 from rlplatform.envs.batch import EnvBatch
 from rlplatform.envs.checked import problem_with
 from rlplatform.envs.config import EnvConfig
+from rlplatform.envs.lookup import (
+    check_arguments,
+    creator_of,
+    find_spec,
+    is_wrapper,
+    takes,
+    with_tuples,
+)
 from rlplatform.envs.single import SingleEnv
 from rlplatform.envs.spaces import describe_spaces
+from rlplatform.envs.unbatched import Unbatched
+from rlplatform.envs.vector import VectorBatch
 from rlplatform.envs.wrappers import DEFAULT_TIMEOUT, Camera, CheckReturns, Monitor, timeout_of
 
+T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
@@ -45,6 +56,7 @@ class EnvFactory:
     config: EnvConfig
     spec: EnvSpec
     wrappers: tuple[Callable[..., gym.Env[Any, Any]], ...]
+    batched: bool = False  # Whether one instance holds many environments.
 
     @property
     def id(self) -> str:
@@ -52,39 +64,55 @@ class EnvFactory:
 
     @property
     def time_limit(self) -> int | None:
+        if self.batched:
+            limit = batched.arguments(self.spec, self.config, 1, False).get("max_episode_steps")
+            if isinstance(limit, int):
+                return limit
         return self.config.max_episode_steps or self.spec.max_episode_steps
-
-    @property
-    def batched(self) -> bool:
-        """Whether one instance holds many environments."""
-        return False
 
     @property
     def success_at_end(self) -> bool:
         """Whether only an episode's last step says if it succeeded, and not any step."""
-        return metaworld.is_task(self.id)
+        return metaworld.is_task(self.id) or envpool.is_metaworld(self.id)
 
     @classmethod
     def resolve(cls, config: EnvConfig) -> "EnvFactory":
         assert config.id
         simulators.load(config.id)
-        spec = _find_spec(config.id)
-        creator, kwargs = _creator(spec), spec.kwargs | config.kwargs
-        inner = inspect.signature(creator).parameters.get("env") if _is_wrapper(creator) else None
+        spec = find_spec(config)
+        kwargs, package = spec.kwargs | config.kwargs, "gymnasium.wrappers"
+        if as_batch := batched.batched_spec(spec, config):
+            spec, package = as_batch, "gymnasium.wrappers.vector"
+            batched.refuse_settings(spec, config)
+            kwargs = batched.arguments(spec, config, 1, False)
+        creator = creator_of(spec)
+        inner = inspect.signature(creator).parameters.get("env") if is_wrapper(creator) else None
         if inner and inner.default is inner.empty and "env" not in kwargs:
             raise InputError(
                 f"env.id: {config.id} is a wrapper. List it in env.wrappers, and give env.id the "
                 "environment that it wraps."
             )
-        _check_arguments(creator, (), kwargs, "env.kwargs")
-        names = (w.id if ":" in w.id else f"gymnasium.wrappers:{w.id}" for w in config.wrappers)
+        check_arguments(creator, (), kwargs, "env.kwargs")
+        names = (w.id if ":" in w.id else f"{package}:{w.id}" for w in config.wrappers)
         wrappers = tuple(import_object(name, "env.wrappers") for name in names)
         for wrapper, settings in zip(wrappers, config.wrappers, strict=True):
-            _check_arguments(wrapper, (None,), settings.kwargs, f"env.wrappers ({settings.id})")
-        return cls(config, spec, wrappers)
+            check_arguments(wrapper, (None,), settings.kwargs, f"env.wrappers ({settings.id})")
+        return cls(config, spec, wrappers, as_batch is not None)
 
     def make(self, *, render: bool = False) -> Monitor:
         """With `render`, ask for pictures unless the settings already choose a render mode."""
+        build = self._build_unbatched if self.batched else self._build
+        return Monitor(self._in_time(lambda: build(render)), self.config)
+
+    def make_batch(self, size: int, spaces: Spaces, *, render: bool = False) -> EnvBatch:
+        """Environments for an agent that sees and does `spaces`. `size` is 1 unless `batched`."""
+        if not self.batched:
+            assert size == 1
+            return SingleEnv(self.make(render=render), self.id, spaces)
+        env, limit = self._in_time(lambda: self._build_simulator(size, render))
+        return VectorBatch(env, self.config, spaces, limit)
+
+    def _in_time(self, build: Callable[[], T]) -> T:
         seconds = timeout_of(self.config)
         seconds = seconds and max(seconds, DEFAULT_TIMEOUT)  # Starting is slower than stepping.
 
@@ -94,24 +122,40 @@ class EnvFactory:
                 "raise env.timeout."
             )
 
-        return Monitor(time_limited(lambda: self._build(render), seconds, describe), self.config)
+        return time_limited(build, seconds, describe)
 
-    def make_batch(self, size: int, spaces: Spaces, *, render: bool = False) -> EnvBatch:
-        """Environments for an agent that sees and does `spaces`. `size` is 1 unless `batched`."""
-        assert size == 1
-        return SingleEnv(self.make(render=render), self.id, spaces)
-
-    def _build(self, render: bool) -> gym.Env[Any, Any]:
+    def _load(self) -> None:
         simulators.load(self.id)
         if ":" in self.id and not isinstance(self.spec.entry_point, type):
             import_module(self.id.partition(":")[0], "env.id")  # for its side effects
+
+    def _build_simulator(self, size: int, render: bool) -> tuple[Any, int | None]:
+        """A batched one, and the time limit that is left to us."""
+        self._load()
+        env = creator_of(self.spec)(**batched.arguments(self.spec, self.config, size, render))
+        for index in range(len(self.wrappers)):
+            env = self._wrap(env, index)
+        with _closed_on_error(env):
+            batched.check_size(env, size, self.id)
+            return env, batched.added_time_limit(env, self.spec, self.config)
+
+    def _build_unbatched(self, render: bool) -> gym.Env[Any, Any]:
+        env, limit = self._build_simulator(1, render)
+        with _closed_on_error(env):
+            observation, action = batched.single_spaces(env, self.id)
+            spaces = describe_spaces(observation, action, self.id, discrete=True)
+            batch = VectorBatch(env, self.config, spaces, limit)
+            return Unbatched(batch, self.id, observation, action)
+
+    def _build(self, render: bool) -> gym.Env[Any, Any]:
+        self._load()
         camera = self.config.camera
         kwargs = simulators.picture_arguments(self.id, *camera) if camera else {}
         if (render or camera) and self._takes_render_mode():
             kwargs["render_mode"] = "rgb_array"
-        spec, creator = self.spec, _creator(self.spec)
-        kwargs = merge(kwargs, _with_tuples(creator, self.config.model_dump()["kwargs"]))
-        if _is_wrapper(creator):  # gym.make would read the class's `metadata`, here a property.
+        spec, creator = self.spec, creator_of(self.spec)
+        kwargs = merge(kwargs, with_tuples(creator, self.config.model_dump()["kwargs"]))
+        if is_wrapper(creator):  # gym.make would read the class's `metadata`, here a property.
             spec = replace(spec, entry_point=partial(creator))
         try:  # -1 leaves the time limit out, so that it can be added outside `CheckReturns`.
             env = gym.make(spec, max_episode_steps=-1, disable_env_checker=True, **kwargs)
@@ -119,6 +163,18 @@ class EnvFactory:
             if not str(getattr(creator, "__module__", "")).startswith("gymnasium."):
                 raise  # Users' own code gets its traceback.
             raise InputError(f"env.id: {self.id} lacks a package: {error}") from None
+        except TypeError as error:
+            if "must inherit from the gymnasium.Env" not in str(error):
+                raise
+            raise InputError(
+                f"env.id: {self.id}: {error} If it is batched, {batched.HOW}"
+            ) from None
+        if (
+            hasattr(env.unwrapped, "single_action_space")
+            and getattr(env.unwrapped, "num_envs", 1) > 1
+        ):
+            env.close()
+            raise InputError(f"env.id: {self.id} holds many environments, so {batched.HOW}")
         if hasattr(env.unwrapped, "mujoco_renderer"):
             env = simulators.OwnContext(env)
         if simulators.extra_for(self.id) == "metaworld":
@@ -126,25 +182,25 @@ class EnvFactory:
         env = CheckReturns(env, f"env.id: {type(env.unwrapped).__name__}")
         if self.time_limit:
             env = gym.wrappers.TimeLimit(env, self.time_limit)
-        for wrapper, settings in zip(self.wrappers, self.config.wrappers, strict=True):
-            try:
-                env = wrapper(env, **_with_tuples(wrapper, settings.model_dump()["kwargs"]))
-            except Exception as error:
-                env.close()
-                if not wrapper.__module__.startswith("gymnasium."):
-                    raise  # Users' own code gets its traceback.
-                line = traceback.extract_tb(error.__traceback__)[-1].line
-                raise InputError(
-                    f"env.wrappers: {settings.id} does not fit {self.id}: "
-                    f"{str(error) or line}. Check its kwargs and env.kwargs; one that renders "
-                    "needs env.kwargs.render_mode=rgb_array."
-                ) from None
-            env = CheckReturns(env, f"env.wrappers: {settings.id}")
-        try:
+        for index, settings in enumerate(self.config.wrappers):
+            env = CheckReturns(self._wrap(env, index), f"env.wrappers: {settings.id}")
+        with _closed_on_error(env):
             return Camera(env, camera, self.config.camera_only) if camera else env
-        except InputError:
-            env.close()
-            raise
+
+    def _wrap(self, env: Any, index: int) -> Any:
+        wrapper, settings = self.wrappers[index], self.config.wrappers[index]
+        try:
+            with _closed_on_error(env):
+                return wrapper(env, **with_tuples(wrapper, settings.model_dump()["kwargs"]))
+        except Exception as error:
+            if not wrapper.__module__.startswith("gymnasium."):
+                raise  # Users' own code gets its traceback.
+            line = traceback.extract_tb(error.__traceback__)[-1].line
+            raise InputError(
+                f"env.wrappers: {settings.id} does not fit {self.id}: "
+                f"{str(error) or line}. Check its kwargs and env.kwargs; one that renders "
+                "needs env.kwargs.render_mode=rgb_array."
+            ) from None
 
     def describe(self, env: gym.Env[Any, Any], discrete: bool = False) -> EnvInfo:
         """Refuse unusable spaces and warn of a doubtful setup, without resetting or stepping."""
@@ -185,8 +241,7 @@ class EnvFactory:
         return info
 
     def _takes_render_mode(self) -> bool:
-        parameters = inspect.signature(_creator(self.spec)).parameters.values()
-        return any(p.name == "render_mode" or p.kind is p.VAR_KEYWORD for p in parameters)
+        return takes(creator_of(self.spec), "render_mode")
 
     def _first_observation(self, env: gym.Env[Any, Any], spaces: Spaces) -> list[np.ndarray]:
         with seeded(0):  # as a collector does
@@ -200,72 +255,20 @@ class EnvFactory:
         return [np.array(each.pick(observation)) for each in spaces.inputs]
 
 
-def _find_spec(env_id: str) -> EnvSpec:
-    if simulators.extra_for(env_id) == "metaworld":
-        return metaworld.find_spec(env_id)
-    module_name, _, name = env_id.rpartition(":")
-    name = "gym_pusht/PushT-v0" if name == "PushT-v0" and name not in gym.registry else name
-    module = import_module(module_name, "env.id") if module_name else None
-    if callable(getattr(module, name, None)):  # It outranks a registered id of the same name.
-        return EnvSpec(name, entry_point=getattr(module, name))
+@contextmanager
+def _closed_on_error(env: Any) -> Iterator[None]:
     try:
-        namespace, bare, version = parse_env_id(name)
-    except gym.error.Error:
-        namespace, bare, version = None, name, None
-    newest = get_env_id(namespace, bare, find_highest_version(namespace, bare))
-    spec = gym.registry.get(name) or (gym.registry.get(newest) if version is None else None)
-    if spec is None:
-        raise InputError(
-            f"env.id: there is no environment {env_id!r}."
-            f"{suggest(name, [*gym.registry, *(dir(module) if module else [])])} "
-            "For one of your own or from another package, write module:Name-v0 or module:Class."
-        )
-    if "__main__:" in str(spec.entry_point):  # A worker cannot import it, so send the class itself.
-        return replace(spec, entry_point=_creator(spec))
-    return spec
-
-
-def _creator(spec: EnvSpec) -> Callable[..., Any]:
-    if callable(spec.entry_point):
-        return spec.entry_point
-    try:
-        return import_object(str(spec.entry_point), "env.id")
-    except (gym.error.DependencyNotInstalled, ModuleNotFoundError) as error:
-        raise InputError(f"env.id: {spec.id} needs a package that is missing: {error}") from None
+        yield
+    except Exception:
+        if hasattr(env, "close"):
+            env.close()
+        raise
 
 
 def _running_statistics(env: gym.Env[Any, Any]) -> str | None:
-    while isinstance(env, gym.Wrapper):
-        if isinstance(env, gym.wrappers.NormalizeObservation | gym.wrappers.NormalizeReward):
-            return type(env).__name__
-        env = env.env
-    return None
-
-
-def _with_tuples(function: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Configs have only lists. Make tuples of those whose annotation or default asks for one."""
-    converted = dict(kwargs)
-    for name, parameter in inspect.signature(function).parameters.items():
-        annotation = str(parameter.annotation).lower()
-        wanted = "tuple" in annotation and "list" not in annotation
-        if isinstance(kwargs.get(name), list) and (wanted or isinstance(parameter.default, tuple)):
-            converted[name] = tuple(kwargs[name])
-    return converted
-
-
-def _is_wrapper(creator: Callable[..., Any]) -> bool:
-    return isinstance(creator, type) and issubclass(creator, gym.Wrapper)
-
-
-def _check_arguments(
-    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], key: str
-) -> None:
-    signature = inspect.signature(function)
-    try:
-        signature.bind(*args, **kwargs)
-    except TypeError as error:
-        known = list(signature.parameters)[len(args) :]
-        hint = "".join(suggest(name, known) for name in kwargs if name not in known)
-        raise InputError(
-            f"{key}: {error}.{hint} It takes: {', '.join(known) or 'no arguments'}."
-        ) from None
+    simulator = env.unwrapped.batch.env if isinstance(env.unwrapped, Unbatched) else env
+    single, vector = gym.wrappers, gym.wrappers.vector
+    kinds = single.NormalizeObservation | single.NormalizeReward
+    kinds |= vector.NormalizeObservation | vector.NormalizeReward
+    found = (type(e).__name__ for e in conventions.layers(simulator) if isinstance(e, kinds))
+    return next(found, None)

@@ -51,13 +51,14 @@ def load(env_id: str) -> None:
             f"env.id: {env_id} needs {missing[0]}, which comes with the extra `{extra}`. "
             f"{remedy}, run: pip install '.[{extra}]'"
         )
+    uses_mujoco = extra not in ("pusht", "envpool")  # EnvPool has a copy of its own.
     try:
         with warnings.catch_warnings(action="ignore"):
-            if extra != "pusht" and _headless() and "MUJOCO_GL" not in os.environ:
+            if uses_mujoco and _headless() and "MUJOCO_GL" not in os.environ:
                 _choose_backend()
             importlib.import_module(EXTRAS[extra][-1])
     except (ImportError, OSError, AttributeError, RuntimeError) as error:
-        hint = " Check MUJOCO_GL. " + NO_OPENGL if extra != "pusht" else ""
+        hint = " Check MUJOCO_GL. " + NO_OPENGL if uses_mujoco else ""
         raise InputError(f"env.id: the extra `{extra}` does not load: {error}.{hint}") from None
 
 

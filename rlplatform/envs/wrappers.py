@@ -27,23 +27,29 @@ class CheckReturns(gym.Wrapper[Any, Any, Any, Any]):
         self._culprit = culprit
 
     def reset(self, **arguments: Any) -> Any:
-        answer = self.env.reset(**arguments)
-        if isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[1], dict):
-            return answer
-        raise InputError(f"{self._culprit} must return (observation, info) from reset.")
+        return checked_reset(self.env.reset(**arguments), self._culprit)
 
     def step(self, action: Any) -> Any:
-        answer = self.env.step(action)
-        if not (isinstance(answer, tuple | list) and len(answer) == 5):
-            found = f"{len(answer)} values" if isinstance(answer, tuple | list) else brief(answer)
-        elif not isinstance(answer[4], Mapping):
-            found = f"the info {brief(answer[4])}"
-        else:
-            return answer
-        raise InputError(
-            f"{self._culprit} returned {found} from step. It must return "
-            "(observation, reward, terminated, truncated, info), where info is a dict."
-        )
+        return checked_step(self.env.step(action), self._culprit)
+
+
+def checked_reset(answer: Any, culprit: str) -> Any:
+    if isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[1], dict):
+        return answer
+    raise InputError(f"{culprit} must return (observation, info) from reset.")
+
+
+def checked_step(answer: Any, culprit: str) -> Any:
+    if not (isinstance(answer, tuple | list) and len(answer) == 5):
+        found = f"{len(answer)} values" if isinstance(answer, tuple | list) else brief(answer)
+    elif not isinstance(answer[4], Mapping):
+        found = f"the info {brief(answer[4])}"
+    else:
+        return answer
+    raise InputError(
+        f"{culprit} returned {found} from step. It must return "
+        "(observation, reward, terminated, truncated, info), where info is a dict."
+    )
 
 
 class Camera(gym.ObservationWrapper[Any, Any, Any]):
@@ -105,7 +111,7 @@ class Monitor(gym.Wrapper[Any, Any, Any, Any]):
 
     def __init__(self, env: gym.Env[Any, Any], config: EnvConfig) -> None:
         super().__init__(env)
-        self._id, self._timeout = config.id, timeout_of(config)
+        self._config = config
         self._seed: int | None = None
         self._steps = self._episodes = 0  # steps in this episode, and episodes since that seed
 
@@ -134,16 +140,25 @@ class Monitor(gym.Wrapper[Any, Any, Any, Any]):
         return f"at step {self._steps} of {episode} that reset(seed={self._seed}) starts"
 
     def _watch(self, method: str, call: Callable[[], Any]) -> Any:
-        def describe(line: str) -> str:
-            return (
-                f"{self._id} did not return from {method} in {self._timeout:g} s, "
-                f"{self.moment()}. It was at {line}. If it is only slow, raise env.timeout."
-            )
+        return watched(call, method, self._config, self.moment)
 
-        try:
-            return watchdog.time_limited(call, self._timeout, describe)
-        except (InputError, watchdog.Hung):
-            raise
-        except Exception as error:
-            error.add_note(f"{self._id} raised this in {method}, {self.moment()}.")
-            raise
+
+def watched(
+    call: Callable[[], Any], method: str, config: EnvConfig, moment: Callable[[], str]
+) -> Any:
+    """Limit the time of one call to an environment, and say where it stood if the call fails."""
+    timeout = timeout_of(config)
+
+    def describe(line: str) -> str:
+        return (
+            f"{config.id} did not return from {method} in {timeout:g} s, {moment()}. "
+            f"It was at {line}. If it is only slow, raise env.timeout."
+        )
+
+    try:
+        return watchdog.time_limited(call, timeout, describe)
+    except (InputError, watchdog.Hung):
+        raise
+    except Exception as error:
+        error.add_note(f"{config.id} raised this in {method}, {moment()}.")
+        raise
