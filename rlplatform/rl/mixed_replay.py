@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rlplatform.rl.priorities import Priorities
 from rlplatform.rl.replay import Replay, Writes
 
 if TYPE_CHECKING:
@@ -24,12 +25,15 @@ class MixedReplay(Replay):
         self._size = len(self._stored["remaining"])
         self._stored |= self._blank_extras(self._size)
         self._stored |= dict.fromkeys(("back", "forward"), np.zeros(self._size, np.int64))
-        self._stored_priority = (self._stored["remaining"] > 0).astype(np.float32)
+        self._trained_on = self._stored["remaining"] > 0
         held_out = np.zeros(self._size, bool)
         for start, stop in transitions.held_out:
             held_out[start:stop] = True
-        self._held_out = np.flatnonzero(held_out & (self._stored_priority > 0)) - self._size
-        self._stored_priority[held_out] = 0
+        self._held_out = np.flatnonzero(held_out & self._trained_on) - self._size
+        self._trained_on[held_out] = False
+        self._stored_priority = Priorities(self._size, self._priority.alpha)
+        self._stored_priority.reserve(self._size)
+        self._stored_priority[np.arange(self._size)] = self._trained_on
 
     def sample(
         self, seed: int, batches: int, size: int, demos: int | None = None
@@ -39,13 +43,13 @@ class MixedReplay(Replay):
         With None, windows are drawn from both parts by priority alone.
         """
         generator = np.random.default_rng(seed)
-        stored, collected = self._stored_starts(), self._starts()
+        stored, collected = (self._stored_priority, range(-self._size, 0)), self._collected()
         if demos is None:
-            rows, priority = map(np.concatenate, zip(stored, collected, strict=True))
-            return self._windows(*self._draw(rows, priority, generator, (batches, size)))
+            uniform = generator.random((batches, size))
+            return self._windows(*self._draw([stored, collected], uniform))
         parts = [
-            self._draw(*starts, generator, (batches, count))
-            for starts, count in ((stored, demos), (collected, size - demos))
+            self._draw([part], generator.random((batches, count)))
+            for part, count in ((stored, demos), (collected, size - demos))
             if count
         ]
         return self._windows(*(np.concatenate(each, 1) for each in zip(*parts, strict=True)))
@@ -75,7 +79,7 @@ class MixedReplay(Replay):
 
     def statistics(self) -> dict[str, Any]:
         """The scale of the dataset's states, actions and rewards, without the held-out episodes."""
-        count = np.count_nonzero(self._stored_priority)
+        count = np.count_nonzero(self._trained_on)
         found = {
             "return_range": self._return_range,
             "reward_rms": np.sqrt(sum((x**2).sum() for x in self._blocks("reward")) / count),
@@ -90,17 +94,18 @@ class MixedReplay(Replay):
 
     def state_dict(self) -> dict[str, Any]:
         extras = {f"dataset_{key}": self._stored[key].copy() for key in self._extra_shapes}
-        return super().state_dict() | extras | {"dataset_priority": self._stored_priority.copy()}
+        priority = self._stored_priority[np.arange(self._size)]
+        return super().state_dict() | extras | {"dataset_priority": priority}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._stored_priority[:] = state["dataset_priority"]
+        self._stored_priority[np.arange(self._size)] = state["dataset_priority"]
         for key in self._extra_shapes:
             self._stored[key][:] = state[f"dataset_{key}"]
 
     def _action_change(self) -> np.ndarray:
         """The mean size [A] of an action's change from one decision to the next."""
-        followed = (self._stored_priority > 0) & (self._stored["remaining"] > 1)
+        followed = self._trained_on & (self._stored["remaining"] > 1)
         rows, total = (
             np.flatnonzero(followed) - self._size,
             np.zeros(self._stored["action"].shape[1]),
@@ -110,19 +115,15 @@ class MixedReplay(Replay):
             total += np.abs(self._take("action", block + 1) - self._take("action", block)).sum(0)
         return total / len(rows) if len(rows) else total + 2
 
-    def _stored_starts(self) -> tuple[np.ndarray, np.ndarray]:
-        starts = np.flatnonzero(self._stored_priority)
-        return starts - self._size, self._stored_priority[starts]
-
     def _largest_priority(self) -> float:
         if self._balanced:
             return super()._largest_priority()
-        return max(self._priority.max(initial=0), self._stored_priority.max())
+        return max(self._priority.largest, self._stored_priority.largest)
 
     def _blocks(self, key: str) -> Iterator[np.ndarray]:
         for start in range(0, self._size, _BLOCK):
             block = slice(start, start + _BLOCK)
-            yield self._stored[key][block][self._stored_priority[block] > 0].astype(np.float64)
+            yield self._stored[key][block][self._trained_on[block]].astype(np.float64)
 
     def _observation_columns(self) -> dict[str, np.ndarray]:
         return {key: x for key, x in self._stored.items() if key.startswith("observation/")}

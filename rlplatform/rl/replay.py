@@ -9,6 +9,8 @@ import numpy as np
 
 from rlplatform.data.dataset import Columns
 from rlplatform.experiment.interface import Checkpoint, Worker
+from rlplatform.rl.priorities import Part, Priorities, draw
+from rlplatform.rl.ring import PictureSpace, Ring, row_bytes
 
 _OBSERVATION, EXTRA = "observation/", "extra/"  # prefixes of columns' names
 _OF_A_TRANSITION = ("action", "reward", "terminated", "unseen")
@@ -79,14 +81,15 @@ class Replay:
         beta: float,
         frames: int = 1,
         extra_shapes: Mapping[str, tuple[int, ...]] | None = None,
+        space: PictureSpace | None = None,
     ) -> None:
         """Each image of a window comes with the `frames - 1` before it."""
         self.capacity, self.horizon, self.frames = capacity, horizon, frames
-        self.alpha, self.beta = alpha, beta
+        self.beta = beta
         self._extra_shapes = {EXTRA + name: x for name, x in (extra_shapes or {}).items()}
         self.first = self.end = 0
-        self._columns: Columns = {}
-        self._priority = np.zeros(0, np.float32)  # 0 where no window starts
+        self._ring = Ring(capacity, space)
+        self._priority = Priorities(capacity, alpha)  # 0 where no window starts
         self._open: dict[int, int] = {}  # each unfinished episode's last row, by its number
 
     def add(self, episodes: Sequence[Episode]) -> None:
@@ -100,8 +103,10 @@ class Replay:
         rows["back"][rows["elapsed"] == 0] = links
         priority = np.where(rows["remaining"] > 0, self._largest_priority(), 0)
         at_risk = self._stacked_on(np.arange(self.first, self.end + count - self.capacity))
-        self._append(rows, priority)
-        self._drop_orphans(np.r_[at_risk, self.end - count : self.end])
+        self._append(rows)
+        new = np.arange(self.end - count, self.end)[-self.capacity :]
+        self._priority[new] = priority[-self.capacity :]
+        self._drop_orphans(np.concatenate([at_risk, new]))
 
     def sample(self, seed: int, batches: int, size: int) -> dict[str, Any]:
         """Draw K batches of B windows. It changes nothing, and depends only on its arguments.
@@ -112,23 +117,25 @@ class Replay:
             reward, terminated, unseen, mask and rows [K, H, B].
             The mask is 0 past what has arrived of an episode, where its last row is repeated.
         """
-        generator = np.random.default_rng(seed)
-        return self._windows(*self._draw(*self._starts(), generator, (batches, size)))
+        uniform = np.random.default_rng(seed).random((batches, size))
+        return self._windows(*self._draw([self._collected()], uniform))
 
     def write(self, writes: Writes) -> None:
         """Change priorities and extras. Rows that have been dropped meanwhile are passed over."""
         for key, (rows, values) in writes.items():
             held = rows >= self.first
-            if held.any():
-                column = self._priority if key == "priority" else self._columns[key]
-                column[rows[held] % self.capacity] = values[held]
+            if key == "priority":
+                held[held] = self._priority[rows[held]] != 0  # It may have lost its frames.
+                self._priority[rows[held]] = values[held]
+            elif held.any():
+                self._ring.columns[key][rows[held] % self.capacity] = values[held]
 
     def statistics(self) -> dict[str, Any]:
         """The scale of the states and rewards that it holds."""
         rows = np.arange(self.first, self.end)
         reward = self._take("reward", rows)[self._take("remaining", rows) > 0].astype(np.float64)
         found = {"reward_rms": np.sqrt(np.mean(reward**2)), "reward_max": np.abs(reward).max()}
-        if _OBSERVATION + "state" in self._columns:
+        if _OBSERVATION + "state" in self._ring.columns:
             unrepeated = rows[self._take("forward", rows) == 0]
             state = self._take(_OBSERVATION + "state", unrepeated).astype(np.float64)
             found |= {"state_mean": state.mean(axis=0), "state_std": state.std(axis=0)}
@@ -137,31 +144,37 @@ class Replay:
     def state_dict(self) -> dict[str, Any]:
         """All that can change, which leaves out the columns that `read` gives."""
         rows = np.arange(self.first, self.end)
-        extras = {key: self._take(key, rows) for key in self._columns if key in self._extra_shapes}
+        extras = {
+            key: self._take(key, rows) for key in self._ring.columns if key in self._extra_shapes
+        }
         return extras | {
             "first": self.first,
             "end": self.end,
-            "priority": self._priority[rows % self.capacity],
+            "priority": self._priority[rows],
             "open": np.array(list(self._open.items()), np.int64).reshape(-1, 2),
-            "row_bytes": sum(column[0].nbytes for column in self._columns.values()),
+            "row_bytes": sum(map(row_bytes, self._ring.columns.values())),
         }
 
     def read(self, start: int, stop: int) -> Columns:
-        fixed = [key for key in self._columns if key not in ("forward", *self._extra_shapes)]
+        fixed = [key for key in self._ring.columns if key not in ("forward", *self._extra_shapes)]
         return {key: self._take(key, np.arange(start, stop)) for key in fixed}
 
     def restore_rows(self, start: int, rows: Columns) -> None:
         """Put back what `read` gave, oldest first. `load_state_dict` comes after the last."""
         self.end, count = start, len(rows["reward"])
-        self.first = self.first if self._columns else start
+        self.first = self.first if self._ring.columns else start
         absent = {"unseen": np.zeros(count, bool), "back": np.zeros(count, np.int64)}  # in old runs
-        self._append(absent | self._blank_extras(count) | rows, np.zeros(count))
+        self._append(absent | self._blank_extras(count) | rows)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.first, self.end = state["first"], state["end"]
-        rows, keys = np.arange(self.first, self.end), ["priority", *self._extra_shapes]
-        self.write({key: (rows, state[key]) for key in keys if key in state})
+        rows = np.arange(self.first, self.end)
+        self._priority[rows] = state["priority"]
+        self.write({key: (rows, state[key]) for key in self._extra_shapes if key in state})
         self._open = {int(number): int(row) for number, row in state.get("open", ())}
+
+    def close(self) -> None:
+        self._ring.close()
 
     def _link(self, episodes: Sequence[Episode]) -> list[int]:
         """`back` for the first row of each piece that has decisions, and so takes rows."""
@@ -201,7 +214,7 @@ class Replay:
         rows = earlier = rows[rows >= self.first]
         for _ in range(self.frames - 1):
             earlier = self._preceding(earlier)
-            self._priority[rows[earlier < self.first] % self.capacity] = 0
+            self._priority[rows[earlier < self.first]] = 0
             rows, earlier = rows[earlier >= self.first], earlier[earlier >= self.first]
 
     def _extras_as_rows(self, episodes: Sequence[Episode]) -> Columns:
@@ -220,28 +233,16 @@ class Replay:
         return {k: np.zeros((count, *shape), np.float32) for k, shape in self._extra_shapes.items()}
 
     def _largest_priority(self) -> float:
-        return self._priority.max(initial=0) or 1
+        return self._priority.largest or 1
 
-    def _starts(self) -> tuple[np.ndarray, np.ndarray]:
-        """The rows at which a window can start, and their priorities."""
-        priority = self._priority[np.arange(self.first, self.end) % self.capacity]
-        starts = np.flatnonzero(priority)
-        return self.first + starts, priority[starts]
+    def _collected(self) -> Part:
+        return self._priority, range(self.first, self.end)
 
-    def _draw(
-        self,
-        rows: np.ndarray,
-        priority: np.ndarray,
-        generator: np.random.Generator,
-        shape: tuple[int, int],
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def _draw(self, parts: list[Part], uniform: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Rows [K, B] by priority, and their importance weights."""
-        mass = priority.astype(np.float64) ** self.alpha
-        cumulative = mass.cumsum()
-        draws = generator.random(shape) * cumulative[-1]
-        chosen = cumulative.searchsorted(draws, side="right").clip(max=len(rows) - 1)
-        weight = mass[chosen] ** -self.beta  # ∝ (nP)^-β, and the constant cancels below
-        return rows[chosen], (weight / weight.max(axis=1, keepdims=True)).astype(np.float32)
+        rows, mass = draw(parts, uniform)
+        weight = mass**-self.beta  # ∝ (nP)^-β, and the constant cancels below
+        return rows, (weight / weight.max(axis=1, keepdims=True)).astype(np.float32)
 
     def _windows(self, row: np.ndarray, weight: np.ndarray) -> dict[str, Any]:
         steps = [row]
@@ -266,30 +267,20 @@ class Replay:
         }
 
     def _observation_columns(self) -> Columns:
-        return {key: x for key, x in self._columns.items() if key.startswith(_OBSERVATION)}
+        return {key: x for key, x in self._ring.columns.items() if key.startswith(_OBSERVATION)}
 
     def _take(self, key: str, rows: np.ndarray) -> np.ndarray:
-        return self._columns[key].take(rows % self.capacity, axis=0)
+        return self._ring.take(key, rows)
 
-    def _append(self, rows: Columns, priority: np.ndarray) -> None:
-        rows = rows | {"forward": np.zeros_like(rows["back"])}
-        linked = np.flatnonzero(rows["back"])
-        distance, earlier = rows["back"][linked], self.end + linked - rows["back"][linked]
-        slots = np.arange(self.end, self.end + len(priority))[-self.capacity :] % self.capacity
-        self.end += len(priority)
+    def _append(self, rows: Columns) -> None:
+        start, back = self.end, rows["back"]
+        self._ring.put(start, rows | {"forward": np.zeros_like(back)})
+        self._priority.reserve(self._ring.size)
+        self.end += len(back)
         self.first = max(self.first, self.end - self.capacity)
-        if not self._columns:
-            self._columns = {key: np.zeros((0, *v.shape[1:]), v.dtype) for key, v in rows.items()}
-        if len(self._priority) < min(self.end, self.capacity):
-            # Memory is taken as it is needed, and in place: no view of a column is ever handed out.
-            size = min(self.end + self.end // 8, self.capacity)
-            for column in (self._priority, *self._columns.values()):
-                column.resize((size, *column.shape[1:]), refcheck=False)
-        for key, values in rows.items():
-            self._columns[key][slots] = values[-self.capacity :]
-        self._priority[slots] = priority[-self.capacity :]
-        held = earlier >= self.first
-        self._columns["forward"][earlier[held] % self.capacity] = distance[held]
+        earlier = np.arange(start, self.end) - back
+        linked = (back > 0) & (earlier >= self.first)
+        self._ring.columns["forward"][earlier[linked] % self.capacity] = back[linked]
 
 
 def save_replay(replay: Worker, checkpoint: Checkpoint, shards: list[Shard]) -> list[Shard]:

@@ -6,6 +6,7 @@ from rlplatform.rl.inputs import TaskInputs
 from rlplatform.rl.mixed_replay import MixedReplay
 from rlplatform.rl.policy import Policy
 from rlplatform.rl.replay import Replay
+from rlplatform.rl.ring import PictureSpace
 
 
 def spawn_replay(
@@ -14,4 +15,4 @@ def spawn_replay(
     replay = config.replay
     settings = (replay.capacity, config.horizon, replay.alpha, replay.beta, policy.frames)
     mixing = (MixedReplay, inputs.dataset, replay.balanced) if inputs.dataset else (Replay,)
-    return context.spawn(*mixing, *settings, policy.extra_shapes)
+    return context.spawn(*mixing, *settings, policy.extra_shapes, PictureSpace.of(replay))
