@@ -1,9 +1,7 @@
-"""Asynchronous collection: each collector starts its next episodes as soon as it is heard from."""
+"""Asynchronous collection: each collector starts its next rollout as soon as it is heard from."""
 
 from collections.abc import Callable
 
-from rlplatform.rl.collector import EpisodeResult, Mode
-from rlplatform.rl.policy import Policy
 from rlplatform.rl.pool import CollectorPool, RolloutRequest
 
 
@@ -16,16 +14,14 @@ class AsyncCollection:
         # Oldest first. Each has the rollouts taken and the updates made when it was started.
         self._running: dict[RolloutRequest, tuple[int, int]] = {}
 
-    def start_idle(
-        self, policy: Policy, updates: int, seeds: Callable[[], list[int]], mode: Mode
-    ) -> None:
-        """Give every idle collector a rollout with these weights, which have had `updates`."""
+    def start_idle(self, start: Callable[[int], RolloutRequest], updates: int) -> None:
+        """`start` a rollout on every idle collector, with weights that have had `updates`."""
         busy = {request.collector for request in self._running}
         for collector in sorted(set(range(self._pool.size)) - busy):
-            self._running[self._pool.start(collector, policy, seeds(), mode)] = self._taken, updates
+            self._running[start(collector)] = self._taken, updates
 
-    def take(self) -> tuple[list[EpisodeResult], int]:
-        """The episodes of the first rollout to end, and the updates that its weights had had."""
+    def take(self) -> tuple[RolloutRequest, int]:
+        """The first rollout to end, and the updates that its weights had had."""
         allowed = []
         for older, (request, (taken_then, _)) in enumerate(self._running.items()):
             allowed.append(request)
@@ -33,4 +29,4 @@ class AsyncCollection:
                 break  # To take a younger one first would leave this one too old.
         request = self._pool.first_done(allowed)
         self._taken += 1
-        return self._pool.finish(request), self._running.pop(request)[1]
+        return request, self._running.pop(request)[1]

@@ -1,264 +1,244 @@
-"""The worker that holds environments and plays whole episodes in them, several at a time."""
+"""The worker that holds environments and acts in them: for whole episodes, or for some steps."""
 
 from __future__ import annotations
 
-import math
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import count, groupby
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 import numpy as np
 import torch
+from torch import Tensor
 
-from rlplatform.core import stopping
-from rlplatform.core.errors import InputError, brief
+from rlplatform.core.errors import InputError
 from rlplatform.core.seeding import derive_seed, seeded
-from rlplatform.core.spaces import Spaces, to_unit_range
-from rlplatform.envs.checked import CheckedEnv
 from rlplatform.envs.factory import EnvFactory
-from rlplatform.rl.policy import Decision, Policy, bounded
+from rlplatform.envs.single import SingleEnv
+from rlplatform.rl.batched_policy import BatchedPolicy, Mode
+from rlplatform.rl.filming import Film
+from rlplatform.rl.policy import Policy
 from rlplatform.rl.replay import Episode
+from rlplatform.rl.rollout import EpisodeResult, Rollout
+from rlplatform.rl.simulation import Begin, Sight, Simulation
 
 if TYPE_CHECKING:
-    from rlplatform.envs.video import VideoRecorder
-    from rlplatform.rl.config import RewardModelConfig
     from rlplatform.rl.reward_model import RewardModel
 
-Mode = Literal["random", "explore", "evaluate"]
-LONGEST_EPISODE = 100_000  # steps, where no time limit says otherwise
+LONGEST_EPISODE = 100_000  # steps of a whole episode, where no time limit says otherwise
+Position = dict[str, Any]  # where a collector's environments and its policy's memory stand
 
 
 @dataclass
-class EpisodeResult:
-    """How one episode went."""
+class Round:
+    """What one collector did between two turns of the learner."""
 
+    episodes: list[Episode] = field(default_factory=list)  # whole, or in pieces
+    results: list[EpisodeResult] = field(default_factory=list)  # of those that ended
     steps: int = 0
-    total_reward: float = 0.0
-    max_reward: float = -math.inf
-    success: bool | None = None  # at any step; None if the environment never says
-    classifier_return: float | None = None  # None unless a classifier gives the rewards
-    overridden: int | None = None  # steps that ran another action; None if it never says
-    latencies: list[float] = field(default_factory=list)  # seconds, for each decision of the policy
-    episode: Episode | None = None  # left out in evaluation
-    video: bytes | None = None
-    video_error: str | None = None
+    latencies: list[float] = field(default_factory=list)  # seconds, for each decision
+    position: Position | None = None  # afterwards, in collection by steps
+    inexact: bool = False  # It could not go back to an earlier position, and began afresh.
 
 
 class Collector:
     def __init__(
         self,
-        factory: EnvFactory,
+        factories: Sequence[EnvFactory],
         make_policy: Callable[[], Policy],
         device: str,
         threads: int,
         reward_model: RewardModel | None = None,
         robot: gym.Env[Any, Any] | None = None,
     ) -> None:
-        """It builds environments as it needs them, unless it is given a robot."""
+        """Each task has a factory. Environments are built as needed, unless there is a robot."""
         torch.set_num_threads(threads)
-        self._factory, self._reward_model, self._robot = factory, reward_model, robot
-        self._device = torch.device(device)
+        self._factories, self._reward_model, self._robot = factories, reward_model, robot
         if reward_model:
-            reward_model.model.to(self._device)
+            reward_model.model.to(device)
         with seeded(0):  # These weights are always replaced.
-            self._policy = make_policy().to(self._device).eval()
-        self._envs: dict[str, gym.Env[Any, Any]] = {}
+            self._policy = make_policy().to(device).eval()
+        self._built: dict[tuple[str, int, int], Simulation] = {}
+        self._ongoing: BatchedPolicy | None = None  # in collection by steps
+        self._inexact = False
 
     def set_weights(self, weights: dict[str, np.ndarray]) -> None:
         self._policy.load_state_dict({key: torch.tensor(value) for key, value in weights.items()})
 
     def play(
-        self, seeds: Sequence[int], mode: Mode, record_video: bool = False
-    ) -> list[EpisodeResult]:
-        """Play one episode for each seed, side by side. A video shows only the first."""
+        self, seeds: Sequence[int], mode: Mode, record_video: bool = False, cut: int | None = None
+    ) -> Round:
+        """Play one whole episode of each task for each seed, side by side.
+
+        A video shows each task's first. An episode with no time limit is `cut` after so many steps.
+        """
         assert len(seeds) == 1 or not self._robot
-        role = "evaluation" if mode == "evaluate" else "collection"
-        envs = [self._env(f"{role} {i}", render=record_video and i == 0) for i in range(len(seeds))]
+        role, keep = ("evaluation", False) if mode == "evaluate" else ("collection", True)
+        policy, sights, films = self._batched(role, len(seeds), record_video), [], []
+
+        def draw(function: Callable[..., Tensor], size: int, rollouts: list[Rollout]) -> Tensor:
+            return torch.stack([function(size, generator=generators[x]) for x in rollouts])
+
         # Seeding the global generators too makes an environment that uses them repeatable.
         with seeded(seeds[0]):
-            rollouts = [
-                _Rollout(env, seed, self._factory, self._policy.spaces)
-                for env, seed in zip(envs, seeds, strict=True)
-            ]
-            if record_video:
-                rollouts[0].start_video()
-            self._run(rollouts, mode)
-        return [rollout.finish(keep=mode != "evaluate") for rollout in rollouts]
+            for task, simulations in groupby(policy.simulations, lambda each: each.task):
+                begin = partial(self._new_rollout, task, iter(seeds))
+                first = [x.reset(seed, begin) for x, seed in zip(simulations, seeds, strict=False)]
+                films += [Film(first[0].places[0])] if record_video else []
+                sights += first
+            rollouts = [place.rollout for sight in sights for place in sight.places]
+            generators = {x: _generator(x.number, "policy") for x in rollouts}
+            began = time.perf_counter()
+            policy.observe(sights, keep)
+            while policy.waiting:
+                policy.decide(mode, draw, began)
+                sights = [sight for x in policy.simulations for sight in _advance(x, None)]
+                for film in films:
+                    film.follow(sights)
+                began = time.perf_counter()  # A robot waits for the classifier too.
+                self._judge(sights)
+                _limit_length(sights, cut)
+                policy.observe(sights, keep)
+        for film in films:
+            film.finish()
+        done = _round_of(rollouts, keep)
+        done.episodes = [replace(episode, number=None) for episode in done.episodes]
+        return done
+
+    def collect(self, seed: int, number: int, mode: Mode, envs: int, length: int) -> Round:
+        """Make round `number`: go on for `length` decisions in `envs` environments of each task."""
+        policy = self._ongoing = self._ongoing or self._batched("collection", envs)
+        numbers, generator = count(number << 32), _generator(seed, "policy", number)
+        rollouts = [x for each in policy.simulations for x in each.rollouts if x and not x.done]
+        steps_before = sum(each.result.steps for each in rollouts)
+
+        def draw(function: Callable[..., Tensor], size: int, rollouts: list[Rollout]) -> Tensor:
+            return function(len(rollouts), size, generator=generator)
+
+        def begin(task: int) -> Rollout:
+            rollouts.append(self._new_rollout(task, numbers))
+            return rollouts[-1]
+
+        def reset(simulation: Simulation) -> Sight:
+            with seeded(own := derive_seed(seed, "episode", next(numbers))):
+                return simulation.reset(own, partial(begin, simulation.task))
+
+        with seeded(derive_seed(seed, "round", number)):
+            if sights := [reset(each) for each in policy.simulations if not each.under_way]:
+                policy.observe(sights, keep=True)
+            policy.look_again()
+            began = time.perf_counter()
+            for _ in range(length):
+                policy.decide(mode, draw, began)
+                sights = []
+                for each in policy.simulations:
+                    sights += (reached := _advance(each, partial(begin, each.task)))
+                    self._judge(reached)
+                    sights += [reset(each)] if each.needs_reset else []
+                began = time.perf_counter()
+                policy.observe(sights, keep=True)
+
+        done = _round_of(rollouts, keep=True)
+        done.steps -= steps_before
+        states = [each.take_state() for each in policy.simulations]
+        done.position = {"simulations": states, "state": policy.state.cpu().numpy().copy()}
+        done.inexact, self._inexact = self._inexact, False
+        return done
+
+    def restore(self, position: Position, envs: int) -> None:
+        """Go back to where an earlier round ended, in each simulation that repeats itself."""
+        policy = self._ongoing = self._batched("collection", envs)
+        for each in policy.simulations:
+            each.rollouts = [None] * each.envs.size
+        restored = [False]
+        if position["state"].shape == policy.state.shape:
+            policy.state.copy_(torch.tensor(position["state"]))
+            pairs = zip(policy.simulations, position["simulations"], strict=True)
+            restored = [each.restore(state) for each, state in pairs]
+        self._inexact = not all(restored)
 
     def close(self) -> None:
-        while self._envs:
-            self._envs.popitem()[1].close()
+        while self._built and not self._robot:
+            self._built.popitem()[1].envs.close()
 
-    def _env(self, name: str, render: bool) -> gym.Env[Any, Any]:
+    def _batched(self, role: str, envs: int, render: bool = False) -> BatchedPolicy:
+        """The policy in `envs` environments of each task. Only a task's first one can `render`."""
+        simulations = []
+        for task, factory in enumerate(self._factories):
+            size, batches = (envs, 1) if factory.batched else (1, envs)
+            for index in range(batches):
+                if (key := (f"{role} {index}", task, size)) not in self._built:
+                    self._built[key] = self._build(task, size, render and index == 0)
+                simulations.append(self._built[key])
+        return BatchedPolicy(self._policy, simulations)
+
+    def _build(self, task: int, size: int, render: bool) -> Simulation:
+        factory, spaces = self._factories[task], self._policy.spaces.of_task(task)
+        if self._reward_model:  # It may look at a camera that the policy does not use.
+            inputs = {each.name: each for each in (*self._reward_model.inputs, *spaces.inputs)}
+            spaces = replace(spaces, inputs=tuple(inputs.values()))
         if self._robot:
-            return self._robot
-        if name not in self._envs:
-            with seeded(0):  # Every instance is built alike, whenever and wherever it is built.
-                self._envs[name] = self._factory.make(render=render)
-        return self._envs[name]
+            return Simulation(SingleEnv(self._robot, factory.id, spaces), factory, spaces, task)
+        with seeded(0):  # Every instance is built alike, whenever and wherever it is built.
+            envs = factory.make_batch(size, spaces, render=render)
+        return Simulation(envs, factory, spaces, task)
 
-    @torch.no_grad()
-    def _run(self, rollouts: list[_Rollout], mode: Mode) -> None:
-        policy, device = self._policy, self._device
-        state = torch.zeros(len(rollouts), policy.state_size, device=device)
-        classifying = 0.0
-        while rollouts:
-            began = time.perf_counter() - classifying  # A robot waits for that time too.
-            prepared = policy.prepare(self._stack(rollouts))
-            if mode != "evaluate":
-                for index, rollout in enumerate(rollouts):
-                    rollout.observations.append(_row(prepared, index))
-            if any(rollout.done for rollout in rollouts):
-                going = [index for index, rollout in enumerate(rollouts) if not rollout.done]
-                rollouts, state = [rollouts[index] for index in going], state[going]
-                prepared = {key: value[going] for key, value in prepared.items()}
-                if not rollouts:
-                    break
-            stopping.check()
-            if mode == "random":
-                size = policy.spaces.action_size
-                draws = [torch.rand(size, generator=each.generator) for each in rollouts]
-                actions = 2 * torch.stack(draws).to(device) - 1
-            else:
-                size = policy.noise_size
-                draws = [torch.randn(size, generator=each.generator) for each in rollouts]
-                noise = torch.stack(draws).to(device)
-                decision = policy.decide(prepared, state, noise, explore=mode == "explore")
-                actions, state, extras = _checked(decision, policy, len(rollouts))
-                for index, rollout in enumerate(rollouts):
-                    rollout.extras.append(_row(extras, index))
-            commands = policy.to_environment(actions.cpu())
-            latency = time.perf_counter() - began
-            for rollout, action, command in zip(rollouts, actions.cpu(), commands, strict=True):
-                if mode != "random":
-                    rollout.result.latencies.append(latency)
-                rollout.step(action.numpy(), command.numpy())
-            if self._reward_model:
-                began = time.perf_counter()
-                verdicts = self._reward_model.sees_success([each.observation for each in rollouts])
-                for rollout, verdict in zip(rollouts, verdicts, strict=True):
-                    rollout.take_verdict(verdict, self._reward_model.settings)
-                classifying = time.perf_counter() - began
+    def _new_rollout(self, task: int, numbers: Iterator[int]) -> Rollout:
+        tasks = self._policy.spaces.tasks
+        return Rollout(next(numbers), EpisodeResult(tasks[task].name if tasks else None))
 
-    def _stack(self, rollouts: list[_Rollout]) -> dict[str, np.ndarray]:
-        return {
-            each.name: np.stack([each.pick(rollout.observation) for rollout in rollouts])
-            for each in self._policy.spaces.inputs
+    def _judge(self, sights: list[Sight]) -> None:
+        """Have the classifier, if there is one, reward the decisions that have just ended."""
+        if not (model := self._reward_model):
+            return
+        seen = {
+            rollout: {key: x[row] for key, x in sight.observations.items()}
+            for sight in sights
+            for _, row, rollout in sight.places
+            if rollout.result.steps
         }
+        verdicts = model.sees_success(list(seen.values())) if seen else []
+        for rollout, verdict in zip(seen, verdicts, strict=True):
+            rollout.take_verdict(verdict, model.settings)
 
 
-@dataclass
-class _Rollout:
-    """An episode in progress."""
+def _advance(simulation: Simulation, begin: Begin | None) -> list[Sight]:
+    """Step until an episode needs a decision, or until the simulation has none to follow."""
+    sights: list[Sight] = []
+    while not simulation.waiting():
+        if simulation.needs_reset or not (begin or simulation.under_way):
+            break
+        sights += simulation.step(begin)
+    return sights
 
-    env: gym.Env[Any, Any]
-    seed: int
-    factory: EnvFactory
-    spaces: Spaces
-    result: EpisodeResult = field(default_factory=EpisodeResult)
-    extras: list[dict[str, np.ndarray]] = field(default_factory=list)
-    observations: list[dict[str, np.ndarray]] = field(default_factory=list)
-    actions: list[np.ndarray] = field(default_factory=list)
-    rewards: list[float] = field(default_factory=list)
-    terminated: bool = False
-    done: bool = False
-    video: VideoRecorder | None = None
 
-    def __post_init__(self) -> None:
-        self.checked = CheckedEnv(self.env, self.factory.id, self.spaces)
-        self.observation = self.checked.reset(self.seed)
-        self.generator = torch.Generator().manual_seed(derive_seed(self.seed, "policy"))
-
-    def step(self, action: np.ndarray, command: np.ndarray) -> None:
-        """Hold one decision. `action` is in [-1, 1], and `command` in the environment's units."""
-        result, total, executed = self.result, 0.0, []
-        for _ in range(self.factory.config.action_repeat):
-            step = self.checked.step(command)
-            self.observation = step.observation
-            result.steps += 1
-            total += step.reward
-            result.max_reward = max(result.max_reward, step.reward)
-            if step.success is not None:
-                result.success = result.success or step.success
-            executed.append(self._executed(step.executed_action, action, command))
-            self.terminated, self.done = step.terminated, step.terminated or step.truncated
-            if self.done:
-                break
-        result.total_reward += total
-        unchanged = all(each is action for each in executed)
-        self.actions.append(action if unchanged else np.array(executed, np.float32).mean(0))
-        self.rewards.append(total)
-        self._add_frame()
-        if result.steps > LONGEST_EPISODE and not self.factory.time_limit:
+def _limit_length(sights: list[Sight], cut: int | None) -> None:
+    for simulation, _, rollout in (place for sight in sights for place in sight.places):
+        if rollout.done or simulation.factory.time_limit:
+            continue
+        if cut and rollout.result.steps >= cut:
+            rollout.done = rollout.result.cut = True
+        elif rollout.result.steps > LONGEST_EPISODE:
             raise InputError(
-                f"An episode of {self.factory.config.id} has not ended after {LONGEST_EPISODE} "
+                f"An episode of {simulation.factory.id} has not ended after {LONGEST_EPISODE} "
                 "steps. Set env.max_episode_steps."
             )
 
-    def take_verdict(self, success: bool, settings: RewardModelConfig) -> None:
-        """Replace the last decision's reward. The reported return stays the environment's own."""
-        self.rewards[-1] = settings.reward * success
-        self.result.classifier_return = (self.result.classifier_return or 0) + self.rewards[-1]
-        if success and settings.terminate:
-            self.terminated = self.done = True
 
-    def _executed(
-        self, reported: np.ndarray | None, action: np.ndarray, command: np.ndarray
-    ) -> np.ndarray:
-        """What a person or a safety limit made of `action`, in [-1, 1]."""
-        if reported is None:
-            return action
-        overridden = not np.array_equal(reported, command)
-        self.result.overridden = (self.result.overridden or 0) + overridden
-        low, high = np.array([self.spaces.action_low, self.spaces.action_high])
-        return to_unit_range(reported.ravel(), low, high) if overridden else action
-
-    def start_video(self) -> None:
-        from rlplatform.envs.video import VideoRecorder
-
-        if self.env.render_mode == "rgb_array":
-            fps = self.env.metadata.get("render_fps") or 30
-            self.video = VideoRecorder(fps / self.factory.config.action_repeat)
-            self._add_frame()
-
-    def _add_frame(self) -> None:
-        try:
-            if self.video:
-                self.video.add(np.asarray(self.env.render()))
-        except Exception as error:  # The score still counts if there is nothing to render with.
-            self.video, self.result.video_error = None, f"{type(error).__name__}: {error}"
-
-    def finish(self, keep: bool) -> EpisodeResult:
-        if self.video:
-            self.result.video = self.video.finish()
-        if keep:
-            actions, rewards = np.stack(self.actions), np.array(self.rewards, np.float32)
-            observations, extras = _stacked(self.observations), _stacked(self.extras)
-            self.result.episode = Episode(observations, actions, rewards, self.terminated, extras)
-        return self.result
+def _round_of(rollouts: list[Rollout], keep: bool) -> Round:
+    done = Round(steps=sum(each.result.steps for each in rollouts))
+    for each in rollouts:
+        if keep and (piece := each.take_piece()):
+            done.episodes.append(piece)
+        if each.done:
+            done.results.append(each.result)
+        done.latencies += each.result.latencies
+        each.result.latencies = each.result.latencies if each.done else []
+    return done
 
 
-def _row(batch: Mapping[str, torch.Tensor], index: int) -> dict[str, np.ndarray]:
-    return {key: x[index].cpu().numpy() for key, x in batch.items()}
-
-
-def _stacked(steps: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
-    return {key: np.stack([step[key] for step in steps]) for key in steps[0]} if steps else {}
-
-
-def _checked(decision: Decision, policy: Policy, count: int) -> Decision:
-    """A mistake in a user's policy is named here."""
-    name = f"{type(policy).__name__}.decide"
-    if not isinstance(decision, Decision):
-        raise TypeError(f"{name} must return rl.Decision(action, state), not {brief(decision)}.")
-    shapes = {"action": (policy.spaces.action_size,), "state": (policy.state_size,)}
-    expected = {key: [count, *shape] for key, shape in {**shapes, **policy.extra_shapes}.items()}
-    tensors = {"action": decision.action, "state": decision.state, **decision.extras}
-    if (found := {key: list(x.shape) for key, x in tensors.items()}) != expected:
-        raise ValueError(
-            f"{name} returned the shapes {found}. By the action space, `state_size` and "
-            f"`extra_shapes`, they have to be {expected}."
-        )
-    return decision._replace(action=bounded(decision.action))
+def _generator(*purpose: int | str) -> torch.Generator:
+    return torch.Generator().manual_seed(derive_seed(*purpose))

@@ -10,6 +10,15 @@ from rlplatform.envs.config import EnvConfig
 from rlplatform.rl.replay_config import ReplayConfig
 
 
+def _round_length(value: object) -> object:
+    if value not in ("auto", "episode") and not (type(value) is int and 1 <= value <= 100_000):
+        raise ValueError("use auto, episode, or a whole number from 1 to 100000")
+    return value
+
+
+RoundLength = Annotated[int | Literal["auto", "episode"], BeforeValidator(_round_length)]
+
+
 class ModelConfig(Section):
     image_size: int | None = setting(
         None, "Shrink images until their longer side has this many pixels.", ge=8
@@ -45,7 +54,19 @@ class OffPolicyConfig(Config):
         ge=0,
     )
     envs_per_worker: int = setting(
-        1, "Episodes that each collector plays side by side.", resume="tunable", ge=1, le=1024
+        1,
+        "Environments that each collector steps side by side, for each task. It is the size of a "
+        "batched simulator.",
+        resume="tunable",
+        ge=1,
+        le=16_384,
+    )
+    round_length: RoundLength = setting(
+        "auto",
+        "Decisions that each environment makes between two turns of the learner, or `episode` for "
+        "whole episodes. `auto` is 16 for a batched simulator, for `env.tasks`, and for episodes "
+        "of over 2,000 steps, and is `episode` otherwise.",
+        resume="tunable",
     )
     asynchronous: bool = setting(
         False,
@@ -109,6 +130,11 @@ class OffPolicyConfig(Config):
         if self.env.exclusive and self.workers * self.envs_per_worker > 1:
             raise ValueError(
                 "env.exclusive allows one instance. Set workers=1 and envs_per_worker=1"
+            )
+        if self.env.exclusive and isinstance(self.round_length, int):
+            raise ValueError(
+                "env.exclusive would leave the robot waiting in the middle of an episode. Set "
+                "round_length=episode"
             )
         if self.env.exclusive and self.asynchronous:
             raise ValueError(

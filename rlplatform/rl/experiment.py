@@ -1,10 +1,9 @@
 """The schedule that all off-policy agents share: updates on a dataset, then rounds online.
 
-In a round, the collectors play episodes into replay, and the agent then makes the updates that
-those episodes have earned.
+In a round, the collectors add whole episodes or some steps to replay, and the agent then makes the
+updates that those have earned.
 """
 
-import time
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -15,23 +14,20 @@ from typing import Any, ClassVar
 import numpy as np
 
 from rlplatform import Checkpoint, Context, Experiment, Metric, Resources, Setup, StartInfo
-from rlplatform.config.base import budget
 from rlplatform.core.errors import InputError
 from rlplatform.core.faults import mark_intact
 from rlplatform.core.means import Means
-from rlplatform.core.seeding import derive_seed
 from rlplatform.core.spaces import Spaces
 from rlplatform.experiment.networks import modules_of, refuse_diverged
 from rlplatform.rl.agent import Agent
-from rlplatform.rl.async_collection import AsyncCollection
-from rlplatform.rl.collector import EpisodeResult, Mode
+from rlplatform.rl.collection import Collection, check_rounds
 from rlplatform.rl.config import OffPolicyConfig
 from rlplatform.rl.footprint import check_footprint
 from rlplatform.rl.held_out import deployed_scores, warn_if_too_fast
 from rlplatform.rl.inputs import TaskInputs, open_task
 from rlplatform.rl.learner import Learner
 from rlplatform.rl.policy import Policy
-from rlplatform.rl.pool import collector_resources, latency, spawn_collectors, summarise
+from rlplatform.rl.pool import collector_resources
 from rlplatform.rl.replay import Shard, load_replay, save_replay
 from rlplatform.rl.replay_setup import spawn_replay
 
@@ -62,6 +58,7 @@ class OffPolicyExperiment(Experiment):
     def open_inputs(cls, config: OffPolicyConfig, start: StartInfo) -> Iterator[Setup]:
         cls.check(config)
         with open_task(config, start) as inputs:
+            check_rounds(config, inputs)
             cls.check_inputs(config, inputs)
             if start.purpose != "evaluate":
                 check_footprint(config, inputs, partial(cls.make_policy, config, inputs.spaces))
@@ -94,18 +91,15 @@ class OffPolicyExperiment(Experiment):
     def __init__(self, config: Any, context: Context, inputs: TaskInputs) -> None:
         self.config, self.context, self._inputs = config, context, inputs
         make_policy = partial(self.make_policy, config, inputs.spaces)
-        self._pool = spawn_collectors(config, context, inputs, make_policy)
-        self._async = None
-        if self._pool and config.asynchronous:
-            self._async = AsyncCollection(self._pool, config.max_weight_age)
+        self._collection = None
+        if inputs.factories:
+            self._collection = Collection(config, context, inputs, make_policy)
         self.policy = make_policy().to(context.device)
         self.replay = spawn_replay(config, context, inputs, self.policy)
         self._build_agent()
 
         self.step = 0  # offline updates, and then the steps of whole rounds
         self._collected = 0  # equals `step`, except while a round's updates are pending
-        self._episodes = 0
-        self._episodes_started = 0  # each has been given its seed, though it may not have ended
         self._calibrated = False
         self._pretrained_at = config.offline_steps or None  # the step at which pretraining ends
         self._means = Means()  # of the metrics that have not been reported yet
@@ -127,7 +121,8 @@ class OffPolicyExperiment(Experiment):
             self._close_robot()
         if not report:
             return self.step, {}
-        totals = {"total/episodes": self._episodes, "total/updates": self.agent.updates}
+        episodes = self._collection.episodes if self._collection else 0
+        totals = {"total/episodes": episodes, "total/updates": self.agent.updates}
         totals["total/skipped_updates"] = self._learner.skipped_updates
         return self.step, self._means.pop() | totals
 
@@ -138,9 +133,9 @@ class OffPolicyExperiment(Experiment):
             scores |= deployed_scores(self.policy, self.replay, seed)
             if self.step == self._pretrained_at:
                 warn_if_too_fast(scores, self._remedy_for_leaving_the_data)
-        if self._pool and self.config.eval_episodes:
+        if self._collection and self.config.eval_episodes:
             with self._playing():
-                scores |= self._pool.evaluate(self.policy, seed, self.config.eval_episodes)
+                scores |= self._collection.evaluate(self.policy, seed)
         return scores
 
     def save(self, checkpoint: Checkpoint) -> None:
@@ -154,8 +149,7 @@ class OffPolicyExperiment(Experiment):
         progress = {  # These keys are part of the run format.
             "step": self.step,
             "collected": self._collected,
-            "episodes": self._episodes,
-            "dealt": self._episodes_started,
+            **(self._collection.state_dict() if self._collection else {"episodes": 0}),
             "offline": min(self.step, self.config.offline_steps),
             "dataset": dataset and (dataset.fingerprint, dataset.source),
             "classifier": reward_model and reward_model.fingerprint,
@@ -172,8 +166,9 @@ class OffPolicyExperiment(Experiment):
             learner["skipped"] = learner["updates"] - agent["applied"]
         self.agent.load_state_dict(agent)
         self.step, self._collected = progress["step"], progress["collected"]
-        self._episodes, self._means = progress["episodes"], Means(progress["means"])
-        self._episodes_started = progress.get("dealt", self._episodes)  # The oldest runs lack it.
+        self._means = Means(progress["means"])
+        if self._collection:
+            self._collection.load_state_dict(progress)
         self._learner.load_state_dict(learner)
         self._shards = load_replay(self.replay, checkpoint)
 
@@ -188,17 +183,14 @@ class OffPolicyExperiment(Experiment):
 
     def close(self) -> None:
         self._close_robot()
-        if self._pool:
-            self._pool.close()
+        if self._collection:
+            self._collection.close()
 
     @contextmanager
     def _playing(self) -> Iterator[None]:
-        """Leave all as it was if the episodes are cut short, so that the run can still save."""
-        started = self._episodes_started
         try:
             yield
         except BaseException as error:
-            self._episodes_started = started
             self._close_robot()
             if self._learner.diverging:  # That may well be what broke the environment.
                 mark_intact(error, False)
@@ -251,50 +243,24 @@ class OffPolicyExperiment(Experiment):
         return True
 
     def _collect(self) -> bool:
-        """Add a round's episodes to replay. Returns False, with nothing changed, after a stop."""
-        config, began = self.config, time.perf_counter()
+        """Add a round to replay. Returns False, with nothing changed, after a stop."""
+        assert self._collection
+        config, updates = self.config, self.agent.updates
         try:
             with self._playing():
-                results = self._play_episodes()
+                episodes, steps, metrics = self._collection.collect(self.policy, self.step, updates)
         except Exception:
             if self.context.stopping:  # The same signal may have ended a simulator's process.
                 return False
             raise
-        episodes = [result.episode for result in results if result.episode]
         if config.reward_shift:
             episodes = [replace(e, rewards=e.rewards + config.reward_shift) for e in episodes]
         self._learner.flush_writes()  # The offline phase may have left some.
         self.replay.call("add", episodes).result()
-        if self._calibrated:
+        if self._calibrated and episodes:
             self.agent.observe_rewards(np.concatenate([episode.rewards for episode in episodes]))
 
-        steps = sum(result.steps for result in results)
         self._collected += steps
-        self._episodes += len(results)
         self._learner.pending_updates += config.utd * sum(map(len, episodes))
-        times = latency(results) | {"time/collect": (time.perf_counter() - began) / steps}
-        self._means.add(summarise(results, "train") | times)
+        self._means.add(metrics)
         return True
-
-    def _play_episodes(self) -> list[EpisodeResult]:
-        """Every collector's episodes or, asynchronously, those of the first collector to end."""
-        assert self._pool
-        config, each = self.config, self.config.envs_per_worker
-        trained = config.init_from or config.offline_steps
-        mode: Mode = "random" if self.step < config.warmup_steps and not trained else "explore"
-        if not self._async:
-            return self._pool.collect(self.policy, self._seeds(config.workers * each), mode, each)
-        updates, seeds = self.agent.updates, partial(self._seeds, each)
-        self._async.start_idle(self.policy, updates, seeds, mode)
-        results, updates_then = self._async.take()
-        if self.step + sum(result.steps for result in results) < budget(config):
-            # That collector acts again while the agent learns from these episodes.
-            self._async.start_idle(self.policy, updates, seeds, mode)
-        self._means.add({"train/weight_age": updates - updates_then})
-        return results
-
-    def _seeds(self, count: int) -> list[int]:
-        """The seeds of the next `count` episodes."""
-        numbers = range(self._episodes_started, self._episodes_started + count)
-        self._episodes_started += count
-        return [derive_seed(self.config.seed, "episode", number) for number in numbers]

@@ -135,8 +135,9 @@ def _refuse_changed_phases(config: OffPolicyConfig, progress: dict[str, Any]) ->
             "the old value back, or start a run of another name with init_from."
         )
     done = progress.get("offline", 0)
-    if config.offline_steps < done or (progress["episodes"] and config.offline_steps != done):
-        since = ", and has gone online since" if progress["episodes"] else ""
+    online = progress["collected"] > done
+    if config.offline_steps < done or (online and config.offline_steps != done):
+        since = ", and has gone online since" if online else ""
         raise InputError(
             f"offline_steps is {config.offline_steps}, but the run has made {done} offline "
             f"updates{since}. Set offline_steps={done}, or use another name."

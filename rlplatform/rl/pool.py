@@ -1,10 +1,11 @@
-"""The learner's side of its collectors: sharing out episodes, and summing up how they went."""
+"""The learner's side of its collectors: sharing out rollouts, and replacing those that die."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from statistics import fmean, pstdev
+from statistics import fmean
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,22 +18,27 @@ from rlplatform.core.stopping import abandoning
 from rlplatform.core.watchdog import Hung
 from rlplatform.experiment.interface import Context, Future, Resources, Worker
 from rlplatform.experiment.local_worker import LocalWorker
-from rlplatform.rl.collector import Collector, EpisodeResult, Mode
+from rlplatform.rl.collector import Collector, Round
 from rlplatform.rl.config import OffPolicyConfig
 from rlplatform.rl.inputs import TaskInputs
 from rlplatform.rl.policy import Policy
+from rlplatform.rl.rollout import EpisodeResult
+from rlplatform.rl.scores import summarise
 
 log = logging.getLogger(__name__)
-EVALUATION_BATCH = 10  # episodes that one collector plays side by side
+EVALUATION_BATCH = 10  # episodes of a task that one collector plays side by side
+MOST_EVALUATION_ENVS = 50  # over all tasks, as long as each has one
+Call = tuple[Any, ...]  # the name of a collector's method, and its arguments
 
 
 @dataclass(eq=False)
 class RolloutRequest:
-    """Episodes that a collector has been asked for. Any collector would play them alike."""
+    """A round that a collector has been asked for. Any collector would play it alike."""
 
     collector: int
     weights: dict[str, np.ndarray]
-    arguments: tuple[Sequence[int], Mode, bool]
+    call: Call
+    restore: Call | None = None  # brings a new collector to where the round starts
     calls: list[Future] = field(default_factory=list)
     generation: int = 0  # how often its collector had been replaced when it was sent
 
@@ -43,49 +49,44 @@ class CollectorPool:
         collectors: Sequence[Worker],
         context: Context,
         record_video: bool,
-        exclusive: bool,
+        side_by_side: int,
         period: float | None,
         retries: int = 0,
     ) -> None:
         """A decision on a robot has `period` seconds. A rollout gets `retries` new collectors."""
         self._collectors = collectors
         self._context, self._record_video, self._retries = context, record_video, retries
-        self._period, self._side_by_side = period, 1 if exclusive else EVALUATION_BATCH
+        self._period, self._side_by_side = period, side_by_side
         self.size, self._generations = len(collectors), [0] * len(collectors)
         self._unfinished: set[RolloutRequest] = set()
+        self._in_position: set[int] = (
+            set()
+        )  # collectors that stand where their last round ended
+        self._warned_of_cuts = False
 
-    def collect(
-        self, policy: Policy, seeds: Sequence[int], mode: Mode, batch: int
-    ) -> list[EpisodeResult]:
-        """Play an episode for each seed, `batch` at a time in each collector."""
-        weights, requests = _weights(policy), []
-        record_video = self._record_video and mode == "evaluate"
-        for turn, start in enumerate(range(0, len(seeds), batch)):
-            arguments = seeds[start : start + batch], mode, record_video and turn == 0
-            requests.append(RolloutRequest(turn % self.size, weights, arguments))
-            self._send(requests[-1], with_weights=turn < self.size)
-        return [result for request in requests for result in self.finish(request)]
-
-    def start(self, collector: int, policy: Policy, seeds: list[int], mode: Mode) -> RolloutRequest:
-        self._send(request := RolloutRequest(collector, _weights(policy), (seeds, mode, False)))
+    def start(
+        self, collector: int, policy: Policy, call: Call, restore: Call | None = None
+    ) -> RolloutRequest:
+        self._send(request := RolloutRequest(collector, _weights(policy), call, restore))
         return request
 
-    def finish(self, request: RolloutRequest) -> list[EpisodeResult]:
+    def finish(self, request: RolloutRequest) -> Round:
         with self._playing():
-            results = self._results(request)
+            done = self._result(request)
         self._unfinished.discard(request)
-        self._warn_if_late(results)
-        return results
+        self._warn_if_late(done.results)
+        return done
 
     def close(self) -> None:
         """Have the collectors leave any episodes under way, so that they are free to close."""
+        self._in_position.clear()
         while self._unfinished:
             for call in self._unfinished.pop().calls:
                 call.cancel()
 
     @contextmanager
     def _playing(self) -> Iterator[None]:
-        """An episode follows from its seed, so a stop or an error can drop it and lose nothing."""
+        """A round can be played again, so a stop or an error can drop it and lose nothing."""
         try:
             with abandoning(lambda: self._context.stopping), leaves_state_intact():
                 yield
@@ -93,7 +94,7 @@ class CollectorPool:
             self.close()
             raise
 
-    def _results(self, request: RolloutRequest) -> list[EpisodeResult]:
+    def _result(self, request: RolloutRequest) -> Round:
         collector, failures = self._collectors[request.collector], 0
         while True:
             try:
@@ -109,6 +110,7 @@ class CollectorPool:
                     cause = f"{error}" if isinstance(error, Hung) else "A collector died."
                     log.warning("%s Another collector plays its episodes again.", cause)
                     collector.restart()
+                    self._in_position.discard(request.collector)
                     self._generations[request.collector] += 1
                 self._send(request)
 
@@ -121,22 +123,41 @@ class CollectorPool:
         collector = self._collectors[request.collector]
         with self._playing():  # A collector in this process plays as it is called.
             request.calls = [collector.call("set_weights", request.weights)] if with_weights else []
-            request.calls.append(collector.call("play", *request.arguments))
+            if request.restore and request.collector not in self._in_position:
+                request.calls.append(collector.call(*request.restore))
+            request.calls.append(collector.call(*request.call))
+        if request.call[0] == "collect":
+            self._in_position.add(request.collector)
         self._unfinished.add(request)
         request.generation = self._generations[request.collector]
 
-    def evaluate(self, policy: Policy, seed: int, episodes: int) -> dict[str, float]:
-        """Every agent meets the same episodes for a given `seed`."""
+    def evaluate(
+        self, policy: Policy, seed: int, episodes: int, cut: int | None = None
+    ) -> dict[str, float]:
+        """Play `episodes` of each task. Every agent meets the same ones for a given `seed`."""
         seeds = [derive_seed(seed, episode) for episode in range(episodes)]
-        share = -(-len(seeds) // len(self._collectors))
-        results = self.collect(policy, seeds, "evaluate", min(share, self._side_by_side))
-        if results[0].video:
-            self._context.save_media("eval.mp4", results[0].video)
-        if results[0].video_error:
-            log.warning("There will be no videos, as rendering failed. %s", results[0].video_error)
-            self._record_video = False
-        spread = pstdev(result.total_reward for result in results)
-        return summarise(results, "eval") | {"eval/return_std": spread}
+        batch = min(-(-episodes // self.size), self._side_by_side)
+        weights, requests = _weights(policy), []
+        for turn, start in enumerate(range(0, episodes, batch)):
+            video = self._record_video and turn == 0
+            call = "play", seeds[start : start + batch], "evaluate", video, cut
+            requests.append(RolloutRequest(turn % self.size, weights, call))
+            self._send(requests[-1], with_weights=turn < self.size)
+        results = [result for request in requests for result in self.finish(request).results]
+        for result in results:
+            if result.video:
+                name = f"eval-{result.task}.mp4" if result.task else "eval.mp4"
+                self._context.save_media(name, result.video)
+            if result.video_error and self._record_video:
+                log.warning("There will be no videos, as rendering failed. %s", result.video_error)
+                self._record_video = False
+            if result.cut and not self._warned_of_cuts:
+                log.warning(
+                    f"An episode has no time limit and did not end, so evaluation scores its first "
+                    f"{cut} steps. To score it otherwise, set env.max_episode_steps."
+                )
+                self._warned_of_cuts = True
+        return summarise(results, "eval")
 
     def _warn_if_late(self, results: Sequence[EpisodeResult]) -> None:
         """It warns once. An episode's first decision does not count, as nothing is moving yet."""
@@ -161,14 +182,12 @@ def collector_resources(config: OffPolicyConfig) -> Resources:
 
 def spawn_collectors(
     config: OffPolicyConfig, context: Context, inputs: TaskInputs, make_policy: Callable[[], Policy]
-) -> CollectorPool | None:
-    """Returns None if the run has no environment."""
-    if not (inputs.factory and inputs.env_info):
-        return None
+) -> CollectorPool:
+    assert inputs.env_info
     device, period = _collector_device(config), None
     here = config.runtime == "local" or inputs.robot
     where = str(device) if here else device.type  # On an actor, Ray picks the GPU's index.
-    recipe = Collector, inputs.factory, make_policy, where, config.threads, inputs.reward_model
+    recipe = Collector, inputs.factories, make_policy, where, config.threads, inputs.reward_model
     collectors: list[Worker]
     if inputs.robot:
         # A robot stays on the machine that it is wired to, where a stop reaches it first.
@@ -183,8 +202,13 @@ def spawn_collectors(
         collectors = [
             context.spawn(*recipe, cpus=config.threads, gpus=share) for _ in range(config.workers)
         ]
-    video, restarts = inputs.env_info.renders and config.eval_video, config.recovery.restarts
-    return CollectorPool(collectors, context, video, config.env.exclusive, period, restarts)
+    video = config.eval_video and (inputs.env_info.renders or len(inputs.factories) > 1)
+    side_by_side = max(1, min(EVALUATION_BATCH, MOST_EVALUATION_ENVS // len(inputs.factories)))
+    if inputs.robot:
+        side_by_side = 1
+    elif all(factory.batched for factory in inputs.factories):
+        side_by_side = max(side_by_side, config.envs_per_worker)
+    return CollectorPool(collectors, context, video, side_by_side, period, config.recovery.restarts)
 
 
 def _collector_device(config: OffPolicyConfig) -> torch.device:
@@ -198,38 +222,12 @@ def _weights(policy: Policy) -> dict[str, np.ndarray]:
 def _given_up(error: Exception, request: RolloutRequest, failures: int) -> Failure:
     if isinstance(error, Hung):
         return Hung(str(error))
-    seeds = " or ".join(f"reset(seed={seed})" for seed in request.arguments[0][:3])
+    where = "the same round"
+    if request.call[0] == "play":
+        seeds = " or ".join(f"reset(seed={seed})" for seed in request.call[1][:3])
+        where = f"the episode that {seeds} starts"
     return Failure(
-        f"A collector died {failures} time(s) in the episode that {seeds} starts: the environment "
-        "crashes or exits there, hangs in compiled code, or runs out of memory. runtime=local "
-        "shows more. Repeat the command to go on."
+        f"A collector died {failures} time(s) in {where}: the environment crashes or exits there, "
+        "hangs in compiled code, or runs out of memory. runtime=local shows more. Repeat the "
+        "command to go on."
     )
-
-
-def latency(results: Sequence[EpisodeResult]) -> dict[str, float]:
-    seconds = [each for result in results for each in result.latencies]
-    return {"time/plan": fmean(seconds), "time/plan_max": max(seconds)} if seconds else {}
-
-
-def summarise(results: Sequence[EpisodeResult], prefix: str) -> dict[str, float]:
-    metrics = {
-        f"{prefix}/return": fmean(result.total_reward for result in results),
-        f"{prefix}/max_reward": fmean(result.max_reward for result in results),
-        f"{prefix}/length": fmean(result.steps for result in results),
-    }
-    if any(result.success is not None for result in results):
-        metrics[f"{prefix}/success"] = fmean(bool(result.success) for result in results)
-    if results[0].classifier_return is not None:
-        metrics[f"{prefix}/classifier_return"] = fmean(
-            each.classifier_return or 0 for each in results
-        )
-        metrics[f"{prefix}/classifier_success"] = fmean(
-            bool(each.classifier_return) for each in results
-        )
-        if f"{prefix}/success" in metrics:
-            fooled = (bool(each.classifier_return) and not each.success for each in results)
-            metrics[f"{prefix}/classifier_fooled"] = fmean(fooled)
-    if any(result.overridden is not None for result in results):
-        shares = ((result.overridden or 0) / result.steps for result in results)
-        metrics[f"{prefix}/overridden"] = fmean(shares)
-    return metrics

@@ -7,7 +7,6 @@ from random import Random
 from types import SimpleNamespace
 
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -26,9 +25,10 @@ class Clockwork:
     """Collectors whose rollouts take given times, on a simulated clock."""
 
     def __init__(self, size, duration):
-        self.size, self.duration, self.now = size, duration, 0
+        self.size, self.duration, self.now, self.numbers = size, duration, 0, count()
 
-    def start(self, collector, policy, seeds, mode):
+    def start(self, collector):
+        seeds = [next(self.numbers)]
         return Rollout(collector=collector, seeds=seeds, end=self.now + self.duration(collector))
 
     def first_done(self, requests):
@@ -36,29 +36,26 @@ class Clockwork:
         self.now = max(self.now, first.end) + 1
         return first
 
-    def finish(self, request):
-        return request.seeds
-
 
 @given(st.integers(1, 5), st.integers(1, 3), st.integers(0, 99))
 def test_no_rollout_is_taken_later_than_the_bound_or_twice(workers, max_age, seed):
-    lengths, numbers, taken = Random(seed), count(), []
+    lengths, taken = Random(seed), []
     pool = Clockwork(workers, lambda collector: lengths.choice([0, 0, 0, 60]))
     collection = AsyncCollection(pool, max_age)
     for turn in range(20):
-        collection.start_idle(torch.nn.Identity(), turn, lambda: [next(numbers)], "explore")
-        seeds, began = collection.take()
-        taken += seeds
+        collection.start_idle(pool.start, turn)
+        request, began = collection.take()
+        taken += request.seeds
         assert turn - began <= max_age * workers
     assert len(set(taken)) == 20
 
 
 def test_a_slow_collector_holds_the_others_up_only_at_the_bound():
     pool = Clockwork(2, lambda collector: 10**3 * (collector == 0))
-    collection, numbers, order = AsyncCollection(pool, 3), count(), []
+    collection, order = AsyncCollection(pool, 3), []
     for _ in range(6):
-        collection.start_idle(torch.nn.Identity(), 0, lambda: [next(numbers)], "explore")
-        order += collection.take()[0]
+        collection.start_idle(pool.start, 0)
+        order += collection.take()[0].seeds
     assert order == [1, 2, 3, 4, 5, 0]
 
 

@@ -15,7 +15,7 @@ from rlplatform.core.spaces import Spaces
 from rlplatform.envs.factory import EnvFactory, EnvInfo
 from rlplatform.experiment.local_worker import LocalWorker
 from rlplatform.rl.collector import Collector
-from rlplatform.rl.pool import CollectorPool
+from rlplatform.rl.pool import EVALUATION_BATCH, CollectorPool
 
 if TYPE_CHECKING:
     from rlplatform.runtime.rllib import RLlibTrainer
@@ -68,10 +68,10 @@ class Baseline(Experiment):
         self.config, self.context, self.factory = config, context, factory
         self.policy, self.step = _policy(config, env_info.spaces), 0
         self.collector = LocalWorker(
-            Collector, factory, partial(_policy, config, env_info.spaces), "cpu", config.threads
+            Collector, [factory], partial(_policy, config, env_info.spaces), "cpu", config.threads
         )
         video = env_info.renders and config.eval_video
-        self.pool = CollectorPool([self.collector], context, video, False, None)
+        self.pool = CollectorPool([self.collector], context, video, EVALUATION_BATCH, None)
         self.trainer: RLlibTrainer | None = None  # built at the first `advance`, as it is slow
         self.stored: dict[str, Any] = {}  # the trainer's state, until the trainer is built
         self.shards: list[tuple[int, str]] = []  # each one's transitions, and its file

@@ -1,0 +1,192 @@
+"""Online collection in rounds, as the learner sees it, and the state that lets it be resumed.
+
+A round is whole episodes, each of which follows from its seed. Or it is a few decisions in each
+environment, whose episodes stay open. Those are resumed by sending their commands again.
+"""
+
+import logging
+import time
+from collections.abc import Callable
+from functools import partial
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlplatform.config.base import budget
+from rlplatform.core.errors import InputError
+from rlplatform.core.seeding import derive_seed
+from rlplatform.experiment.interface import Context
+from rlplatform.rl.async_collection import AsyncCollection
+from rlplatform.rl.batched_policy import Mode
+from rlplatform.rl.collector import Position, Round
+from rlplatform.rl.config import OffPolicyConfig
+from rlplatform.rl.inputs import TaskInputs
+from rlplatform.rl.policy import Policy
+from rlplatform.rl.pool import RolloutRequest, spawn_collectors
+from rlplatform.rl.replay import Episode
+from rlplatform.rl.scores import summarise
+
+log = logging.getLogger(__name__)
+ROUND_LENGTH = 16  # decisions, unless `round_length` gives a number
+LONG_EPISODE = 2000  # steps. With `round_length=auto`, learning does not wait for a longer one.
+MOST_COMMAND_BYTES = 64 * 2**20  # that a checkpoint keeps of one simulation, to send them again
+
+
+class Collected(NamedTuple):
+    episodes: list[Episode]  # whole, or in pieces
+    steps: int
+    metrics: dict[str, float]
+
+
+class Collection:
+    def __init__(
+        self,
+        config: OffPolicyConfig,
+        context: Context,
+        inputs: TaskInputs,
+        make_policy: Callable[[], Policy],
+    ) -> None:
+        self._config, self._pool = config, spawn_collectors(config, context, inputs, make_policy)
+        self._async = self._asynchronous()
+        self.episodes = 0  # that have ended
+        self._episodes_started = self._rounds_started = 0  # each has been given its seed
+        self._positions: dict[int, Position] = {}  # by collector, after its last round
+        self._warned = False
+        self._batched = bool(inputs.spaces.tasks) or any(x.batched for x in inputs.factories)
+        # Whether `round_length=auto` has met a long episode. A run that began in a release with
+        # only whole episodes has None, and keeps to them.
+        self._long: bool | None = any((x.time_limit or 0) > LONG_EPISODE for x in inputs.factories)
+
+    def collect(self, policy: Policy, step: int, updates: int) -> Collected:
+        """Play a round. If it raises, all is as it was, so that the run can still save."""
+        before = self.state_dict()
+        try:
+            return self._collect(policy, step, updates)
+        except BaseException:
+            self.load_state_dict(before)
+            raise
+
+    def _collect(self, policy: Policy, step: int, updates: int) -> Collected:
+        config, began = self._config, time.perf_counter()
+        trained = config.init_from or config.offline_steps
+        mode: Mode = "random" if step < config.warmup_steps and not trained else "explore"
+        start, metrics = partial(self._start, policy, mode), dict[str, float]()
+        if self._async:
+            self._async.start_idle(start, updates)
+            request, updates_then = self._async.take()
+            requests, metrics["train/weight_age"] = [request], updates - updates_then
+        else:
+            requests = [start(collector) for collector in range(self._pool.size)]
+        rounds = {request.collector: self._pool.finish(request) for request in requests}
+        results = [result for done in rounds.values() for result in done.results]
+        if any(result.cut for result in results):
+            log.info(f"An episode has passed {LONG_EPISODE} steps, so collection goes by steps.")
+            self._pool.close()
+            self._long, self._async = True, self._asynchronous()
+            return self._collect(policy, step, updates)
+
+        self.episodes += len(results)
+        for collector, done in rounds.items():
+            self._note_position(collector, done)
+        steps = sum(done.steps for done in rounds.values())
+        if self._async and step + steps < budget(config):
+            self._async.start_idle(start, updates)  # It acts while the agent learns from this.
+        episodes = [episode for done in rounds.values() for episode in done.episodes]
+        metrics |= summarise(results, "train")
+        if self._by_steps:  # An episode may never end, and so have no return.
+            metrics["train/reward"] = sum(float(each.rewards.sum()) for each in episodes) / steps
+        if seconds := [each for done in rounds.values() for each in done.latencies]:
+            metrics |= {"time/plan": fmean(seconds), "time/plan_max": max(seconds)}
+        metrics["time/collect"] = (time.perf_counter() - began) / steps
+        return Collected(episodes, steps, metrics)
+
+    def evaluate(self, policy: Policy, seed: int) -> dict[str, float]:
+        return self._pool.evaluate(policy, seed, self._config.eval_episodes, self._cut)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Its keys are part of the run format."""
+        return {
+            "episodes": self.episodes,
+            "dealt": self._episodes_started,
+            "rounds": self._rounds_started,
+            "long_episodes": self._long,
+            "positions": dict(self._positions),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.episodes = state["episodes"]
+        self._episodes_started = state.get("dealt", self.episodes)  # The oldest runs lack it.
+        self._rounds_started, self._positions = state.get("rounds", 0), state.get("positions", {})
+        self._long = state.get("long_episodes")
+
+    def close(self) -> None:
+        self._pool.close()
+
+    @property
+    def _by_steps(self) -> bool:
+        if self._config.round_length == "auto" and not self._config.env.exclusive:
+            return self._batched or bool(self._long)
+        return isinstance(self._config.round_length, int)
+
+    @property
+    def _cut(self) -> int | None:
+        """The steps after which a whole episode with no time limit is given up."""
+        may_be_endless = self._config.round_length == "auto" and self._long is not None
+        patient = self._config.env.exclusive or not (self._by_steps or may_be_endless)
+        return None if patient else LONG_EPISODE
+
+    def _asynchronous(self) -> AsyncCollection | None:
+        config = self._config
+        return AsyncCollection(self._pool, config.max_weight_age) if config.asynchronous else None
+
+    def _start(self, policy: Policy, mode: Mode, collector: int) -> RolloutRequest:
+        config, envs = self._config, self._config.envs_per_worker
+        if not self._by_steps:
+            numbers = range(self._episodes_started, self._episodes_started + envs)
+            self._episodes_started += envs
+            seeds = [derive_seed(config.seed, "episode", number) for number in numbers]
+            return self._pool.start(collector, policy, ("play", seeds, mode, False, self._cut))
+        length = config.round_length if isinstance(config.round_length, int) else ROUND_LENGTH
+        call = "collect", config.seed, self._rounds_started, mode, envs, length
+        self._rounds_started += 1
+        position = self._positions.get(collector)
+        restore = ("restore", position, envs) if position else None
+        return self._pool.start(collector, policy, call, restore)
+
+    def _note_position(self, collector: int, done: Round) -> None:
+        if done.inexact and not self._warned:
+            self._warned = True
+            log.warning(
+                "The episodes that were under way could not be restored, so new ones begin. Replay "
+                "has lost nothing, but the run is no longer the same as an uninterrupted one. The "
+                "simulator is not deterministic, it had gone too long without a seeded reset, or "
+                "envs_per_worker has changed."
+            )
+        if not done.position:
+            self._positions.pop(collector, None)
+            return
+        earlier = self._positions.get(collector, done.position)["simulations"]
+        for index, state in enumerate(done.position["simulations"]):
+            if missing := state["steps"] - len(state["sent"]):  # They were sent in earlier rounds.
+                before = earlier[index]["sent"]
+                kept = len(before) == missing and before.nbytes < MOST_COMMAND_BYTES
+                state["sent"] = (
+                    np.concatenate([before, state["sent"]]) if kept else before[:0].copy()
+                )
+        self._positions[collector] = done.position
+
+
+def check_rounds(config: OffPolicyConfig, inputs: TaskInputs) -> None:
+    """Refuse what a batched simulator cannot do, since it resets its environments itself."""
+    for factory in (each for each in inputs.factories if each.batched):
+        if config.round_length == "episode":
+            raise InputError(
+                f"round_length is episode, and {factory.id} is a batched simulator, whose episodes "
+                "need not end together. Use auto, or a number."
+            )
+        if inputs.reward_model and config.classifier.terminate:
+            raise InputError(
+                f"A classifier cannot end one episode of {factory.id}, which is a batched "
+                "simulator. Set classifier.terminate=false."
+            )
