@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-integration test-learning test-all test-newest test-lowest test-lerobot
-.PHONY: bytecode lint docs
+.PHONY: test-metaworld bytecode lint docs
 
 # The demo's installation compiles nothing, so Python has to keep the bytecode of what it imports.
 demo: .venv/runnable
@@ -38,7 +38,17 @@ test-newest test-lowest: $(BIN)/uv
 test-lerobot: $(BIN)/uv
 	echo 'lerobot[dataset,training,transformers-dep,pusht]>=0.6,<0.7' | $(BIN)/uv pip compile --quiet \
 		--python-version 3.12 --extra mujoco --extra dmcontrol --extra pusht --extra onnx \
-		pyproject.toml - >/dev/null
+		--extra envpool pyproject.toml - >/dev/null
+
+# Meta-World pins another MuJoCo, so the two go into a folder that comes first on Python's path.
+test-metaworld: bytecode
+	rm -rf build/metaworld
+	grep -v '^mujoco==' constraints.txt \
+		| $(BIN)/uv pip compile --quiet --extra metaworld --constraints - pyproject.toml \
+		| grep -E '^(metaworld|mujoco)==' \
+		| $(BIN)/uv pip install --quiet --no-deps --target build/metaworld --requirements -
+	export PYTHONPATH=$(CURDIR)/build/metaworld && $(BIN)/python -c 'import metaworld' && \
+	$(BIN)/pytest -k metaworld -m "not learning"
 
 # Where Python is told to write no bytecode, each process of a test would compile the source again.
 bytecode: .venv

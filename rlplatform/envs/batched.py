@@ -12,7 +12,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
 from rlplatform.core.errors import InputError, brief
-from rlplatform.envs import conventions
+from rlplatform.envs import conventions, simulators
 from rlplatform.envs.config import EnvConfig
 from rlplatform.envs.lookup import creator_of, takes, with_tuples
 
@@ -39,7 +39,9 @@ def batched_spec(spec: EnvSpec, config: EnvConfig) -> EnvSpec | None:
     is_vector = isinstance(creator, type) and issubclass(creator, VectorEnv)
     if is_vector or getattr(creator, "is_vector_env", None) is True:
         return spec
-    return spec if _asks_for_a_size(creator) and "num_envs" not in config.kwargs else None
+    if "num_envs" in config.kwargs or simulators.extra_for(str(config.id)) == "metaworld":
+        return None  # Meta-World's MT1 takes `num_envs`, and ignores it.
+    return spec if _asks_for_a_size(creator) else None
 
 
 def _asks_for_a_size(creator: Callable[..., Any]) -> bool:

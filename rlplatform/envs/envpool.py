@@ -1,5 +1,6 @@
 """EnvPool's tasks, as a `VectorEnv` that keeps to Gymnasium's interface."""
 
+import warnings
 from typing import Any
 
 import gymnasium as gym
@@ -10,6 +11,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from rlplatform.core.errors import InputError, first_line, suggest
+from rlplatform.envs import simulators
 
 _ENDLESS = 2**31 - 1  # EnvPool's time limit for a task that has none
 _OURS = ("batch_size", "seed", "env_seed")
@@ -29,9 +31,12 @@ class Pool(VectorEnv[Any, Any, Any]):
         self._task, self.num_envs, self.render_mode = task, num_envs, render_mode
         self._pool: Any = None
         self.metadata = {"render_modes": ["rgb_array"], "autoreset_mode": AutoresetMode.NEXT_STEP}
-        spec = envpool.make_spec(task, **self._settings)
-        self.single_observation_space = _with_true_bounds(spec.gymnasium_observation_space)
-        self.single_action_space = spec.gymnasium_action_space
+        if settings.get("from_pixels"):
+            _require_opengl()
+        with warnings.catch_warnings(action="ignore"):  # Some of its bounds have the wrong type.
+            spec = envpool.make_spec(task, **self._settings)
+            self.single_observation_space = _with_true_bounds(spec.gymnasium_observation_space)
+            self.single_action_space = spec.gymnasium_action_space
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
 
@@ -44,12 +49,14 @@ class Pool(VectorEnv[Any, Any, Any]):
             self._pool = envpool.make_gymnasium(
                 self._task, seed=first, render_mode=self.render_mode, **self._settings
             )
-        return self._pool.reset(options=options)
+        with warnings.catch_warnings(action="ignore"):  # It makes its spaces again.
+            return self._pool.reset(options=options)
 
     def step(self, actions: Any) -> Any:
         return self._pool.step(actions)
 
     def render(self) -> Any:
+        _require_opengl()
         return self._pool.render()
 
     def close_extras(self, **arguments: Any) -> None:
@@ -85,6 +92,11 @@ def find_spec(env_id: str, settings: dict[str, Any]) -> EnvSpec:
     limit = None if limit >= _ENDLESS else limit
     kwargs = {"task": task} | defaults
     return EnvSpec("EnvPool", vector_entry_point=Pool, max_episode_steps=limit, kwargs=kwargs)
+
+
+def _require_opengl() -> None:
+    if problem := simulators.load_opengl_for_envpool():
+        raise InputError(problem)
 
 
 def _with_true_bounds(space: Any) -> Any:

@@ -1,5 +1,6 @@
 """The simulators that come as extras: loading them, and drawing them with no display."""
 
+import ctypes
 import importlib
 import os
 import subprocess
@@ -47,6 +48,12 @@ def load(env_id: str) -> None:
         remedy = "In rlplatform's folder"
         if sys.version_info[:2] > (last := LAST_PYTHONS.get(extra, sys.version_info[:2])):
             remedy = f"It needs Python {last[0]}.{last[1]} or older. Then, in rlplatform's folder"
+        if extra == "metaworld":
+            remedy = (
+                "It pins an older MuJoCo than DMControl's, so give it a virtual environment of its "
+                "own, or use an id such as envpool:MetaWorld/Reach-v3. To install it, in "
+                "rlplatform's folder"
+            )
         raise InputError(
             f"env.id: {env_id} needs {missing[0]}, which comes with the extra `{extra}`. "
             f"{remedy}, run: pip install '.[{extra}]'"
@@ -56,10 +63,29 @@ def load(env_id: str) -> None:
         with warnings.catch_warnings(action="ignore"):
             if uses_mujoco and _headless() and "MUJOCO_GL" not in os.environ:
                 _choose_backend()
+            if extra == "envpool":
+                load_opengl_for_envpool()
             importlib.import_module(EXTRAS[extra][-1])
     except (ImportError, OSError, AttributeError, RuntimeError) as error:
         hint = " Check MUJOCO_GL. " + NO_OPENGL if uses_mujoco else ""
         raise InputError(f"env.id: the extra `{extra}` does not load: {error}.{hint}") from None
+
+
+@cache
+def load_opengl_for_envpool() -> str | None:
+    """Return why EnvPool must not draw, if there is a reason.
+
+    Its copy of MuJoCo ends the process when it draws, unless libGL was loaded before it was.
+    """
+    if sys.platform != "linux":
+        return None
+    if "envpool" in sys.modules:
+        return "EnvPool cannot draw, because it was imported before OpenGL. Remove that import."
+    try:
+        ctypes.CDLL("libGL.so.1", ctypes.RTLD_GLOBAL)
+    except OSError:
+        return "EnvPool draws with EGL: on Debian and Ubuntu, `apt install libgl1 libegl1`."
+    return None
 
 
 def picture_arguments(env_id: str, height: int, width: int) -> dict[str, Any]:

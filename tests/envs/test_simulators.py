@@ -65,11 +65,14 @@ def test_dm_control_draws_with_no_display_though_it_was_imported_first(monkeypat
     assert done.stdout.split()[1:] == ["True"], done.stderr
 
 
-@pytest.mark.parametrize("extra", IDS)
-def test_a_missing_simulator_names_its_extra(extra, monkeypatch):
+@pytest.mark.parametrize(
+    ("extra", "id"),
+    [*IDS.items(), ("envpool", "envpool:WalkerWalk-v1"), ("metaworld", "metaworld:reach-v3")],
+)
+def test_a_missing_simulator_names_its_extra(extra, id, monkeypatch):
     monkeypatch.setattr(simulators, "find_spec", lambda name: None)
     with pytest.raises(InputError, match=rf"pip install '\.\[{extra}\]'"):
-        factory(IDS[extra])
+        factory(id)
 
 
 def test_a_simulator_that_this_python_cannot_have_says_so(monkeypatch):
