@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from functools import partial
+from operator import attrgetter
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -43,6 +44,15 @@ class Section(BaseModel):
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, validate_default=True
     )
+
+
+class Entry(Section):
+    """A group of settings in a list. Its paths and its rules on resume count as a group's do."""
+
+    @property
+    def label(self) -> str:
+        """What tells it from the other entries."""
+        raise NotImplementedError
 
 
 class Tracking(Section):
@@ -232,6 +242,13 @@ def section_of(field: FieldInfo) -> type[BaseModel] | None:
     return None
 
 
+def entry_of(field: FieldInfo) -> type[Entry] | None:
+    """Return the entries' model if the field is a list of them, and otherwise None."""
+    kind = next(iter(get_args(field.annotation)), None)
+    listed = get_origin(field.annotation) is list and isinstance(kind, type)
+    return kind if listed and kind and issubclass(kind, Entry) else None
+
+
 def leaves(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
     """Every setting of a model, by dotted key."""
     for name, field in model.model_fields.items():
@@ -251,6 +268,22 @@ def flatten(model: type[BaseModel], tree: dict[str, Any]) -> dict[str, Any]:
         elif name in tree:
             flat[name] = tree[name]
     return flat
+
+
+def every_setting(section: BaseModel) -> dict[str, tuple[FieldInfo, Any]]:
+    """Each setting's field and value, by dotted key.
+
+    A list of entries has their labels as its value. Their own settings follow as KEY.LABEL.NAME.
+    """
+    found, values = {}, flatten(type(section), section.model_dump(mode="json"))
+    for key, field in leaves(type(section)):
+        found[key] = field, values.get(key)
+        if entry_of(field):
+            entries = attrgetter(key)(section)
+            found[key] = field, [entry.label for entry in entries]
+            for entry in entries:
+                found |= {f"{key}.{entry.label}.{k}": x for k, x in every_setting(entry).items()}
+    return found
 
 
 def dotted(tree: dict[Any, Any], prefix: str = "") -> dict[str, Any]:

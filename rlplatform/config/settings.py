@@ -12,13 +12,14 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
-from rlplatform.config.base import Section, accepted_types, is_path, leaves, section_of
+from rlplatform.config.base import Section, accepted_types, entry_of, is_path, leaves, section_of
 from rlplatform.config.text import MAX_DEPTH, Plain, untyped
 from rlplatform.core.addresses import refuse_credentials, refuse_one_slash
 from rlplatform.core.errors import InputError, brief, suggest
 
 Settings = dict[str, Any]
 S = TypeVar("S", bound=Section)
+_EITHER = {"env.id": "env.tasks", "env.tasks": "env.id"}  # Setting one replaces the other.
 
 
 def read_layer(
@@ -41,33 +42,41 @@ def read_layer(
             value = {part: value}
         if twice := _shared_key(layer, {owner: value}):
             raise InputError(f"{twice} is set twice. Keep one of the two.")
-        layer = merge(layer, {owner: value})
+        layer = _merge(layer, {owner: value})
     return layer
 
 
 def merge(below: Settings, above: Settings) -> Settings:
     """Lay `above` over `below`. Mappings such as `env.kwargs` merge by key; `{}` empties one."""
+    replaced = {other for key, other in _EITHER.items() if above.get(key)}
+    return _merge({key: value for key, value in below.items() if key not in replaced}, above)
+
+
+def _merge(below: Settings, above: Settings) -> Settings:
     merged = dict(below)
     for key, value in above.items():
         both = value and isinstance(value, dict) and isinstance(below.get(key), dict)
-        merged[key] = merge(below[key], value) if both else value
+        merged[key] = _merge(below[key], value) if both else value
     return merged
 
 
 def validate(model: type[S], settings: Settings) -> S:
-    tree = _section_defaults(model)
+    try:
+        return model.model_validate(_nested(settings, _section_defaults(model)))
+    except ValidationError as error:
+        fields = dict(leaves(model))
+        problems = dict(_explain(detail, fields) for detail in error.errors())
+        raise InputError("\n".join(problems.values())) from None
+
+
+def _nested(settings: Settings, tree: dict[str, Any]) -> dict[str, Any]:
     for key, value in settings.items():
         *sections, name = key.split(".")
         branch = tree
         for section in sections:
             branch = branch.setdefault(section, {})
         branch[name] = value
-    try:
-        return model.model_validate(tree)
-    except ValidationError as error:
-        fields = dict(leaves(model))
-        problems = dict(_explain(detail, fields) for detail in error.errors())
-        raise InputError("\n".join(problems.values())) from None
+    return tree
 
 
 def _shared_key(one: Settings, other: Settings) -> str | None:
@@ -116,6 +125,11 @@ def _mapping_that_holds(key: str, fields: dict[str, FieldInfo], listing: str) ->
             if key.count(".") > MAX_DEPTH:
                 raise InputError(f"{known} nests more than {MAX_DEPTH} levels deep. Flatten it.")
             return known
+        if key.startswith((f"{known}.", f"{known}[")) and entry_of(field):
+            raise InputError(
+                f"{brief(key)} is inside the list {known}, which can only be set whole. Edit the "
+                "list in a YAML file."
+            )
     last = key.rpartition(".")[2]
     elsewhere = [known for known in fields if known.rpartition(".")[2] == last]
     groups = {known.rpartition(".")[0] for known in fields} - {""}
@@ -133,6 +147,8 @@ def _typed(key: str, value: Any, field: FieldInfo, beside: Path) -> Any:
             natural = str(value)
     if natural is None and types in ({dict}, {list}):
         return types.pop()()
+    if model := entry_of(field):
+        return _entries(key, value, model, beside)
     if isinstance(natural, bool) and types & {int, float} and bool not in types:
         raise InputError(f"{key} is {str(value).lower()}, but it has to be a number.")
     if not (isinstance(natural, str) and natural):
@@ -147,6 +163,25 @@ def _typed(key: str, value: Any, field: FieldInfo, beside: Path) -> Any:
         refuse_one_slash(natural, key)
         return _absolute(natural, beside)
     return natural
+
+
+def _entries(key: str, value: Any, model: type[Section], beside: Path) -> list[Any]:
+    """Read each entry of a list as a layer of its own. Text is a list with commas in between."""
+    if isinstance(value, str):
+        value = [word.strip() for word in value.split(",") if word.strip()]
+    if not isinstance(value, list | tuple):
+        raise InputError(f"{key} is {brief(untyped(value))}. Give a list, with a `-` on each line.")
+    entries, listing = [], f"An entry has {', '.join(model.model_fields)}."
+    for number, entry in enumerate(value, 1):
+        if isinstance(entry, Mapping):
+            try:
+                validate(model, layer := read_layer(model, entry, beside, listing))
+            except InputError as error:
+                raise InputError(f"{key}, entry {number}: {error}") from None
+            entries.append(_nested(layer, {}))
+        else:
+            entries.append(untyped(entry))
+    return entries
 
 
 def _absolute(path: str, beside: Path) -> str:

@@ -1,13 +1,13 @@
 """What an agent sees and does, described without Gymnasium so that a stored model needs none."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, Self
 
 import numpy as np
 
-from rlplatform.core.errors import InputError
+from rlplatform.core.errors import InputError, brief, suggest
 
 _SMALLEST_SIDE = 8  # A smaller array is a table of numbers, whatever its type.
 USUAL_RANGES = ((0, 1), (-1, 1), (0, 255))  # of pictures, from black to white
@@ -74,6 +74,7 @@ class Task:
     spaces: "Spaces"  # its own, which the agent sees padded
     action_repeat: int
     decisions: int | None  # in an episode that reaches its time limit, if it has one
+    index: int  # where its 1 is in the one-hot input. It keeps that in runs that start from this.
 
 
 @dataclass(frozen=True)
@@ -90,9 +91,14 @@ class Spaces:
     limits: Mapping[str, np.ndarray] = field(default_factory=dict, compare=False, repr=False)
     tasks: tuple[Task, ...] = ()  # If there are any, these are the spaces that they share.
 
-    def of_task(self, index: int) -> "Spaces":
+    def of_task(self, position: int) -> "Spaces":
         """The spaces of that task's environment. Without tasks, there is only one."""
-        return self.tasks[index].spaces if self.tasks else self
+        return self.tasks[position].spaces if self.tasks else self
+
+    @property
+    def task_slots(self) -> int:
+        """The width of the one-hot input, which also has places for an earlier run's tasks."""
+        return next(int(x.high) + 1 for x in self.inputs if x.name == "task") if self.tasks else 0
 
     @property
     def action_size(self) -> int:
@@ -115,8 +121,8 @@ class Spaces:
     def from_state_dict(cls, state: Mapping[str, Any]) -> Self:
         inputs = tuple(Input(**each) for each in state["inputs"])
         tasks = tuple(
-            Task(**each | {"spaces": cls.from_state_dict(each["spaces"])})
-            for each in state.get("tasks", ())
+            Task(**{"index": index} | each | {"spaces": cls.from_state_dict(each["spaces"])})
+            for index, each in enumerate(state.get("tasks", ()))
         )
         return cls(**{**state, "inputs": inputs, "tasks": tasks})
 
@@ -124,6 +130,16 @@ class Spaces:
         inputs = ", ".join(f"{each.name} {list(each.shape)}" for each in self.inputs)
         low, high = rounded(self.action_low), rounded(self.action_high)
         return f"{inputs}, with actions from {low} to {high}"
+
+
+def find_task(name: str, names: Sequence[str]) -> int:
+    """The position of a task among those of a run."""
+    if not names:
+        raise InputError(f"This run has no env.tasks, so it has no {brief(name)}. Name no task.")
+    if name not in names:
+        hint = suggest(str(name), names)
+        raise InputError(f"There is no task {brief(name)}.{hint} Choose from {', '.join(names)}.")
+    return names.index(name)
 
 
 def rounded(values: Iterable[float]) -> str:

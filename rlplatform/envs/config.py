@@ -3,10 +3,18 @@
 import re
 from typing import Any, Self
 
-from pydantic import JsonValue, model_validator
+from pydantic import JsonValue, field_serializer, model_validator
 
-from rlplatform.config.base import Section, operational, setting
-from rlplatform.data.config import Sides
+from rlplatform.config.base import Entry, Section, operational, setting
+from rlplatform.core.spaces import find_task
+from rlplatform.data.config import DatasetConfig, Sides
+
+_NAME = r"\w([\w.-]{0,98}\w)?"  # It becomes part of metrics' names, and an export's folder.
+# A task called `return` would put the metric `eval/return/success` inside the metric `eval/return`.
+_TAKEN = (
+    r"(classifier_)?(return|success)|return_std|max_reward|length|overridden|q|value|reward|entropy"
+    r"|(\w+_)?(loss|action_error)|attempts|model\.(json|pt2|onnx)"
+)
 
 
 class Wrapper(Section):
@@ -19,31 +27,36 @@ class Wrapper(Section):
         return {"id": value} if isinstance(value, str) else value
 
 
-class TaskConfig(Section):
-    """One entry of `env.tasks`. What it leaves out is taken from the `env` settings around it."""
+class TaskConfig(Entry):
+    """One entry of `env.tasks`. What it leaves out is taken from `env` and from `dataset`."""
 
     id: str | None = setting(None, "The task's environment, as in `env.id`.", min_length=1)
-    name: str | None = setting(
-        None,
-        "What metrics call the task. The default is the end of its id.",
-        pattern=r"^\w[\w.-]{0,99}$",
-    )
+    name: str | None = setting(None, "What the task is called. The default is the end of its id.")
     kwargs: dict[str, JsonValue] = setting({}, "Keyword arguments, added to `env.kwargs`.")
     wrappers: list[Wrapper] | None = setting(None, "Replaces `env.wrappers`.")
     max_episode_steps: int | None = setting(None, "Replaces `env.max_episode_steps`.", ge=1)
     action_repeat: int | None = setting(None, "Replaces `env.action_repeat`.", ge=1)
     camera: Sides | None = setting(None, "Replaces `env.camera`.")
     camera_only: bool | None = setting(None, "Replaces `env.camera_only`.")
-    fps: float | None = setting(None, "Replaces `env.fps`.", gt=0)
+    fps: float | None = operational(None, "Replaces `env.fps`.", gt=0)
+    dataset: DatasetConfig = DatasetConfig()
 
     @model_validator(mode="before")
     @classmethod
     def _id_alone(cls, value: Any) -> Any:
         return {"id": value} if isinstance(value, str) else value
 
+    @field_serializer("dataset")
+    def _only_what_is_set(self, dataset: DatasetConfig) -> dict[str, Any]:
+        return dataset.model_dump(mode="json", exclude_unset=True)
+
     @property
     def label(self) -> str:
         return self.name or re.split("[:/]", self.id or "")[-1]
+
+    def dataset_over(self, shared: DatasetConfig) -> DatasetConfig:
+        own = {key: getattr(self.dataset, key) for key in self.dataset.model_fields_set}
+        return shared.model_copy(update=own)
 
 
 class EnvConfig(Section):
@@ -56,8 +69,8 @@ class EnvConfig(Section):
     )
     tasks: list[TaskConfig] = setting(
         [],
-        "Several environments for one agent, in place of `env.id`. Each is an id, or its own "
-        "settings as `{id: NAME, action_repeat: 4, ...}`.",
+        "Several tasks for one agent, in place of `env.id`. Each is an id, or its own settings as "
+        "`{id: NAME, action_repeat: 4, dataset.path: FOLDER, ...}`.",
         max_length=1000,
     )
     kwargs: dict[str, JsonValue] = setting({}, "The environment's keyword arguments.")
@@ -90,22 +103,35 @@ class EnvConfig(Section):
 
     @model_validator(mode="after")
     def _camera_has_a_size(self) -> Self:
-        if self.camera_only and not self.camera:
+        sized = self.tasks and all(x.camera or x.camera_only is False for x in self.tasks)
+        if self.camera_only and not (self.camera or sized):
             raise ValueError("env.camera_only needs the picture's size. Add env.camera=84")
         return self
 
     @model_validator(mode="after")
     def _tasks_can_be_told_apart(self) -> Self:
         if self.tasks and self.id:
-            raise ValueError("env.id and env.tasks are both set. Add env.id=null to use the tasks")
+            raise ValueError("env.id and env.tasks are both set. Keep one of the two")
         if self.tasks and self.exclusive:
             raise ValueError("env.exclusive allows one environment. Name it as env.id")
-        names = [task.label for task in self.tasks]
-        for number, name in enumerate(names, 1):
-            if not name:
-                raise ValueError(f"entry {number} of env.tasks has no id. Give it one")
-            if names.count(name) > 1:
+        names = [task.label.casefold() for task in self.tasks]  # as some file systems see them
+        for number, task in enumerate(self.tasks, 1):
+            name, entry = task.label, f"entry {number} of env.tasks"
+            if not (task.id or (task.name and task.dataset.path)):
+                raise ValueError(f"{entry} has no id. Give it one, or a name and a dataset.path")
+            if not re.fullmatch(_NAME, name):
+                raise ValueError(
+                    f"{entry} is called {name[:100]!r}. Give it a `name` of up to 100 letters and "
+                    "digits, with only `_`, `-` and `.` in between"
+                )
+            if re.fullmatch(_TAKEN, name.casefold()):
+                raise ValueError(
+                    f"{entry} is called {name}, as a metric or a file is. Give it another `name`"
+                )
+            if names.count(name.casefold()) > 1:
                 raise ValueError(f"env.tasks has {name} twice. Give each a `name` of its own")
+            if not (task.camera or self.camera) and task.camera_only:
+                raise ValueError(f"{entry} has camera_only, and no size. Give it `camera: 84`")
         return self
 
     @property
@@ -113,7 +139,15 @@ class EnvConfig(Section):
         """Whether there is any environment to act in."""
         return bool(self.id or any(task.id for task in self.tasks))
 
+    @property
+    def _has_datasets(self) -> bool:
+        return any(task.dataset.path for task in self.tasks)
+
+    def _task_named(self, name: str) -> TaskConfig:
+        names = [task.label for task in self.tasks]
+        return self.tasks[find_task(name, names)]
+
     def _of_task(self, task: TaskConfig) -> "EnvConfig":
-        own = task.model_dump(exclude={"name"}, exclude_none=True)
+        own = task.model_dump(exclude={"name", "dataset"}, exclude_none=True)
         own["kwargs"] = self.kwargs | task.kwargs
         return EnvConfig(**self.model_dump(exclude={"tasks"}) | own)

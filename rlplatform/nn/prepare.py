@@ -59,8 +59,9 @@ def prepare_state(x: Tensor, state: Input) -> Tensor:
 
 def with_task(state: Tensor, task: int, spaces: Spaces) -> Tensor:
     """One task's states [B, any], padded with zeros, and followed by the task as one-hot."""
-    count, width = len(spaces.tasks), prepared_shapes(spaces, None)["state"][0]
-    one_hot = torch.arange(width, device=state.device) == width - count + task
+    width = prepared_shapes(spaces, None)["state"][0]
+    place = width - spaces.task_slots + spaces.tasks[task].index
+    one_hot = (torch.arange(width, device=state.device) == place).float()
     return F.pad(state, (0, width - state.shape[1])) + one_hot
 
 

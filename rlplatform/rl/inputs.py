@@ -3,20 +3,23 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from rlplatform.core.errors import InputError
 from rlplatform.core.spaces import Spaces
+from rlplatform.data.config import DatasetConfig
 from rlplatform.data.matching import adopt
 from rlplatform.data.sources import Target
+from rlplatform.envs.config import EnvConfig
 from rlplatform.envs.factory import EnvFactory, EnvInfo
 from rlplatform.envs.robot import RobotEnv
 from rlplatform.experiment.interface import StartInfo
 from rlplatform.nn.prepare import prepared_shapes
 from rlplatform.rl.config import OffPolicyConfig
 from rlplatform.rl.reward_model import RewardModel
-from rlplatform.rl.tasks import describe_task, shared_spaces
+from rlplatform.rl.tasks import describe_task, list_tasks, shared_spaces
 from rlplatform.storage import eviction
 
 if TYPE_CHECKING:
@@ -31,7 +34,7 @@ class TaskInputs:
 
     spaces: Spaces
     shapes: dict[str, tuple[int, ...]]  # of a prepared observation, as a policy has them
-    factories: tuple[EnvFactory, ...]  # one for each task, in the order of `spaces.tasks`
+    factories: tuple[EnvFactory, ...]  # of the first tasks in `spaces.tasks`. The others have none.
     env_info: EnvInfo | None  # of the first
     robot: RobotEnv | None
     dataset: "Transitions | None"
@@ -45,70 +48,109 @@ class TaskInputs:
 @contextmanager
 def open_task(config: OffPolicyConfig, start: StartInfo) -> Iterator[TaskInputs]:
     checkpoint, evaluating = start.checkpoint, start.purpose == "evaluate"
-    spaces = Spaces.from_state_dict(checkpoint.read("policy")["spaces"]) if checkpoint else None
-    progress = checkpoint.read("progress") if checkpoint and start.resumed else None
-    if progress:
+    stored = Spaces.from_state_dict(checkpoint.read("policy")["spaces"]) if checkpoint else None
+    progress = checkpoint.read("progress") if checkpoint and (start.resumed or evaluating) else {}
+    tasks, origin = list_tasks(config, start, stored), progress.get("dataset")
+    if start.resumed:
         _refuse_changed_phases(config, progress)
     if evaluating and config.env._is_set and not config.eval_episodes:
         raise InputError("This run has eval_episodes=0. Say how many to play with --episodes N.")
 
     reward_model = _load_reward_model(config, start)
     with eviction.holding(), ExitStack() as stack:
-        factory = env_info = robot = dataset = None
-        factories, tasks = [], []
-        for entry in config.env.tasks:
-            factories.append(each := EnvFactory.resolve(config.env._of_task(entry)))
-            tasks.append(describe_task(entry.label, each, (found := each.check()).spaces))
-            env_info = env_info or found
+        open_one = partial(_open_one, config, start, stack, reward_model)
         if tasks:
-            spaces = shared_spaces(tasks, config.model.image_size)
-        if config.env.id:
-            factories.append(factory := EnvFactory.resolve(config.env))
-            if config.env.exclusive:
-                video = config.eval_video and config.eval_episodes > 0
-                robot = stack.enter_context(closing(RobotEnv(factory, render=video)))
-                env_info = factory.describe(robot)
-            else:
-                env_info = factory.check()
-            timing = env_info.rates, config.env.action_repeat
-            offered = env_info.spaces
-            spaces = adopt(spaces, offered, factory.id, *timing) if spaces else offered
-            if reward_model:
-                reward_model = reward_model.in_environment(offered, factory.id)
-
-        if config.dataset.path and not (evaluating and factory):
-            from rlplatform.rl.transitions import prepare_transitions  # It loads every reader.
-
-            target = Target("the stored model", spaces, stored=True) if spaces else None
-            if factory and spaces:
-                target = Target(factory.id, spaces, checkpoint is not None, *timing, offered)
-            dataset = prepare_transitions(
-                config.dataset,
-                target,
-                config.model.image_size,
-                config.reward_shift,
-                reward_model=reward_model,
-                expected=progress["dataset"][0] if progress else None,
-                trained_on=_trained_on(config, start),
-                build=start.purpose != "check",
-            )
-            spaces = dataset.spaces
-            if evaluating and not dataset.held_out:
-                raise InputError("This run has no held-out episodes. Evaluate it with an env.id.")
-        assert spaces
-        shapes = prepared_shapes(spaces, config.model.image_size)
+            each = {}
+            for name, env, dataset, _, own in tasks:
+                try:
+                    each[name] = open_one(env, dataset, own, (origin or {}).get(name))
+                except InputError as error:
+                    raise InputError(f"Task {name}: {error}") from None
+            described = [describe_task(task, each[task.name]) for task in tasks]
+            spaces = shared_spaces(described, config.model.image_size, stored)
+            inputs = _together(each, spaces, config, start)
+        else:
+            inputs = open_one(config.env, config.dataset, stored, origin)
         if not evaluating:
             _warn_of_budget(config)
-        yield TaskInputs(spaces, shapes, tuple(factories), env_info, robot, dataset, reward_model)
+        elif inputs.dataset and not (inputs.dataset.held_out or inputs.factories):
+            raise InputError("This run has no held-out episodes. Evaluate it with an env.id.")
+        yield inputs
 
 
-def _trained_on(config: OffPolicyConfig, start: StartInfo) -> str | None:
-    """Where this run's data was. An evaluation may ask for another revision on the Hub."""
-    evaluating = start.purpose == "evaluate" and "@" not in str(config.dataset.path)
-    if not (start.checkpoint and (start.resumed or evaluating)):
-        return None
-    dataset = start.checkpoint.read("progress").get("dataset")
-    return dataset[1] if dataset else None
+def _open_one(
+    config: OffPolicyConfig,
+    start: StartInfo,
+    stack: ExitStack,
+    reward_model: RewardModel | None,
+    env: EnvConfig,
+    data: DatasetConfig,
+    stored: Spaces | None,
+    origin: tuple[str, str] | None,
+) -> TaskInputs:
+    """One task. `stored` and `origin` are a checkpoint's record of its spaces and its dataset."""
+    spaces, evaluating = stored, start.purpose == "evaluate"
+    factory = env_info = robot = dataset = None
+    if start.resumed and bool(data.path) != bool(origin):
+        raise InputError(
+            "dataset.path: a run cannot gain or lose its dataset, and this one had "
+            f"{f'the one in {origin[1]}' if origin else 'none'}. Put the old value back, or start "
+            "a run of another name with init_from."
+        )
+    if env.id:
+        factory = EnvFactory.resolve(env)
+        if env.exclusive:
+            video = config.eval_video and config.eval_episodes > 0
+            robot = stack.enter_context(closing(RobotEnv(factory, render=video)))
+            env_info = factory.describe(robot)
+        else:
+            env_info = factory.check()
+        timing, offered = (env_info.rates, env.action_repeat), env_info.spaces
+        spaces = adopt(stored, offered, factory.id, *timing) if stored else offered
+        if reward_model:
+            reward_model = reward_model.in_environment(offered, factory.id)
+
+    if data.path and not (evaluating and factory):
+        from rlplatform.rl.transitions import prepare_transitions  # It loads every reader.
+
+        target = Target("the stored model", stored, stored=True) if stored else None
+        if factory and spaces:
+            target = Target(factory.id, spaces, stored is not None, *timing, offered)
+        other_revision = evaluating and "@" in data.path  # An evaluation may ask the Hub for one.
+        dataset = prepare_transitions(
+            data,
+            target,
+            config.model.image_size,
+            config.reward_shift,
+            reward_model=reward_model,
+            expected=origin[0] if origin and start.resumed else None,
+            trained_on=origin[1] if origin and not other_revision else None,
+            build=start.purpose != "check",
+        )
+        spaces = dataset.spaces
+    assert spaces
+    shapes, factories = (
+        prepared_shapes(spaces, config.model.image_size),
+        (factory,) if factory else (),
+    )
+    return TaskInputs(spaces, shapes, factories, env_info, robot, dataset, reward_model)
+
+
+def _together(
+    tasks: dict[str, TaskInputs], spaces: Spaces, config: OffPolicyConfig, start: StartInfo
+) -> TaskInputs:
+    dataset = None
+    if datasets := {name: each.dataset for name, each in tasks.items() if each.dataset}:
+        from rlplatform.rl.task_datasets import join_datasets
+
+        dataset = join_datasets(datasets, spaces, build=start.purpose != "check")
+    return replace(
+        next(iter(tasks.values())),  # Only a run of one task has a robot or a classifier.
+        spaces=spaces,
+        shapes=prepared_shapes(spaces, config.model.image_size),
+        factories=tuple(each.factory for each in tasks.values() if each.factory),
+        dataset=dataset,
+    )
 
 
 def _load_reward_model(config: OffPolicyConfig, start: StartInfo) -> RewardModel | None:
@@ -128,12 +170,6 @@ def _load_reward_model(config: OffPolicyConfig, start: StartInfo) -> RewardModel
 
 
 def _refuse_changed_phases(config: OffPolicyConfig, progress: dict[str, Any]) -> None:
-    if bool(config.dataset.path) != bool(progress.get("dataset")):
-        was = f"the one in {progress['dataset'][1]}" if progress.get("dataset") else "none"
-        raise InputError(
-            f"dataset.path: a run cannot gain or lose its dataset, and this one had {was}. Put "
-            "the old value back, or start a run of another name with init_from."
-        )
     done = progress.get("offline", 0)
     online = progress["collected"] > done
     if config.offline_steps < done or (online and config.offline_steps != done):

@@ -3,15 +3,17 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from copy import copy
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rlplatform.core.errors import Diverged, InputError
-from rlplatform.core.spaces import Spaces
+from rlplatform.core.spaces import Spaces, find_task
+from rlplatform.nn.growing import widen, with_means
 from rlplatform.nn.portable import Call, Portable, exporting, fail_unless, finite_rows
 from rlplatform.nn.prepare import (
     Observation,
@@ -46,6 +48,10 @@ class Policy(Portable):
         self.spaces, self.action_repeat = spaces, config.steps_per_decision
         self.shapes = prepared_shapes(spaces, config.largest_image_side)
         self.noise_size = spaces.action_size  # standard normal draws that one decision is given
+        self.tasks = tuple(task.name for task in spaces.tasks)  # empty without `env.tasks`
+        self._task: int | None = None if len(spaces.tasks) > 1 else 0  # the one that it acts in
+        if len(spaces.tasks) == 1:
+            self.action_repeat = spaces.tasks[0].action_repeat
         self.reset()
 
     @abstractmethod
@@ -61,6 +67,67 @@ class Policy(Portable):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
+    def for_task(self, name: str) -> Self:
+        """A policy that shares these weights, and sees and acts as that task's environment does."""
+        policy = copy(self)
+        policy._task = find_task(name, [task.name for task in self.spaces.tasks])
+        policy.action_repeat = self.spaces.tasks[policy._task].action_repeat
+        policy.reset()
+        return policy
+
+    def action_mask(self, state: Tensor) -> Tensor:
+        """[..., A] for prepared states: 1 for the actions that their task has, 0 for padding."""
+        spaces, sizes = self.spaces, [0] * self.spaces.task_slots
+        if not spaces.tasks:
+            return state.new_ones(*state.shape[:-1], spaces.action_size)
+        for task in spaces.tasks:
+            sizes[task.index] = task.spaces.action_size
+        size = (state[..., -len(sizes) :] * state.new_tensor(sizes)).sum(-1, keepdim=True)
+        return (torch.arange(spaces.action_size, device=state.device) < size).to(state.dtype)
+
+    def adapt_weights(self, weights: dict[str, Tensor], stored: Spaces) -> dict[str, Tensor]:
+        """Fit the weights of a many-task run with the spaces `stored` to this policy's tasks.
+
+        A linear layer on the state gets zeros for new values, and a new task the others' mean.
+        """
+        if stored.action_size != self.spaces.action_size:
+            raise InputError(
+                f"init_from: that run's tasks have up to {stored.action_size} action(s), and a new "
+                f"one has {self.spaces.action_size}. Train from the start with that task in "
+                f"env.tasks, or define {type(self).__name__}.adapt_weights."
+            )
+        old, new = prepared_shapes(stored, None)["state"][0], self.shapes["state"][0]
+        known, slots, weights = [x.index for x in stored.tasks], self.spaces.task_slots, {**weights}
+        for key, own in self.state_dict().items():
+            if key in weights and (weights[key].shape[1:], own.shape[1:]) == ((old,), (new,)):
+                states, tasks = weights[key].tensor_split([old - stored.task_slots], 1)
+                states = widen(states, 1, [states.shape[1]], [new - slots])
+                weights[key] = torch.cat([states, with_means(tasks.T, known, slots).T], 1)
+        return weights
+
+    def _action_error(self, observation: Observation, chosen: Tensor, recorded: Tensor) -> Tensor:
+        """The mean squared difference of actions [B, A], without their padding."""
+        error = (chosen - recorded).square()
+        if not self.spaces.tasks:
+            return error.mean()
+        mask = self.action_mask(observation["state"])
+        return (error * mask).sum() / mask.sum()
+
+    @property
+    def _chosen(self) -> int:
+        if self._task is None:
+            names = [task.name for task in self.spaces.tasks]
+            raise InputError(
+                f"This policy has the tasks {', '.join(names)}. Choose one first, as in "
+                f"policy = policy.for_task({names[0]!r})."
+            )
+        return self._task
+
+    @property
+    def _own_spaces(self) -> Spaces:
+        """Those of the environment that it acts in."""
+        return self.spaces.of_task(self._chosen)
+
     @torch.no_grad()
     def forward(self, observation: Any, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """One decision for a batch of observations. Hold it for `action_repeat` steps.
@@ -75,7 +142,7 @@ class Policy(Portable):
         noise = torch.randn(some.shape[0], self.noise_size, device=some.device)
         decision = self.decide(prepared, state, noise, explore=False)
         action = self.to_environment(bounded(decision.action))
-        given = (as_tensor(each.pick(observation)) for each in self.spaces.inputs)
+        given = (as_tensor(each.pick(observation)) for each in self._own_spaces.inputs)
         finite = finite_rows(action, *given)
         if exporting():
             action = fail_unless(finite, action, "The observation or the action is not finite.")
@@ -84,7 +151,7 @@ class Policy(Portable):
         return action, decision.state
 
     def _not_finite(self, observation: Any, state: Tensor) -> Exception:
-        inputs = {each.name: as_tensor(each.pick(observation)) for each in self.spaces.inputs}
+        inputs = {x.name: as_tensor(x.pick(observation)) for x in self._own_spaces.inputs}
         for name, x in (*inputs.items(), ("the state that was passed in", state)):
             if not x.isfinite().all():
                 return InputError(
@@ -109,11 +176,11 @@ class Policy(Portable):
         return self._held.pop().copy()[() if self.spaces.choices else ...]
 
     def batch_of_one(self, observation: Any) -> dict[str, Tensor]:
-        return {each.name: as_tensor(each.pick(observation))[None] for each in self.spaces.inputs}
+        return {x.name: as_tensor(x.pick(observation))[None] for x in self._own_spaces.inputs}
 
-    def prepare(self, observation: Any, task: int = 0) -> Observation:
+    def prepare(self, observation: Any, task: int | None = None) -> Observation:
         """From a batch of one task's raw observations to a state and images, as in `shapes`."""
-        device, states = self.device, []
+        device, states, task = self.device, [], self._chosen if task is None else task
         prepared: Observation = {}
         for each in self.spaces.of_task(task).inputs:
             x = as_tensor(each.pick(observation)).to(device)
@@ -138,20 +205,21 @@ class Policy(Portable):
             states = [with_task(state, task, self.spaces)]
         return prepared | ({"state": torch.cat(states, 1)} if states else {})
 
-    def to_environment(self, action: Tensor, task: int = 0) -> Tensor:
-        spaces = self.spaces.of_task(task)
+    def to_environment(self, action: Tensor, task: int | None = None) -> Tensor:
+        spaces = self._own_spaces if task is None else self.spaces.of_task(task)
         return to_environment(action[:, : spaces.action_size], spaces)
 
     def example_inputs(self) -> tuple[Any, Tensor]:
+        inputs = self.spaces.of_task(self._task or 0).inputs
         batch = {
             each.name: torch.full((2, *each.shape), each.low, dtype=getattr(torch, each.dtype))
-            for each in self.spaces.inputs
+            for each in inputs
         }
-        observation = batch if self.spaces.inputs[0].path else batch["observation"]
+        observation = batch if inputs[0].path else batch["observation"]
         return observation, torch.zeros(2, self.state_size)
 
     def _exported_call(self) -> Call:
-        spaces, batch, ranges = self.spaces, {}, {}
+        spaces, batch, ranges = self._own_spaces, {}, {}
         for each in spaces.inputs:
             whole = torch.int64 if each.kind == "category" else None
             pixels = torch.uint8 if (each.kind, each.dtype) == ("image", "uint8") else None
@@ -167,6 +235,8 @@ class Policy(Portable):
             "action_low": low.tolist(),
             "action_high": high.tolist(),
         }
+        if self.spaces.tasks:
+            about["task"] = self.spaces.tasks[self._chosen].name
         if spaces.pace and spaces.pace[0]:
             about["dataset_fps"] = spaces.pace[0]
         arguments = {"observation": observation, "state": torch.zeros(2, self.state_size)}

@@ -2,10 +2,11 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache, partial
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -43,6 +44,15 @@ class Transitions:
     images: dict[str, Parts]
     held_out: list[tuple[int, int]]  # ranges of rows
     return_range: float  # from the worst episode's return to the best
+    lengths: tuple[int, ...] = ()  # each episode's decisions
+    # If it joins the datasets of several tasks: each task's own, and the rows that it has here.
+    tasks: dict[str, tuple["Transitions", range]] = field(default_factory=dict)
+
+    @property
+    def origin(self) -> Any:
+        """What a checkpoint keeps, to recognise the data."""
+        by_task = {name: own.origin for name, (own, _) in self.tasks.items()}
+        return by_task or (self.fingerprint, self.source)
 
     def load(self) -> Columns:
         table = cache.load(self.table)
@@ -127,6 +137,7 @@ def prepare_transitions(
         {key: entry.parts for key, entry in entries.items()},
         [(ends[index] - len(kept[index]), ends[index]) for index in held_out],
         float(np.ptp(_returns(stats, mapping, config, outlines))),
+        tuple(len(each.steps) - 1 for each in outlines.values()),
     )
 
 
@@ -176,6 +187,16 @@ def _outlines(
     return outlines
 
 
+def table_layout(count: int, actions: int, states: tuple[int, ...] | None) -> cache.Layout:
+    layout = {
+        "action": ((count, actions), "float32"),
+        "reward": ((count,), "float32"),
+        **dict.fromkeys(("terminated", "unseen"), ((count,), "bool")),
+        **dict.fromkeys(("elapsed", "remaining"), ((count,), "int32")),
+    }
+    return layout | ({"state": ((count, *states), "float32")} if states else {})
+
+
 def _table(
     stats: DatasetStats,
     mapping: ColumnMapping,
@@ -186,14 +207,8 @@ def _table(
 ) -> cache.Entry:
     make = partial(_rows, mapping, config, reward_shift)
     count = sum(len(each.steps) for each in outlines.values())
-    layout = {
-        "action": ((count, mapping.spaces.action_size), "float32"),
-        "reward": ((count,), "float32"),
-        **dict.fromkeys(("terminated", "unseen"), ((count,), "bool")),
-        **dict.fromkeys(("elapsed", "remaining"), ((count,), "int32")),
-    }
-    if state := prepared_shapes(mapping.spaces, None).get("state"):
-        layout["state"] = ((count, *state), "float32")
+    states = prepared_shapes(mapping.spaces, None).get("state")
+    layout = table_layout(count, mapping.spaces.action_size, states)
 
     def fill(append: cache.Append) -> None:
         for episode, columns in _each_episode(stats, mapping):

@@ -32,6 +32,11 @@ class BaselineConfig(Config):
 
     @model_validator(mode="after")
     def _has_an_environment(self) -> Self:
+        if self.env.tasks:
+            raise ValueError(
+                f"env.tasks is set, and {self.experiment} learns one task at a time. Set env.id, "
+                "or list the environments under a sweep's `tasks`"
+            )
         if not self.env.id:
             raise ValueError("env.id is not set. Add env.id=NAME, such as env.id=Pendulum-v1")
         if self.env.exclusive:

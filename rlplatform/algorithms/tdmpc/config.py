@@ -143,8 +143,8 @@ class TDMPCConfig(OffPolicyConfig):
     horizon: int = setting(5, "Decisions H in a training window.", ge=1, le=100)
     discount: Discount = setting(
         0.9,
-        "γ, per decision. With `env.tasks`, `auto` gives a task of T decisions 1 − 5/T, kept "
-        "within 0.95 and 0.995.",
+        "γ, per decision. `auto` gives each task of T decisions 1 − 5/T, kept within 0.95 and "
+        "0.995. It treats `env.id` as `env.tasks` with one entry.",
         resume="tunable",
     )
     absorbing: bool = setting(
@@ -199,10 +199,14 @@ class TDMPCConfig(OffPolicyConfig):
             )
         if self.model.termination and not can_terminate:
             raise ValueError("model.termination needs variant=tdmpc2. Otherwise use absorbing=true")
-        if self.discount == "auto" and not (self.env.tasks or self.init_from):
-            raise ValueError("discount=auto needs env.tasks. Use a number, such as 0.99")
-        if self.planner.trust_region and not (self.dataset.path or self.init_from):
+        has_dataset = self.dataset.path or self.env._has_datasets
+        if self.planner.trust_region and not (has_dataset or self.init_from):
             raise ValueError("planner.trust_region is measured on a dataset. Set dataset.path")
-        if self.reward_scale == "return_range" and not self.dataset.path:
+        if self.reward_scale == "return_range" and not has_dataset:
             raise ValueError("reward_scale=return_range needs a dataset. Use a number, or auto")
         return self
+
+    @property
+    def _needs_tasks(self) -> bool:
+        """A discount of its own belongs to a task, so `env.id` then counts as a list of one."""
+        return self.discount == "auto"

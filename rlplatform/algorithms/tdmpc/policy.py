@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map
 from rlplatform.algorithms.tdmpc import planner
 from rlplatform.algorithms.tdmpc.model import LatentModel
 from rlplatform.algorithms.tdmpc.scorer import Scorer, is_worthwhile
-from rlplatform.algorithms.tdmpc.tasks import TaskContext
+from rlplatform.algorithms.tdmpc.tasks import TaskContext, adapt_weights
 from rlplatform.core import schedule
 from rlplatform.core.spaces import Spaces
 from rlplatform.nn.graphs import Graphs
@@ -45,7 +45,7 @@ class PlanningPolicy(Policy):
         self.config, self.frames, A = config, config.model.frames, spaces.action_size
         shapes, tasks = dict(self.shapes), None
         if spaces.tasks:
-            tasks = TaskContext(config, spaces.tasks, A)
+            tasks = TaskContext(config, spaces)
             shapes |= {"state": (shapes["state"][0] - tasks.count,), "task": (tasks.width,)}
         self.model = make_model(config, shapes, A)
         self.model.tasks = tasks
@@ -81,6 +81,9 @@ class PlanningPolicy(Policy):
         self.step.fill_(step)
         self._horizon = int(schedule.value_at(self._horizons, step))
         self._min_std.fill_(schedule.value_at(self.config.planner.min_std, step))
+
+    def adapt_weights(self, weights: dict[str, Tensor], stored: Spaces) -> dict[str, Tensor]:
+        return adapt_weights(weights, stored, self)
 
     @torch.no_grad()
     def decide(
