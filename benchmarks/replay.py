@@ -27,9 +27,12 @@ import numpy as np
 
 from rlplatform.rl.priorities import scan
 from rlplatform.rl.replay import Episode, Replay
+from rlplatform.runs.metrics import read_rows
+from rlplatform.storage.store import Store
 
 STATE, ACTION, HORIZON, BATCH, CHUNK = 24, 6, 3, 256, 16
 SIDE, LENGTH = 84, 250  # of the pictures, and of their episodes
+SHOWN = ("step", "total/updates", "total/skipped_updates", "time/update", "time/wait")
 
 
 def filled(rows: int) -> Replay:
@@ -134,9 +137,10 @@ def capped(cap: int, folder: str | None) -> None:
             "model.image_size": SIDE,
             "replay.capacity": rows,
             "warmup_steps": rows,  # Every update then draws from a full replay.
-            "utd": 0.002,
+            "utd": 0.0005,
             "batch_size": 32,
-            "checkpoint_every": rows // 4,
+            "checkpoint_every": rows // 2,
+            "log_every": rows // 10,
             "eval_episodes": 0,
             "planner.iterations": 1,
             "planner.samples": 16,
@@ -150,18 +154,20 @@ def capped(cap: int, folder: str | None) -> None:
         join = ["sh", "-c", 'echo $$ > "$0" && exec "$@"', str(members)]
         command = [*join, sys.executable, "-m", "rlplatform", "run", "tdmpc"]
         command += [f"{key}={value}" for key, value in settings.items()]
-        for stage, steps in (("train", rows + LENGTH), ("resume", rows + 3 * LENGTH)):
+        for stage, steps in (("train", rows + LENGTH), ("resume", rows + 20 * LENGTH)):
             began, variables = time.perf_counter(), os.environ | {"RLPLATFORM_CACHE": root}
             subprocess.run([*command, f"steps={steps}"], env=variables, stdout=2, check=True)
-            last = json.loads(Path(root, "capped/metrics.jsonl").read_text().splitlines()[-1])
+            logged = read_rows(Store.open(root) / "capped")
+            last = {key: value for row in logged for key, value in row.items()}
             figures = {
                 "cap_gb": cap / 1e9,
                 "pictures_gb": rows * 3 * SIDE**2 / 1e9,
                 "peak_gb_with_page_cache": int(peak.read_text()) / 1e9,
                 "seconds": time.perf_counter() - began,
-                **{key: last[key] for key in ("step", "total/updates", "time/update", "time/wait")},
+                **{key: last[key] for key in SHOWN if key in last},
             }
-            print(json.dumps({"stage": stage} | {key: round(x, 3) for key, x in figures.items()}))
+            rounded = {key: round(x, 3) for key, x in figures.items()}
+            print(json.dumps({"stage": stage} | rounded), flush=True)
 
 
 def main() -> None:

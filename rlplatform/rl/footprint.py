@@ -53,7 +53,9 @@ def check_footprint(
         return  # The learner checks its own node, which is replay's too, when it starts there.
     weights, extras = _weight_and_extra_bytes(make_policy)
     repeats = [factory.config.action_repeat for factory in inputs.factories]
-    rows = min(config.replay.capacity, config.steps // max(repeats)) if repeats else 0
+    decisions = config.steps // max(repeats) if repeats else 0
+    pieces = decisions // config.round_length if isinstance(config.round_length, int) else 0
+    rows = min(config.replay.capacity, decisions + pieces)
     images = {key: shape for key, shape in inputs.shapes.items() if len(shape) == 3}
     pictures = rows * observation_bytes(images)
     stored = rows * (

@@ -65,6 +65,7 @@ def check(settings, purpose="train", make_policy=TDMPC.make_policy):
         ({"steps": 10**8, "replay.capacity": 10**8}, r"of memory .* 4 GB\. Lower replay\.capacity"),
         (PICTURES | {"replay.memory_gb": 16}, r"12\.3 GB for replay's pictures.*replay\.memory_gb"),
         (PICTURES, r"24\.6 GB of free disk .* has 20 GB\. Set `storage` .* model\.image_size"),
+        (PICTURES | {"steps": 500_000, "round_length": 1}, r"24\.6 GB of free disk"),
         (PICTURES | {"replay.folder": "shm"}, r"shm is in memory\. Set replay\.folder"),
         (LARGE, r"GB for the model in training.* under `model`"),
         ({"model.hidden": 2048, "workers": 64}, r"collectors' models.*Lower `workers`"),
