@@ -54,14 +54,16 @@ class MixedReplay(Replay):
         ]
         return self._windows(*(np.concatenate(each, 1) for each in zip(*parts, strict=True)))
 
-    def sample_held_out(self, seed: int, size: int) -> dict[str, Any]:
+    def sample_held_out(self, seed: int, size: int, within: range | None = None) -> dict[str, Any]:
         """One batch, drawn uniformly."""
-        row = np.random.default_rng(seed).choice(self._held_out, (1, size))
+        row = np.random.default_rng(seed).choice(self._held_out_rows(within), (1, size))
         return self._windows(row, np.ones(row.shape, np.float32))
 
-    def held_out_stretches(self, seed: int, count: int, length: int) -> dict[str, Any]:
+    def held_out_stretches(
+        self, seed: int, count: int, length: int, within: range | None = None
+    ) -> dict[str, Any]:
         """Consecutive decisions [length, count]. The mask is False past an episode's end."""
-        first = np.random.default_rng(seed).choice(self._held_out, count)
+        first = np.random.default_rng(seed).choice(self._held_out_rows(within), count)
         time, remaining = np.arange(length)[:, None], self._take("remaining", first)
         rows = first + np.minimum(time, remaining - 1)
         observations = {
@@ -102,6 +104,12 @@ class MixedReplay(Replay):
         self._stored_priority[np.arange(self._size)] = state["dataset_priority"]
         for key in self._extra_shapes:
             self._stored[key][:] = state[f"dataset_{key}"]
+
+    def _held_out_rows(self, within: range | None) -> np.ndarray:
+        """`within` counts from the dataset's first row, and picks out one task."""
+        rows = within or range(self._size)
+        start, stop = self._held_out.searchsorted([rows.start - self._size, rows.stop - self._size])
+        return self._held_out[start:stop]
 
     def _action_change(self) -> np.ndarray:
         """The mean size [A] of an action's change from one decision to the next."""
