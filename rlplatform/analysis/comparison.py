@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
+from rlplatform.analysis import many_tasks
 from rlplatform.analysis.reading import ComparedRun, read_runs
 from rlplatform.core.errors import InputError, brief, suggest
 from rlplatform.runs.metrics import default_last, score
@@ -59,6 +60,10 @@ def gather(
     if not last and len(lasts) > 1:
         raise InputError("These runs are scored in different ways. Choose one with --last N.")
     last = last or lasts.pop()
+    whole = len(runs)
+    if "env.tasks" not in task:
+        runs = [part for run in runs for part in many_tasks.split(run, metric)]
+    notes += [many_tasks.NOTE] if len(runs) > whole else []
     for run in runs:
         value = None if run.failed else _score(run, metric, mode, last)
         run.failed, run.score = value is None, value or 0.0
@@ -114,9 +119,13 @@ def _name_tasks(runs: list[ComparedRun], keys: list[str]) -> None:
         by_sweep[run.folder.rpartition("/")[0]] |= dict.fromkeys(run.task_keys)
     listed = [each for each in by_sweep.values() if each]
     shared = [key for key in next(iter(listed), {}) if all(key in each for each in listed)]
-    values = []
+    values, twins = [], many_tasks.keys_between_twins(runs)
     for run in runs:
-        usual = ["env.id"] if run.settings.get("env.id") else ["dataset.path", "dataset.name"]
+        usual = ["dataset.path", "dataset.name"]
+        if env_id := run.settings.get("env.id"):
+            usual = ["env.id", *twins.get(env_id, [])]
+        elif run.entries and not run.settings.get("dataset.path"):
+            usual = ["env.tasks"]
         run.task_keys = keys or shared or usual
         values.append([run.settings.get(key) for key in run.task_keys])
     every, names = [x for own in values for x in own], dict[str, str]()

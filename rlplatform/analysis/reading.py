@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlplatform.config.base import RESERVED_NAMES, Config, flatten, leaves, on_resume
+from rlplatform.config.base import RESERVED_NAMES, Config, dotted, flatten, leaves, on_resume
 from rlplatform.config.settings import Settings
+from rlplatform.envs.config import TaskConfig
 from rlplatform.experiment import registry
 from rlplatform.rl.config import OffPolicyConfig
 from rlplatform.runs import folder, sweep
@@ -32,6 +33,7 @@ class ComparedRun:
     rows: list[Row]
     failed: bool
     sweep_metric: dict[str, Any] | None = None  # the `metric` section of its sweep, if it has one
+    entries: dict[str, Settings] = field(default_factory=dict)  # of `env.tasks`, by name
     since: int = -1  # PBT replaced its weights after this step.
     task: str = ""
     task_keys: list[str] = field(default_factory=list)
@@ -95,13 +97,26 @@ def _read_run(
         return
     config, preset = records[-1]["config"], records[-1]["origin"]["preset"]
     described = (config["seed"], preset, *_settings_of(config), summary, read_rows(store))
-    yield ComparedRun(name, store.root, *described, failed=status == "failed")
+    run = ComparedRun(name, store.root, *described, failed=status == "failed")
+    if "dataset" in config and (tasks := run.settings.get("env.tasks")):
+        _read_entries(run, tasks)
+    yield run
+
+
+def _read_entries(run: ComparedRun, tasks: list[Settings]) -> None:
+    """`env.tasks` becomes a list of names, and what each entry sets becomes env.tasks.NAME.KEY."""
+    for task in tasks:
+        name = task.get("name") or TaskConfig(id=task.get("id")).label
+        own = dotted({k: x for k, x in task.items() if k not in ("name", "fps") and x is not None})
+        run.entries[name] = own
+        run.settings |= {f"env.tasks.{name}.{key}": x for key, x in own.items()}
+    run.settings["env.tasks"] = list(run.entries)
 
 
 def _settings_of(config: dict[str, Any]) -> tuple[Settings, set[str]]:
     """Settings by dotted key. A user's experiment is not imported, as its code may be missing."""
     built_in = config["experiment"] in registry.BUILT_IN
-    shared = OffPolicyConfig if OffPolicyConfig.model_fields.keys() <= config.keys() else Config
+    shared = OffPolicyConfig if {"env", "dataset", "replay", "utd"} <= config.keys() else Config
     model = registry.config_class(config["experiment"]) if built_in else shared
     fields = dict(leaves(model))
     ignored = {k for k, f in fields.items() if on_resume(f) == "operational" and k not in _DEFINING}
@@ -115,4 +130,6 @@ def _settings_of(config: dict[str, Any]) -> tuple[Settings, set[str]]:
             waiting[:0] = [(f"{key}.{name}", x) for name, x in value.items()]
         else:
             flat[key] = value
+    if shared is OffPolicyConfig:
+        flat.setdefault("env.tasks", [])
     return flat, ignored | {"seed"}

@@ -30,6 +30,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     tune.add_argument("--dry-run", action="store_true", help="check it, and list its trials")
     evaluate = add("eval", "Score the best checkpoint afresh.", "RUN: a run's folder")
     evaluate.add_argument("--episodes", type=int, metavar="N", help="how many episodes to average")
+    _add_tasks(evaluate, "score")
     predict = add("predict", "Score pictures with a classifier, or plan with a planner.")
     predict.add_argument("run", metavar="RUN", help="a run's folder")
     predict.add_argument(
@@ -105,11 +106,17 @@ def _add_compare(commands: Any) -> None:
 
 def _add_export(commands: Any) -> None:
     summary = "Write a run's model as files that need torch alone, or ONNX Runtime."
-    add = _add(commands, "export", summary).add_argument
+    add = (command := _add(commands, "export", summary)).add_argument
     add("run", metavar="RUN", help="a run's folder")
     add("--out", metavar="DIR", help="a local folder; default: exports/NAME, after the run")
     add("--onnx", action="store_true", help="write model.onnx too")
     add("--checkpoint", choices=["best", "last"], default="best", help="default: best")
+    _add_tasks(command, "export")
+
+
+def _add_tasks(command: argparse.ArgumentParser, verb: str) -> None:
+    meaning = f"one of env.tasks to {verb}, and may be repeated; default: all"
+    command.add_argument("--task", action="append", default=[], metavar="NAME", help=meaning)
 
 
 def _add_data(commands: Any) -> None:
@@ -135,7 +142,7 @@ def _add_data(commands: Any) -> None:
     record("--noise", type=float, default=0, metavar="STD", help="added to actions in [-1, 1]")
     record("--checkpoint", choices=["best", "last"], default="best", help="default: best")
     record("--config", help="unless POLICY is a run: a preset or YAML to take `env` from")
-    record("--task", metavar="TEXT", help="what the episodes show; default: env.id")
+    record("--task", metavar="TEXT", help="what the episodes show, or which of env.tasks to play")
     add(
         "embed",
         "Compute features now, for the classifiers or planners that follow.",

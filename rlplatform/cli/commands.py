@@ -77,7 +77,7 @@ def eval(arguments: Namespace) -> Answer:
 
     if arguments.episodes is not None:
         arguments.overrides["eval_episodes"] = arguments.episodes
-    result = evaluation.evaluate(arguments.run, arguments.overrides)
+    result = evaluation.evaluate(arguments.run, arguments.overrides, arguments.task)
     lines = [f"{key}: {number(value)}" for key, value in result.metrics.items()]
     lines = [f"Best checkpoint, step {result.step}", *lines, *result.caveats.values()]
     return _as_json(result), "\n".join(lines), 0
@@ -99,7 +99,8 @@ def compare(arguments: Namespace) -> Answer:
 def export(arguments: Namespace) -> Answer:
     from rlplatform.export.command import export
 
-    return *export(arguments.run, arguments.out, arguments.checkpoint, arguments.onnx), 0
+    options = (getattr(arguments, key) for key in ("out", "checkpoint", "onnx", "task"))
+    return *export(arguments.run, *options), 0
 
 
 def data(arguments: Namespace) -> Answer:

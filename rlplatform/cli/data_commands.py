@@ -68,9 +68,9 @@ def record(arguments: argparse.Namespace, overrides: Mapping[str, Any]) -> Answe
 
     out, stop = Path(arguments.out).expanduser().absolute(), Stop()
     if untrained:
-        source = recording.untrained_source(policy, arguments.config, overrides)
+        source = recording.untrained_source(policy, arguments.config, overrides, arguments.task)
     else:
-        source = recording.trained_source(policy, arguments.checkpoint, overrides)
+        source = recording.trained_source(policy, arguments.checkpoint, overrides, arguments.task)
     made = recording.record(source, out, arguments.episodes, arguments.noise, arguments.task, stop)
     text = (
         f"Recorded {made['episodes']} episode(s) and {made['frames']} frames in {out}. "

@@ -95,6 +95,14 @@ class Spaces:
         """The spaces of that task's environment. Without tasks, there is only one."""
         return self.tasks[position].spaces if self.tasks else self
 
+    def with_own(self, position: int, own: "Spaces") -> "Spaces":
+        """The spaces whose `of_task(position)` is `own`."""
+        if not self.tasks:
+            return own
+        tasks = list(self.tasks)
+        tasks[position] = replace(tasks[position], spaces=own)
+        return replace(self, tasks=tuple(tasks))
+
     @property
     def task_slots(self) -> int:
         """The width of the one-hot input, which also has places for an earlier run's tasks."""

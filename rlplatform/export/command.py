@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Sequence
 from importlib import metadata
 from typing import Any
 
@@ -10,11 +11,13 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 import rlplatform
+from rlplatform.core.errors import InputError
 from rlplatform.experiment import registry
 from rlplatform.export import check, destination, onnx_model, program
 from rlplatform.export.failures import explain_failure
 from rlplatform.export.signature import call_of, describe_call, named_outputs, rows
 from rlplatform.nn.portable import Call
+from rlplatform.rl.policy import Policy
 from rlplatform.runs import folder, loading
 
 log = logging.getLogger(__name__)
@@ -22,21 +25,15 @@ FORMAT_VERSION = 1  # of model.json
 _FIX_MODEL = "Change that part of the model, or have predictor return a module without it"
 
 
-def export(run: str, out: str | None, checkpoint: str, onnx: bool) -> tuple[dict[str, Any], str]:
+def export(
+    run: str, out: str | None, checkpoint: str, onnx: bool, tasks: Sequence[str] = ()
+) -> tuple[dict[str, Any], str]:
     """Export a run's checkpoint, and return the command's answer as JSON and as text."""
     if onnx:
         onnx_model.require_packages()
     store = folder.open_run(run)
     config, chosen = folder.stored_config(store), loading.choose(store, checkpoint)
     target, summary = destination.choose(out, str(config.name)), folder.summarise(store)
-
-    with torch.random.fork_rng(devices=[]):
-        model, examples = registry.experiment_class(config.experiment).predictor(config, chosen)
-        model.eval().requires_grad_(False)
-        torch.default_generator.manual_seed(0)  # This makes the check repeatable.
-        with torch.no_grad():
-            files, usage, checks = _convert(model, call_of(model, examples), onnx)
-
     packages = ("torch", *onnx_model.PACKAGES) if onnx else ("torch",)
     versions = {name: metadata.version(name) for name in packages}
     about = {
@@ -49,10 +46,22 @@ def export(run: str, out: str | None, checkpoint: str, onnx: bool) -> tuple[dict
         "versions": {"rlplatform": rlplatform.__version__} | versions,
         "caveats": summary["caveats"],
     }
-    files["model.json"] = json.dumps(about | usage, indent=1).encode() + b"\n"
-    destination.write(target, files)
 
-    answer = {"run": store.root, "step": chosen.step, "out": str(target), "files": sorted(files)}
+    written, checks = list[str](), {}
+    with torch.random.fork_rng(devices=[]):
+        whole, examples = registry.experiment_class(config.experiment).predictor(config, chosen)
+        models = _by_folder(whole.eval().requires_grad_(False), tasks)
+        places = {name: destination.choose(str(target / name), "") for name in models}
+        for name, model in models.items():
+            torch.default_generator.manual_seed(0)  # This makes the check repeatable.
+            with torch.no_grad():
+                files, usage, found = _convert(model, call_of(model, examples), onnx)
+            files["model.json"] = json.dumps(about | usage, indent=1).encode() + b"\n"
+            destination.write(places[name], files)
+            written += [name + file for file in sorted(files)]
+            checks |= {name + file: result for file, result in found.items()}
+
+    answer = {"run": store.root, "step": chosen.step, "out": str(target), "files": written}
     answer |= {"checks": checks} | ({"caveats": summary["caveats"]} if summary["caveats"] else {})
     lines = [
         f"{name} is within {found['largest_difference']:.1g} of the run's model on "
@@ -61,6 +70,16 @@ def export(run: str, out: str | None, checkpoint: str, onnx: bool) -> tuple[dict
     ]
     lines += [*summary["caveats"].values(), f"Exported step {chosen.step} to {target}"]
     return answer, "\n".join(lines)
+
+
+def _by_folder(model: nn.Module, tasks: Sequence[str]) -> dict[str, nn.Module]:
+    """Each of a policy's several tasks gets a folder of its own, such as `reach/`."""
+    if isinstance(model, Policy) and (tasks or len(model.spaces.tasks) > 1):
+        names = tasks or [task.name for task in model.spaces.tasks]
+        return {f"{name}/": model.for_task(name) for name in names}
+    if tasks:
+        raise InputError("--task chooses among env.tasks, and this run has none.")
+    return {"": model}
 
 
 def _convert(

@@ -1,13 +1,15 @@
 """`rlplatform eval`. Nothing here writes to the run's folder."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
+from rlplatform.config.base import Config
 from rlplatform.core.errors import InputError
 from rlplatform.core.seeding import derive_seed, seeded
 from rlplatform.core.stopping import Stop
+from rlplatform.envs.config import EnvConfig
 from rlplatform.experiment import registry
 from rlplatform.experiment.changes import refuse_fixed
 from rlplatform.experiment.interface import Experiment, StartInfo
@@ -18,7 +20,9 @@ from rlplatform.runs.folder import Result
 from rlplatform.runs.metrics import finite_or_none
 
 
-def evaluate(run: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Result:
+def evaluate(
+    run: str | os.PathLike[str], overrides: Mapping[str, Any], tasks: Sequence[str] = ()
+) -> Result:
     """Score a run's best checkpoint on seeds that played no part in choosing it."""
     store = folder.open_run(run)
     stored = folder.stored_config(store)
@@ -27,7 +31,7 @@ def evaluate(run: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Resul
             f"--episodes sets eval_episodes, and {stored.experiment} has no such setting. "
             "Leave it out."
         )
-    config = overridden(stored, overrides)
+    config = with_tasks(stored, overrides, tasks)
     free = config.keys_free_in_evaluation()
     remedy = f"An evaluation can change {', '.join(free)} and the settings that a resumed run can."
     refuse_fixed(stored, config, remedy, allow=free)
@@ -36,6 +40,8 @@ def evaluate(run: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Resul
     from rlplatform.runtime.executor import open_context
 
     kind, best = registry.experiment_class(config.experiment), checkpoint_manager.best(store)
+    if "learners" in type(config).model_fields:  # An evaluation makes no updates.
+        config = config.model_copy(update={"learners": 1})
     if kind.resources(config).ranks:  # One rank gives the same figures, and starts sooner.
         config = config.model_copy(update={"runtime": "local", "workers": 1})
     refuse_too_much(config)
@@ -54,3 +60,26 @@ def evaluate(run: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Resul
         scores = loop.evaluate(experiment, setup.metric, seed)
     status = folder.summarise(store)["status"]
     return Result(store.root, status, best.step, None, finite_or_none(scores), dict(setup.caveats))
+
+
+def with_tasks(stored: Config, overrides: Mapping[str, Any], names: Sequence[str]) -> Config:
+    """A run's config with overrides, and with only the named ones of its `env.tasks`, if any are.
+
+    An override of `env.id` gives one of the tasks another environment.
+    """
+    env, overrides = getattr(stored, "env", None), dict(overrides)
+    if not (isinstance(env, EnvConfig) and env.tasks):
+        if names:
+            raise InputError(f"--task chooses among env.tasks, and {stored.name} has none.")
+        return overridden(stored, overrides)
+    other = str(overrides.pop("env.id", None) or "")
+    config: Any = overridden(stored, overrides)
+    if other and not names:
+        names = [task.label for task in env.tasks if task.id == other or len(env.tasks) == 1]
+    if other and len(names) != 1:
+        known = ", ".join(task.label for task in env.tasks)
+        raise InputError(f"Say which task {other} is, with one --task NAME. This run has {known}.")
+    tasks = [config.env._task_named(name) for name in dict.fromkeys(names)] or config.env.tasks
+    if other:
+        tasks = [tasks[0].model_copy(update={"id": other, "name": names[0]})]
+    return config.model_copy(update={"env": config.env.model_copy(update={"tasks": tasks})})

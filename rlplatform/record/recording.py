@@ -32,7 +32,7 @@ from rlplatform.envs.factory import EnvFactory
 from rlplatform.envs.robot import RobotEnv
 from rlplatform.experiment.changes import refuse_fixed
 from rlplatform.experiment.request import resolve
-from rlplatform.launch.spec import overridden
+from rlplatform.launch.evaluation import with_tasks
 from rlplatform.nn.prepare import as_tensor, prepare_image
 from rlplatform.rl.collector import LONGEST_EPISODE
 from rlplatform.rl.policy import Policy, bounded, to_environment
@@ -58,12 +58,16 @@ class PolicySource:
     script: Callable[[Any], Any] | None = None  # With neither, it acts at random.
 
 
-def untrained_source(name: str, config: str | None, overrides: Mapping[str, Any]) -> PolicySource:
+def untrained_source(
+    name: str, config: str | None, overrides: Mapping[str, Any], task: str | None = None
+) -> PolicySource:
     """`name` is `random`, or a function from an observation to an action, as `module:name`."""
     if config is None:
         settings = validate(RecordingConfig, read_layer(RecordingConfig, overrides, Path.cwd()))
     else:
         settings = _settings_of(resolve(config, overrides).config, config)
+    if settings.env.tasks:
+        settings = RecordingConfig(env=_one_task(settings.env, task)[1], seed=settings.seed)
     script = None if name == "random" else import_object(name, "POLICY")
     if not (script is None or callable(script)):
         raise InputError(f"POLICY: {name} is not a function. Give one that takes an observation.")
@@ -71,15 +75,25 @@ def untrained_source(name: str, config: str | None, overrides: Mapping[str, Any]
 
 
 def trained_source(
-    run: str, checkpoint: Literal["best", "last"], overrides: Mapping[str, Any]
+    run: str,
+    checkpoint: Literal["best", "last"],
+    overrides: Mapping[str, Any],
+    task: str | None = None,
 ) -> PolicySource:
     store = folder.open_run(run)
-    config = overridden(stored := folder.stored_config(store), overrides)
+    stored = folder.stored_config(store)
+    many = _settings_of(stored, run).env.tasks
+    config = with_tasks(stored, overrides, [task] if many and task else [])
     remedy = "A recording can change `seed`, `env` and the settings that a resumed run can."
     refuse_fixed(stored, config, remedy, allow=("seed", "env"))
     settings, policy = _settings_of(config, run), predictor(store, config, checkpoint)
     if not isinstance(policy, Policy):
         raise InputError(f"{run} has no policy that acts. Give an agent's run, or `random`.")
+    if many:
+        task, env = _one_task(settings.env, task)
+        settings, policy = RecordingConfig(env=env, seed=settings.seed), policy.for_task(task)
+    elif settings.env.tasks:
+        raise InputError(f"{run} learned one task. Give its environment as env.id.")
     torch.set_num_threads(config.threads)
     return PolicySource(
         f"{config.name} ({checkpoint})", settings, policy.to(choose_device(config.device))
@@ -101,9 +115,10 @@ def record(
         stack.callback(env.close)
         env_info = factory.describe(env)
         spaces = env_info.spaces
-        if source.policy:
+        if policy := source.policy:
             timing = env_info.rates, config.action_repeat
-            source.policy.spaces = adopt(source.policy.spaces, spaces, factory.id, *timing)
+            own = adopt(policy._own_spaces, spaces, factory.id, *timing)
+            policy.spaces = policy.spaces.with_own(policy._chosen, own)
         if not env_info.rates:
             log.warning("%s gives no rate, so the dataset says 30 fps. env.fps sets it.", config.id)
         origin = {
@@ -156,6 +171,15 @@ def _settings_of(config: Any, origin: str) -> RecordingConfig:
     return RecordingConfig(env=config.env, seed=config.seed)
 
 
+def _one_task(env: EnvConfig, name: str | None) -> tuple[str, EnvConfig]:
+    """The name and the settings of the task to play."""
+    if name is None and len(env.tasks) > 1:
+        names = ", ".join(task.label for task in env.tasks)
+        raise InputError(f"A dataset shows one task. Choose it with --task NAME, from {names}.")
+    task = env.tasks[0] if name is None else env._task_named(name)
+    return task.label, env._of_task(task)
+
+
 def _refuse_bad_request(config: EnvConfig, out: Path, episodes: int, noise: float) -> None:
     if not config.id:
         raise InputError("env.id is not set. Add env.id=NAME, such as Pendulum-v1.")
@@ -186,6 +210,7 @@ def _decider(
             device = next(iter(prepared.values())).device
             draws = torch.randn(1, policy.noise_size, generator=generator).to(device)
             action, state, _ = policy.decide(prepared, state.to(device), draws, explore=False)
+            action = action[:, :size]  # without the padding for other tasks
         elif source.script:
             low, high = np.array([spaces.action_low, spaces.action_high])
             wanted = np.ravel(source.script(observation))
@@ -199,7 +224,7 @@ def _decider(
         else:
             action = 2 * torch.rand(1, size, generator=generator) - 1
         action = bounded(action.cpu() + noise * torch.randn(1, size, generator=generator))
-        return to_environment(action, policy.spaces if policy else spaces)[0].numpy()
+        return to_environment(action, policy._own_spaces if policy else spaces)[0].numpy()
 
     return decide
 

@@ -234,7 +234,9 @@ def _objective(config: SweepConfig, own: Metric, spec: RunSpec) -> Objective:
             f"metric is {brief(name)}, which an evaluation does not give.{suggest(name, known)} "
             f"It gives {', '.join(known)}."
         )
-    if name != own.name and not mode:
+    group, _, figure = own.name.partition("/")
+    of_one_task = name.count("/") == 2 and name.split("/")[::2] == [group, figure]
+    if name != own.name and not (mode or of_one_task):
         raise InputError(f"Say which way {name} is better: set metric.mode to max or min.")
     if name == own.name and mode not in (None, own.mode):
         log.warning("metric.mode is %s, and runs pick their best by %s %s.", mode, own.mode, name)

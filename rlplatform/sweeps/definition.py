@@ -212,6 +212,14 @@ def _as_text(key: str, value: Any) -> str:
         raise InputError(f"{key} is {brief(value)}. Give text, finite numbers or lists.") from None
 
 
+def _as_word(key: str, value: Any) -> str:
+    """A setting's part in the default name of a sweep's task."""
+    if key == "env.tasks" and value:
+        names = (x.get("name") or x.get("id") if isinstance(x, dict) else x for x in value)
+        return "+".join(map(str, names))
+    return _as_text(key, value).strip('"')
+
+
 def _flattened(model: type[Config], tree: Mapping[str, Any], beside: Path, where: str) -> Settings:
     def leaves_of(key: str, value: Any) -> Settings:
         if not (isinstance(value, dict) and value):
@@ -237,7 +245,7 @@ def _tasks(model: type[Config], entries: Any, beside: Path) -> list[Task]:
             if remedy := _NOT_VARIED.get(str(key).partition(".")[0]):
                 raise InputError(f"tasks: {key} cannot vary within a sweep. {remedy}.")
         settings = _flattened(model, entry, beside, "tasks")
-        words = (_as_text(key, x).strip('"') for key, x in settings.items())
+        words = (_as_word(key, x) for key, x in settings.items())
         name = str(name or " ".join(Path(x).name if x[:1] == "/" else x for x in words) or "base")
         if ends is not None and not is_range(ends):
             raise InputError(f"tasks: {name} has the range {brief(ends)}. Give [LOW, HIGH].")

@@ -27,6 +27,7 @@ class TDMPC(OffPolicyExperiment):
     Config = TDMPCConfig
     Agent: ClassVar[type[TDMPCAgent] | None] = None  # By default, `variant` chooses it.
     held_out_metric = "eval/loss"
+    data_parallel = True
     _remedy_for_leaving_the_data = (
         "Train with the preset fowm-offline, which sets planner.trust_region, or act with "
         "planner.enabled=false."

@@ -60,7 +60,8 @@ def adapt_weights(
     """
     weights, key = dict(weights), "model.tasks.embeddings"
     known = [task.index for task in stored.tasks]
-    weights[key] = with_means(_within_norm_1(weights[key]), known, policy.spaces.task_slots)
+    grown = with_means(_within_norm_1(weights[key]), known, policy.spaces.task_slots)
+    weights[key] = torch.cat([weights[key], grown[stored.task_slots :]])  # Old ones stay unscaled.
 
     def layouts(spaces: Spaces, key: str) -> list[list[int]]:
         """What may lie side by side along an axis of that tensor."""
@@ -68,7 +69,9 @@ def adapt_weights(
         context, L = [policy.config.model.task_embedding, A, 1], policy.config.model.latent
         if key.startswith("model.encoder."):
             return [[S, *context]]
-        return [[L, *context], [L, *context, A], [S], [A], [A, A]]  # The last is μ and log σ.
+        if key.startswith("model.policy."):
+            return [[L, *context], [A], [A, A]]  # TD-MPC2's gives μ and then log σ.
+        return [[L, *context], [L, *context, A], [S], [A]]
 
     for key, own in policy.state_dict().items():
         fill = 1 if key in ("model.state_std", "model.trust_region_unit") else 0
