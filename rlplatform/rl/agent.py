@@ -69,7 +69,7 @@ class Agent(ABC):
         noise = torch.randn(B, policy.noise_size, device=self.device)
         with evaluating(policy):
             action = policy.decide(first, state, noise, explore=False).action
-        return {"action_error": (action - batch.action[0]).square().mean().item()}
+        return {"action_error": policy._action_error(first, action, batch.action[0]).item()}
 
     def state_dict(self) -> dict[str, Any]:
         """Everything that training needs to go on, apart from the policy."""

@@ -23,7 +23,7 @@ from rlplatform.rl.agent import Agent
 from rlplatform.rl.collection import Collection, check_rounds
 from rlplatform.rl.config import OffPolicyConfig
 from rlplatform.rl.footprint import check_footprint
-from rlplatform.rl.held_out import deployed_scores, warn_if_too_fast
+from rlplatform.rl.held_out import held_out_scores, warn_if_too_fast
 from rlplatform.rl.inputs import TaskInputs, open_task
 from rlplatform.rl.learner import Learner
 from rlplatform.rl.policy import Policy
@@ -128,9 +128,9 @@ class OffPolicyExperiment(Experiment):
 
     def evaluate(self, seed: int) -> Mapping[str, float]:
         scores: dict[str, float] = {}
-        if self._inputs.dataset and self._inputs.dataset.held_out:
-            scores |= self._learner.held_out_losses(self.step, seed)
-            scores |= deployed_scores(self.policy, self.replay, seed)
+        if (dataset := self._inputs.dataset) and dataset.held_out:
+            losses = partial(self._learner.held_out_losses, self.step, seed)
+            scores |= held_out_scores(self.policy, self.replay, dataset, losses, seed)
             if self.step == self._pretrained_at:
                 warn_if_too_fast(scores, self._remedy_for_leaving_the_data)
         if self._collection and self.config.eval_episodes:
@@ -151,7 +151,7 @@ class OffPolicyExperiment(Experiment):
             "collected": self._collected,
             **(self._collection.state_dict() if self._collection else {"episodes": 0}),
             "offline": min(self.step, self.config.offline_steps),
-            "dataset": dataset and (dataset.fingerprint, dataset.source),
+            "dataset": dataset and dataset.origin,
             "classifier": reward_model and reward_model.fingerprint,
             "learner": self._learner.state_dict(),
             "means": self._means.sums,
@@ -207,14 +207,17 @@ class OffPolicyExperiment(Experiment):
 
     def _load_policy(self, checkpoint: Checkpoint) -> None:
         saved = checkpoint.read("policy")
-        old = {key: x.shape for key, x in saved["weights"].items()}
+        weights = saved["weights"]
+        if (stored := Spaces.from_state_dict(saved["spaces"])).tasks:
+            weights = self.policy.adapt_weights(weights, stored)
+        old = {key: x.shape for key, x in weights.items()}
         new = {key: x.shape for key, x in self.policy.state_dict().items()}
         if misfit := next((key for key in old | new if old.get(key) != new.get(key)), None):
             raise InputError(
                 f"init_from: the stored networks differ from this run's, first at {misfit}. Give "
                 "the networks the same kind and sizes as in that run's config.yaml."
             )
-        self.policy.load_state_dict(saved["weights"])
+        self.policy.load_state_dict(weights)
         self._calibrated = saved["scaled"]
 
     def _calibrate(self) -> None:

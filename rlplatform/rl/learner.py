@@ -18,6 +18,7 @@ from rlplatform.nn.prepare import observation_bytes
 from rlplatform.nn.transfer import Upload
 from rlplatform.rl.agent import Agent, Batch, Update
 from rlplatform.rl.replay import EXTRA, Writes
+from rlplatform.rl.tasks import has_dataset
 
 # One call to replay fetches a chunk of this many batches, or as many as fit in these bytes.
 CHUNK_UPDATES, CHUNK_BYTES = 16, 8 * 2**20
@@ -129,11 +130,13 @@ class Learner:
                 sent.result()
             self._end_chunk()
 
-    def held_out_losses(self, step: int, seed: int) -> dict[str, float]:
+    def held_out_losses(self, step: int, seed: int, rows: range | None = None) -> dict[str, float]:
+        """On the held-out episodes, or on those within some `rows` of the dataset."""
         means, size = Means(), min(self.config.batch_size, HELD_OUT_WINDOWS)
         for number in range(min(16, HELD_OUT_WINDOWS // size)):
             draw = derive_seed(seed, "held out", number)
-            chunk = Chunk(self.replay.call("sample_held_out", draw, size), self.agent.device)
+            sample = self.replay.call("sample_held_out", draw, size, *([rows] if rows else []))
+            chunk = Chunk(sample, self.agent.device)
             means.add(self.agent.held_out_losses(chunk.batch(0), step, draw))
         return {f"eval/{name}": value for name, value in means.pop().items()}
 
@@ -157,7 +160,7 @@ class Learner:
     def _request(self, first_update: int, count: int, demos: int | None) -> Chunk:
         """Ask for `count` batches, each with `demos` windows of the dataset if there is one."""
         seed = derive_seed(self.config.seed, "replay", first_update)
-        mixing = [demos] if self.config.dataset.path else []
+        mixing = [demos] if has_dataset(self.config) else []
         sample = self.replay.call("sample", seed, count, self.config.batch_size, *mixing)
         return Chunk(sample, self.agent.device)
 
@@ -214,7 +217,7 @@ class Learner:
             self._failures_in_a_row += 1
             return
         self._failures_in_a_row = 0
-        if self.config.dataset.path:
+        if has_dataset(self.config):
             means.add({"train/demo_batch_size": int((chunk.arrays["row"][k] < 0).sum())})
         for column, (rows, values) in chunk.writes(k, update).items():
             earlier = self._chunk_writes.get(column, (rows[:0], values[:0]))

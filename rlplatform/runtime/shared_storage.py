@@ -9,9 +9,8 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from rlplatform.config.base import Config, is_path, leaves
+from rlplatform.config.base import Config, every_setting, is_path
 from rlplatform.core.errors import InputError
-from rlplatform.experiment.changes import settings_of
 from rlplatform.runtime.cluster import alive_nodes, on_node
 from rlplatform.runtime.worker_environment import is_uploaded
 from rlplatform.storage.store import Store
@@ -52,8 +51,7 @@ def unshared(key: str, path: str) -> InputError:
 
 
 def _inputs(config: Config) -> dict[str, str]:
-    settings = settings_of(config)
-    paths = {key: settings[key] for key, field in leaves(type(config)) if is_path(field)}
+    paths = {key: value for key, (field, value) in every_setting(config).items() if is_path(field)}
     return {
         key: path
         for key, path in paths.items()

@@ -157,10 +157,12 @@ class TDMPCAgent(Agent):
         """What an update would minimise, with no shift of the images and no dropout."""
         draws = self.draw(batch, step, seed, training=False)
         model = self._whole_model_loss(batch, draws)
+        first = {key: x[0] for key, x in batch.observations.items()}
+        action = self.model.mean_action(model.z[0])
         metrics = model.metrics | {
             "loss": model.loss,
             "policy_loss": self.policy_loss(model, batch, draws)[0],
-            "action_error": (self.model.mean_action(model.z[0]) - batch.action[0]).square().mean(),
+            "action_error": self.policy._action_error(first, action, batch.action[0]),
         }
         return {name: float(value) for name, value in metrics.items()}
 
