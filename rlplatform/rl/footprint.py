@@ -56,8 +56,8 @@ def check_footprint(
     decisions = config.steps // max(repeats) if repeats else 0
     pieces = decisions // config.round_length if isinstance(config.round_length, int) else 0
     rows = min(config.replay.capacity, decisions + pieces)
-    images = {key: shape for key, shape in inputs.shapes.items() if len(shape) == 3}
-    pictures = rows * observation_bytes(images)
+    images = [shape for shape in inputs.shapes.values() if len(shape) == 3]
+    pictures = rows * sum(map(math.prod, images))
     stored = rows * (
         observation_bytes(inputs.shapes) + 4 * inputs.spaces.action_size + STORED_BYTES
     )
