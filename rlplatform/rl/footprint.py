@@ -84,6 +84,8 @@ def check_footprint(
     if not (storage := Store.open(config.storage)).remote:
         disks += _checkpoints(config, Path(storage.root), stored, weights, smaller)
     _check_disks(disks)
+    if pictures > space.memory:
+        log.info(f"Replay's pictures will grow to {_gb(pictures)}, on disk in {space.folder}.")
 
 
 class _WithoutFilling(TorchFunctionMode):

@@ -1,6 +1,5 @@
 """Replay's columns. They take memory as they fill, and pictures beyond a limit go to disk."""
 
-import logging
 import math
 import mmap
 import os
@@ -20,7 +19,6 @@ from rlplatform.data.dataset import Columns
 from rlplatform.rl.replay_config import ReplayConfig
 from rlplatform.storage.eviction import cache_root
 
-log = logging.getLogger(__name__)
 _HUGE_BYTES = 4 * 2**20  # the least for which NumPy asks for huge pages
 
 
@@ -83,9 +81,7 @@ class Ring:
         pictures = {key: x for key, x in self.columns.items() if x.ndim == 4}
         needed = size * sum(map(row_bytes, pictures.values()))
         if self._space and needed > self._space.memory and not self._files:
-            folder = self._space.folder
-            log.info("Replay's pictures have outgrown their memory, and go to disk in %s.", folder)
-            self._files = {key: _MappedFile(folder, x) for key, x in pictures.items()}
+            self._files = {key: _MappedFile(self._space.folder, x) for key, x in pictures.items()}
         for key, column in self.columns.items():
             if key in self._files:
                 self.columns[key] = self._files[key].resized(size)

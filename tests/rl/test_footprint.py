@@ -127,7 +127,7 @@ def test_a_policy_that_cannot_be_built_without_values_is_let_through():
     check({}, make_policy=lambda *_: torch.ones(1).item())
 
 
-def test_a_run_with_its_pictures_on_disk_resumes_to_the_same_weights(caplog):
+def test_a_run_with_its_pictures_on_disk_resumes_to_the_same_weights():
     short = CAMERA | {"model.image_size": 48, "steps": 60, "utd": 0.05, "eval_episodes": 0}
     short |= {"replay.capacity": 32, "batch_size": 2}
     rlplatform.run(TINY, **short, name="memory")
