@@ -53,8 +53,12 @@ class BatchChecks:
             else:
                 ends = self._array(final, each, (self._size, *each.shape))[rows]
             x = restarted[each.name]
-            merged[each.name] = x.clone() if isinstance(x, Tensor) else x.copy()
-            merged[each.name][rows] = torch.as_tensor(ends).to(x) if isinstance(x, Tensor) else ends
+            if isinstance(x, Tensor):
+                x, ends = x.clone(), torch.as_tensor(ends).to(x)
+            else:
+                x = x.copy()
+            x[rows] = ends
+            merged[each.name] = x
         return self._usable(merged)
 
     def numbers(self, value: Any, name: str) -> np.ndarray:

@@ -3,7 +3,6 @@
 import inspect
 import logging
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import gymnasium as gym
@@ -14,7 +13,7 @@ from gymnasium.vector import VectorEnv
 from rlplatform.core.errors import InputError, brief
 from rlplatform.envs import conventions, simulators
 from rlplatform.envs.config import EnvConfig
-from rlplatform.envs.lookup import creator_of, takes, with_tuples
+from rlplatform.envs.lookup import as_vector, creator_of, takes, with_tuples
 
 log = logging.getLogger(__name__)
 MODE = "vectorization_mode"  # the key of env.kwargs, named as in `gymnasium.make_vec`
@@ -34,7 +33,7 @@ def batched_spec(spec: EnvSpec, config: EnvConfig) -> EnvSpec | None:
             "environments side by side."
         )
     if mode or not spec.entry_point:
-        return replace(spec, entry_point=spec.vector_entry_point)
+        return as_vector(spec)
     creator = creator_of(spec)
     is_vector = isinstance(creator, type) and issubclass(creator, VectorEnv)
     if is_vector or getattr(creator, "is_vector_env", None) is True:
@@ -48,7 +47,8 @@ def _asks_for_a_size(creator: Callable[..., Any]) -> bool:
     if str(getattr(getattr(creator, "func", None), "__module__", "")).startswith("mani_skill."):
         return True  # Its ids are registered with a function that takes any keyword.
     bases = creator.__mro__ if isinstance(creator, type) and takes(creator, "num_envs") else ()
-    functions = [creator, *(vars(base)["__init__"] for base in bases if "__init__" in vars(base))]
+    inherited = (vars(base).get("__init__") for base in bases)
+    functions: list[Any] = [creator, *(each for each in inherited if inspect.isfunction(each))]
     return any("num_envs" in inspect.signature(each).parameters for each in functions)
 
 

@@ -91,7 +91,8 @@ def find_spec(env_id: str, settings: dict[str, Any]) -> EnvSpec:
         ) from None
     limit = None if limit >= _ENDLESS else limit
     kwargs = {"task": task} | defaults
-    return EnvSpec("EnvPool", vector_entry_point=Pool, max_episode_steps=limit, kwargs=kwargs)
+    creator: Any = Pool
+    return EnvSpec("EnvPool", vector_entry_point=creator, max_episode_steps=limit, kwargs=kwargs)
 
 
 def _require_opengl() -> None:

@@ -39,11 +39,17 @@ def find_spec(config: EnvConfig) -> EnvSpec:
         )
     # A worker cannot import from __main__, so it is sent the class itself.
     if "__main__:" in str(spec.vector_entry_point):
-        creator = creator_of(replace(spec, entry_point=spec.vector_entry_point))
+        creator = creator_of(as_vector(spec))
         spec = replace(spec, vector_entry_point=creator)
     if "__main__:" in str(spec.entry_point):
         spec = replace(spec, entry_point=creator_of(spec))
     return spec
+
+
+def as_vector(spec: EnvSpec) -> EnvSpec:
+    """The same spec, with its vector entry point as the one to build."""
+    creator: Any = spec.vector_entry_point
+    return replace(spec, entry_point=creator)
 
 
 def creator_of(spec: EnvSpec) -> Callable[..., Any]:

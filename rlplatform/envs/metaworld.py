@@ -71,7 +71,8 @@ def find_spec(env_id: str) -> EnvSpec:
 
     name, tasks = env_id.rpartition(":")[2], list(env_dict.ALL_V3_ENVIRONMENTS)
     if is_task(env_id) and name in tasks:
-        return EnvSpec(name, Task, max_episode_steps=TIME_LIMIT, kwargs={"task": name})
+        creator: Any = Task
+        return EnvSpec(name, creator, max_episode_steps=TIME_LIMIT, kwargs={"task": name})
     if (suite := name.removeprefix("Meta-World/")) in ("MT10", "MT25", "MT50"):
         ids = ",".join(f"metaworld:{task}" for task in getattr(env_dict, f"{suite}_V3"))
         raise InputError(

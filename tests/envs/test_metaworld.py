@@ -6,9 +6,11 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 
+import rlplatform
 from rlplatform import InputError
 from rlplatform.envs.config import EnvConfig
 from rlplatform.envs.factory import EnvFactory
+from tests.helpers import TINY, rows
 
 pytestmark = [
     pytest.mark.integration,
@@ -55,6 +57,16 @@ def test_the_packages_expert_succeeds_at_the_last_step(caplog):
         observation, _, terminated, truncated, info = env.step(expert.get_action(observation))
         endings.append(terminated or truncated)
     assert (endings.index(True), info["success"]) == (509, 1)
+
+
+def test_a_resumed_run_equals_an_uninterrupted_one():
+    settings = {"env.id": "metaworld:reach-v3", "env.max_episode_steps": 10, "warmup_steps": 10}
+    settings |= {"steps": 40, "eval_every": 20, "eval_episodes": 1, "eval_video": False}
+    settings |= {"env.kwargs": {}}
+    whole = rlplatform.run(TINY, name="whole", **settings)
+    rlplatform.run(TINY, **settings | {"steps": 20})
+    assert rows(rlplatform.run(TINY, **settings)) == rows(whole)
+    assert "eval/success" in rows(whole)[-1]
 
 
 def test_it_draws_the_right_way_up():
