@@ -43,7 +43,7 @@ def keys_between_twins(runs: list[ComparedRun]) -> dict[str, list[str]]:
     """For an `env.id` that is several tasks of one run, the settings that tell those apart."""
     twins, keys = defaultdict(list), defaultdict[str, set[str]](set)
     for run in runs:
-        twins[run.folder, run.settings.get("env.id")].append(run.settings)
+        twins[run.folder, run.settings.get("env.id") or ""].append(run.settings)
     for (_, env_id), alike in twins.items():
         for one, other in combinations(alike if env_id else [], 2):
             keys[env_id] |= {

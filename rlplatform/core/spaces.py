@@ -1,6 +1,7 @@
 """What an agent sees and does, described without Gymnasium so that a stored model needs none."""
 
 import math
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, Self
@@ -144,8 +145,8 @@ def find_task(name: str, names: Sequence[str]) -> int:
     """The position of a task among those of a run."""
     if not names:
         raise InputError(f"This run has no env.tasks, so it has no {brief(name)}. Name no task.")
-    if name not in names:
-        hint = suggest(str(name), names)
+    if (name := unicodedata.normalize("NFC", str(name))) not in names:
+        hint = suggest(name, names)
         raise InputError(f"There is no task {brief(name)}.{hint} Choose from {', '.join(names)}.")
     return names.index(name)
 

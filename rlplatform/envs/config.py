@@ -1,9 +1,10 @@
 """The settings of an environment."""
 
 import re
+import unicodedata
 from typing import Any, Self
 
-from pydantic import JsonValue, field_serializer, model_validator
+from pydantic import JsonValue, field_serializer, field_validator, model_validator
 
 from rlplatform.config.base import Entry, Section, operational, setting
 from rlplatform.core.spaces import find_task
@@ -45,6 +46,11 @@ class TaskConfig(Entry):
     @classmethod
     def _id_alone(cls, value: Any) -> Any:
         return {"id": value} if isinstance(value, str) else value
+
+    @field_validator("name")
+    @classmethod
+    def _one_spelling(cls, name: str | None) -> str | None:
+        return name and unicodedata.normalize("NFC", name)  # There are two ways to write é.
 
     @field_serializer("dataset")
     def _only_what_is_set(self, dataset: DatasetConfig) -> dict[str, Any]:

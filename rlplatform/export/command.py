@@ -47,7 +47,7 @@ def export(
         "caveats": summary["caveats"],
     }
 
-    written, checks = list[str](), {}
+    written, checks = list[str](), dict[str, Any]()
     with torch.random.fork_rng(devices=[]):
         whole, examples = registry.experiment_class(config.experiment).predictor(config, chosen)
         models = _by_folder(whole.eval().requires_grad_(False), tasks)

@@ -32,7 +32,7 @@ def held_out_scores(
     """
     if not dataset.tasks:
         return losses() | deployed_scores(policy, replay, seed)
-    means, by_task = Means(), {}
+    means, by_task = Means(), dict[str, float]()
     for name, (own, rows) in dataset.tasks.items():
         if own.held_out:
             scores = losses(rows) | deployed_scores(policy.for_task(name), replay, seed, rows)

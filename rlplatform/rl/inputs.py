@@ -61,11 +61,12 @@ def open_task(config: OffPolicyConfig, start: StartInfo) -> Iterator[TaskInputs]
         open_one = partial(_open_one, config, start, stack, reward_model)
         if tasks:
             each = {}
-            for name, env, dataset, _, own in tasks:
+            for task in tasks:
+                own = origin.get(task.name) if origin else None
                 try:
-                    each[name] = open_one(env, dataset, own, (origin or {}).get(name))
+                    each[task.name] = open_one(task.env, task.dataset, task.stored, own)
                 except InputError as error:
-                    raise InputError(f"Task {name}: {error}") from None
+                    raise InputError(f"Task {task.name}: {error}") from None
             described = [describe_task(task, each[task.name]) for task in tasks]
             spaces = shared_spaces(described, config.model.image_size, stored)
             inputs = _together(each, spaces, config, start)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import count
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from rlplatform.core.errors import InputError
 from rlplatform.core.spaces import Input, Spaces, Task, find_task
@@ -23,7 +24,8 @@ log = logging.getLogger(__name__)
 DMCONTROL_STEPS = 1000  # Its episodes end themselves, and declare no time limit.
 
 
-class TaskSettings(NamedTuple):
+@dataclass(frozen=True)
+class TaskSettings:
     name: str
     env: EnvConfig
     dataset: DatasetConfig

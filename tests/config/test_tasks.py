@@ -23,6 +23,11 @@ def test_a_list_may_be_typed_with_or_without_brackets(text):
     assert [(task.id, task.label) for task in tasks] == [("m:a-v3", "a-v3"), ("m:b/c", "c")]
 
 
+def test_two_spellings_of_an_accent_are_one_name():
+    env = config_of("env.tasks=[{id: A, name: cafe\u0301}]").env
+    assert env._task_named("cafe\u0301").label == "caf\u00e9"
+
+
 def test_an_id_and_a_list_of_tasks_replace_each_other_unless_they_are_given_together():
     env = config_of("env.id=C-v0").env
     assert (env.id, env.tasks) == ("C-v0", [])

@@ -39,7 +39,8 @@ def acts(policy, states):
     return policy(torch.linspace(-1, 1, 2 * states).reshape(2, states))[0]
 
 
-def test_each_task_is_reported_and_the_usual_figures_are_their_mean(run):
+def test_each_task_is_reported_and_the_usual_figures_are_their_mean(run, call):
+    assert "eval/return" in call("ls", Path(run).parent)[1]
     last = rows(run)[-1]
     for figure in ("return", "success"):
         each = [last[f"eval/{name}/{figure}"] for name in ("left", "right")]
@@ -72,6 +73,7 @@ def test_a_loaded_policy_acts_in_one_task_with_that_tasks_sizes_units_and_repeat
         left(np.zeros((1, 3)))
 
 
+@pytest.mark.integration
 def test_eval_scores_some_tasks_as_it_scores_them_among_all(run, call):
     def scores(*arguments):
         arguments = "eval", run, "planner.enabled=false", *arguments, "--json"
@@ -140,6 +142,11 @@ def test_a_new_env_id_starts_from_the_mean_embedding_and_needs_no_choosing(run):
     assert "eval/Slide/return" in train("new", steps=8, **settings).metrics
 
 
+def test_env_id_can_replace_the_tasks_of_a_config_whose_discount_is_auto():
+    policy = rlplatform.load(train("one", steps=0, discount="auto", **{"env.id": SLIDE}))
+    assert policy.tasks == ("Slide",) and policy.model.tasks.discounts.item() == pytest.approx(0.95)
+
+
 def test_what_cannot_have_tasks_says_so(run):
     single = train("single", steps=0, **{"env.id": SLIDE}).run
     for message, overrides in {
@@ -153,6 +160,7 @@ def test_what_cannot_have_tasks_says_so(run):
             train("refused", **overrides)
 
 
+@pytest.mark.integration
 def test_datasets_are_padded_and_joined_without_a_copy_of_their_pictures():
     entries = [task("a", picture=8, goal=-1.0), task("b", states=2, actions=3, picture=8)]
     entries = [with_dataset(each, each["name"], episodes=2) for each in entries]
@@ -231,6 +239,20 @@ def test_one_task_is_exported_to_onnx(run, call, monkeypatch):
     assert not status, errors
     assert set(json.loads(output)["checks"]) == {"left/model.pt2", "left/model.onnx"}
     assert [path.name for path in Path("exports/two").iterdir()] == ["left"]
+
+
+@pytest.mark.integration
+def test_ray_gives_the_same_run_and_mlflow_has_each_tasks_metrics(ray):
+    from mlflow import MlflowClient
+
+    entries = [with_dataset(RIGHT, "demos"), LEFT | {"name": "à-gauche.v1"}]
+    settings = {"offline_steps": 4, "steps": 24, "dataset.holdout": 0.3}
+    local = train("local", entries, **settings)
+    remote = train("ray", entries, runtime="ray", **settings, **{"tracking.uri": None})
+    assert_same_run(local.run, remote.run)
+    client = MlflowClient(f"sqlite:///{Path('runs/mlflow.db').absolute()}")
+    (copy,) = client.search_runs([client.get_experiment_by_name("rlplatform").experiment_id])
+    assert {"eval/à-gauche.v1/return", "eval/right/loss"} <= set(copy.data.metrics)
 
 
 @pytest.mark.learning
