@@ -59,9 +59,7 @@ class CollectorPool:
         self._period, self._side_by_side = period, side_by_side
         self.size, self._generations = len(collectors), [0] * len(collectors)
         self._unfinished: set[RolloutRequest] = set()
-        self._in_position: set[int] = (
-            set()
-        )  # collectors that stand where their last round ended
+        self._in_position: set[int] = set()  # collectors that stand where their last round ended
         self._warned_of_cuts = False
 
     def start(

@@ -1,0 +1,16 @@
+# One TD-MPC2 agent for several tasks, sized for one CPU core. Set env.tasks for others.
+preset: tdmpc2-metaworld
+env:
+  id: null
+  tasks:
+    - metaworld:reach-v3
+    - metaworld:drawer-open-v3
+    - metaworld:window-open-v3
+    - metaworld:button-press-topdown-v3
+steps: 200000
+eval_every: 40000
+checkpoint_every: 40000
+discount: auto
+warmup_steps: 8000
+model:
+  task_embedding: 16
