@@ -5,6 +5,7 @@ import json
 import re
 from typing import Any, Self
 
+from rlplatform.core import machine
 from rlplatform.core.errors import InputError
 from rlplatform.storage.store import Store
 
@@ -50,6 +51,7 @@ class StoredCheckpoint:
 
     def write_shard(self, name: str, state: Any) -> str:
         path = f"replay/{self.name}-{_valid_name(name)}.safetensors"
+        self.run.wait(machine.memory() // 8)  # Shards wait in memory on their way to a bucket.
         self.write_file(path, state)
         return path
 

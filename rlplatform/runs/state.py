@@ -46,7 +46,9 @@ def encode(state: Any) -> bytes:
         )
 
     structure = json.dumps(visit(state, ""))
-    return safetensors.torch.save(tensors, metadata={"structure": structure})
+    data = safetensors.torch.save(tensors, metadata={"structure": structure})
+    tensors.clear()  # `visit` refers to itself, and would hold them until garbage is collected.
+    return data
 
 
 def decode(data: bytes) -> Any:
@@ -66,4 +68,6 @@ def decode(data: bytes) -> Any:
             return tensors[content]
         return tensors[content].numpy() if kind == "array" else tensors[content].numpy()[()]
 
-    return visit(json.loads(header["__metadata__"]["structure"]))
+    state = visit(json.loads(header["__metadata__"]["structure"]))
+    tensors.clear()  # as in `encode`
+    return state

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
@@ -34,3 +36,12 @@ def test_numpy_survives():
 def test_an_object_is_refused_by_its_place():
     with pytest.raises(TypeError, match="Linear at 'parts/0'"):
         encode({"parts": [torch.nn.Linear(1, 1)]})
+
+
+def test_encoding_holds_no_copy_until_garbage_is_collected():
+    state = {"pictures": np.zeros(10**7, np.uint8)}
+    tracemalloc.start()
+    encode(state)
+    held, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < 10**7 < peak
