@@ -109,6 +109,14 @@ class OffPolicyConfig(Config):
         1.0, "The update-to-data ratio: updates for each decision.", resume="tunable", ge=0
     )
     batch_size: int = setting(256, "Windows in each batch.", resume="tunable", ge=1, le=65_536)
+    learners: int = setting(
+        1,
+        "Processes that share each batch equally, and average their gradients. Their number "
+        "changes the result only by rounding.",
+        resume="operational",
+        ge=1,
+        le=1024,
+    )
     model: ModelConfig = ModelConfig()
     replay: ReplayConfig = ReplayConfig()
 
