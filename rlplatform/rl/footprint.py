@@ -116,6 +116,9 @@ def _check_memory(config: OffPolicyConfig, needs: list[Need], weights: int, coll
     device = named_device(config.device)
     on_device = [] if device.type == "cuda" else needs
     on_device.append(Need(IN_TRAINING * weights, "the model in training", _SMALLER_MODEL))
+    if device.type != "cuda" and not machine.in_a_cluster():  # Otherwise each may be elsewhere.
+        others = (config.learners - 1) * IN_TRAINING * weights
+        needs.append(Need(others, "the other learners' models", "Lower `learners`"))
     if collects and not machine.in_a_cluster():
         copies = Need(config.workers * weights, "the collectors' models", "Lower `workers`")
         (needs if config.collector_device == "cpu" else on_device).append(copies)
