@@ -4,7 +4,15 @@ from collections.abc import Collection
 from os.path import relpath
 from typing import Any
 
-from rlplatform.config.base import Config, OnResume, flatten, is_path, leaves, on_resume
+from rlplatform.config.base import (
+    Config,
+    OnResume,
+    every_setting,
+    flatten,
+    is_path,
+    leaves,
+    on_resume,
+)
 from rlplatform.config.settings import Settings, validate
 from rlplatform.core.addresses import UPLOAD
 from rlplatform.core.errors import InputError, brief
@@ -41,11 +49,11 @@ def after_a_move(stored: Config, stored_in: str, config: Config) -> Config:
 
 
 def differences(before: Config, after: Config, kind: OnResume) -> Changes:
-    old, new = settings_of(before), settings_of(after)
+    old, new = every_setting(before), every_setting(after)
     return {
-        key: (old.get(key), new[key])
-        for key, field in leaves(type(after))
-        if on_resume(field) == kind and key in new and _meant(old.get(key)) != _meant(new[key])
+        key: (old[key][1], value)
+        for key, (field, value) in new.items()
+        if on_resume(field) == kind and key in old and _meant(old[key][1]) != _meant(value)
     }
 
 

@@ -122,7 +122,7 @@ class OffPolicyConfig(Config):
 
     @model_validator(mode="after")
     def _something_to_learn_from(self) -> Self:
-        if not self.dataset.path:
+        if not (self.dataset.path or self.env._has_datasets):
             if self.offline_steps:
                 raise ValueError(
                     f"dataset.path is not set, and offline_steps is {self.offline_steps}. Add "
