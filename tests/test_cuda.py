@@ -17,6 +17,11 @@ QUIET = {"runtime": "local", "tracking.uri": "off", "log_every": 5, "eval_every"
 OFFLINE = {"dataset.path": str(RELEASED / "recordings/states"), "offline_steps": 10}
 CAMERA = OFFLINE | {"dataset.path": str(RELEASED / "recordings/camera"), "env.camera": 16}
 REACH = {"env.id": "examples.reach:Reach-v0", "env.max_episode_steps": 20}
+TASKS = [
+    {"id": REACH["env.id"], "dataset.path": OFFLINE["dataset.path"]},
+    {"id": "tests.rl.task_samples:Slide", "kwargs.actions": 3},
+]
+TASK_DATA = {"env.kwargs": {}, "dataset.holdout": 0.3, "round_length": 1}
 CLASSIFIER, DIFFUSION = RELEASED / "classifier.yaml", RELEASED / "diffusion.yaml"
 UNET = {"model.width": 32, "model.multipliers": [1, 2]}
 CASES = {
@@ -25,6 +30,7 @@ CASES = {
     "tdmpc2": (TINY, OFFLINE | {"variant": "tdmpc2", "model.termination": True}),
     "compiled": (TINY, OFFLINE | {"compile": True, "collector_device": "learner"}),
     "extra loss": (TINY, OFFLINE | {"experiment": "examples.extra_loss:DecoderTDMPC"}),
+    "tasks": (TINY, {"variant": "tdmpc2", "env.tasks": TASKS, "offline_steps": 10, **TASK_DATA}),
     "td3": (
         ROOT / "examples/td3.yaml",
         OFFLINE | REACH | {"target_noise": 0, "eval_video": False, "warmup_steps": 0},
