@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map
 
 from rlplatform.algorithms.tdmpc import planner
 from rlplatform.algorithms.tdmpc.model import LatentModel
-from rlplatform.algorithms.tdmpc.scorer import Scorer, is_worthwhile
+from rlplatform.algorithms.tdmpc.scorer import TOGETHER, Scorer, is_worthwhile
 from rlplatform.algorithms.tdmpc.tasks import TaskContext, adapt_weights
 from rlplatform.core import schedule
 from rlplatform.core.spaces import Spaces
@@ -144,6 +144,10 @@ class PlanningPolicy(Policy):
         wanted = self._int8 or (is_worthwhile(self.config) and self._precision != "bf16")
         if usable and wanted and not exporting():
             return Scorer(self.model, self.config, self._int8)
+        # Many small plans add up to a large one. Other runs keep the rounding that they began with.
+        together = self._batched and not self._compile and self._precision != "bf16"
+        if usable and together and is_worthwhile(self.config, len(x)):
+            return Scorer(self.model, self.config, int8=False, together=TOGETHER)
         return None
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

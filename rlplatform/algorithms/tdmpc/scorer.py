@@ -18,17 +18,21 @@ if TYPE_CHECKING:
 # The smallest plan, in candidates × hidden units, for which this is faster. Below that, Python's
 # overhead outweighs the work. A compiled plan has no such overhead, so it wins at larger sizes too.
 SMALLEST = 2**14
+TOGETHER = 32  # smaller plans that are scored in one turn
 
 
-def is_worthwhile(config: TDMPCConfig) -> bool:
+def is_worthwhile(config: TDMPCConfig, plans: int = 1) -> bool:
     candidates = config.planner.samples + config.planner.policy_samples
-    return candidates * config.model.hidden >= SMALLEST * (8 if config.compile else 1)
+    return plans * candidates * config.model.hidden >= SMALLEST * (8 if config.compile else 1)
 
 
 class Scorer:
     """Scores the rounds of one plan. Environments take turns, so that each fits in the cache."""
 
-    def __init__(self, model: LatentModel, config: TDMPCConfig, int8: bool) -> None:
+    def __init__(
+        self, model: LatentModel, config: TDMPCConfig, int8: bool, together: int = 1
+    ) -> None:
+        self._together = together
         self.config, self.model, buffers = config, copy(model), Buffers()
         self.model._modules = dict(model._modules)  # The copy has its methods, on frozen heads.
         for name in ("dynamics", "reward", "policy", "termination"):
@@ -38,7 +42,7 @@ class Scorer:
         self._from_policy: dict[int, planner.LatentRollout] = {}
 
     def __call__(self, z: Tensor, actions: Tensor, noise: Tensor, pair: Tensor) -> Tensor:
-        turns = zip(*(x.split(1) for x in (z, actions, noise, pair)), strict=True)
+        turns = zip(*(x.split(self._together) for x in (z, actions, noise, pair)), strict=True)
         return torch.cat([self._score(index, *turn) for index, turn in enumerate(turns)])
 
     def _score(self, index: int, z: Tensor, actions: Tensor, noise: Tensor, pair: Tensor) -> Tensor:
@@ -51,7 +55,7 @@ class Scorer:
         else:
             rollout = planner.roll_out(model, config, z, actions)
             self._from_policy[index] = planner.LatentRollout(*(x[:, N:] for x in rollout))
-        if not config.planner.uncertainty:  # Then only the pair's members are needed.
+        if self._together == 1 and not config.planner.uncertainty:  # It needs only the pair.
             model.q.asked, pair = pair[0].tolist(), torch.tensor([[0, 1]])
         return planner.add_final_value(model, config, rollout, actions.shape[1], noise, pair)
 
