@@ -51,6 +51,8 @@ def _dry_run(spec: "RunSpec", named: bool) -> Answer:
     device, threads = str(named_device(spec.config.device)), spec.config.threads
     if needed.ranks:
         text = f"{needed.ranks} rank(s) on {device}, each with {threads} CPU thread(s)."
+        if needed.cpus or needed.gpus:
+            text += f" Workers reserve {needed.cpus:g} CPU(s) and {needed.gpus:g} GPU(s)."
     else:
         text = (
             f"the learner runs on {device}, with {threads} CPU thread(s). "
