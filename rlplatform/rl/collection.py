@@ -147,8 +147,7 @@ class Collection:
             self._episodes_started += envs
             seeds = [derive_seed(config.seed, "episode", number) for number in numbers]
             return self._pool.start(collector, policy, ("play", seeds, mode, False, self._cut))
-        length = config.round_length if isinstance(config.round_length, int) else ROUND_LENGTH
-        call = "collect", config.seed, self._rounds_started, mode, envs, length
+        call = "collect", config.seed, self._rounds_started, mode, envs, _length(config)
         self._rounds_started += 1
         position = self._positions.get(collector)
         restore = ("restore", position, envs) if position else None
@@ -177,8 +176,22 @@ class Collection:
         self._positions[collector] = done.position
 
 
+def _length(config: OffPolicyConfig) -> int:
+    return config.round_length if isinstance(config.round_length, int) else ROUND_LENGTH
+
+
 def check_rounds(config: OffPolicyConfig, inputs: TaskInputs) -> None:
-    """Refuse what a batched simulator cannot do, since it resets its environments itself."""
+    """Refuse rounds that cannot work. A batched simulator resets its environments itself."""
+    if inputs.spaces.tasks and config.round_length == "episode":
+        raise InputError("With env.tasks, collection goes by steps. Use round_length=auto.")
+    batched = inputs.spaces.tasks or any(each.batched for each in inputs.factories)
+    if batched or isinstance(config.round_length, int):
+        envs = config.workers * config.envs_per_worker * len(inputs.factories)
+        if (rows := envs * (_length(config) + 1)) > config.replay.capacity:
+            log.warning(
+                f"One round brings {rows} rows, and replay holds {config.replay.capacity}, so some "
+                "are dropped unseen. Raise replay.capacity, or lower round_length."
+            )
     for factory in (each for each in inputs.factories if each.batched):
         if config.round_length == "episode":
             raise InputError(

@@ -200,3 +200,25 @@ def test_one_signal_ends_a_ray_that_is_starting(tmp_path, monkeypatch, command):
         process.terminate()
         answer(process, signal.SIGTERM)
     assert not Path(folder).exists()
+
+
+def test_a_task_that_never_ends_outlives_its_collector_and_continues_exactly_after_sigterm():
+    env = {"id": "tests.rl.test_collection_by_steps:Endless", "action_repeat": 2}
+    config = LIGHT | {"env": env, "round_length": 5, "eval_episodes": 0, "log_every": 10}
+    config |= {"eval_every": 10**6, "checkpoint_every": 10**6, "utd": 0.2}
+    metrics = Path("runs/tiny/metrics.jsonl")
+
+    def logged():
+        return metrics.read_text().count("\n") if metrics.exists() else 0
+
+    on_ray = config | {"runtime": "ray", "steps": 10**6}
+    with in_trouble(on_ray, ready=lambda: logged() > 4) as (process, family):
+        next(each for each in family if "ray::Collector" in names([each])).kill()
+        enough = logged() + 4
+        wait_until(lambda: logged() > enough)
+        step = terminate_all(process, family)["step"]
+    result = rlplatform.run(config, steps=step + 30)
+    assert result.resumed_from == step
+    assert_same_run(result, rlplatform.run(config, steps=step + 30, name="whole"))
+    log = Path("runs/tiny/log.txt").read_text()
+    assert "A collector died" in log and "could not be restored" not in log
