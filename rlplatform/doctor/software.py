@@ -15,7 +15,8 @@ import rlplatform
 from rlplatform.doctor.finding import Finding
 
 _NAMED = ("torch", "ray", "gymnasium", "numpy", "av", "mlflow")
-_EXTRAS = ("mujoco", "dmcontrol", "pusht", "onnx")
+# `metaworld` is left out, since it needs an environment of its own.
+_EXTRAS = ("mujoco", "dmcontrol", "pusht", "envpool", "onnx")
 _PROGRAM = "#include <Python.h>\n#include <omp.h>\n#include <optional>\nstd::optional<int> x;\n"
 
 

@@ -3,6 +3,7 @@
 import inspect
 import logging
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 import gymnasium as gym
@@ -11,6 +12,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
 from rlplatform.core.errors import InputError, brief
+from rlplatform.core.seeding import seeded
 from rlplatform.envs import conventions, simulators
 from rlplatform.envs.config import EnvConfig
 from rlplatform.envs.lookup import as_vector, creator_of, takes, with_tuples
@@ -40,12 +42,28 @@ def batched_spec(spec: EnvSpec, config: EnvConfig) -> EnvSpec | None:
         return spec
     if "num_envs" in config.kwargs or simulators.extra_for(str(config.id)) == "metaworld":
         return None  # Meta-World's MT1 takes `num_envs`, and ignores it.
-    return spec if _asks_for_a_size(creator) else None
+    if str(getattr(getattr(creator, "func", None), "__module__", "")).startswith("mani_skill."):
+        # Its ids take any keyword, and its CPUGymWrapper makes an ordinary environment of one.
+        return None if any(w.id.endswith("CPUGymWrapper") for w in config.wrappers) else spec
+    return spec if _asks_for_a_size(creator) and not _is_ordinary(spec, config) else None
+
+
+def _is_ordinary(spec: EnvSpec, config: EnvConfig) -> bool:
+    """An ordinary environment may have an optional `num_envs` too. Only an instance can tell."""
+    creator = creator_of(spec)
+    kwargs = spec.kwargs | with_tuples(creator, config.model_dump()["kwargs"])
+    try:
+        inspect.signature(creator).bind(**kwargs)
+    except TypeError:
+        return False
+    if config.exclusive:  # A robot is built only once.
+        return True
+    with seeded(0), closing(creator(**kwargs)) as env:
+        space = conventions.attribute(env, "single_action_space")
+        return isinstance(env, gym.Env) and space is None
 
 
 def _asks_for_a_size(creator: Callable[..., Any]) -> bool:
-    if str(getattr(getattr(creator, "func", None), "__module__", "")).startswith("mani_skill."):
-        return True  # Its ids are registered with a function that takes any keyword.
     bases = creator.__mro__ if isinstance(creator, type) and takes(creator, "num_envs") else ()
     inherited = (vars(base).get("__init__") for base in bases)
     functions: list[Any] = [creator, *(each for each in inherited if inspect.isfunction(each))]
@@ -97,8 +115,7 @@ def check_size(env: Any, size: int, env_id: str) -> None:
     if (found := conventions.attribute(env, "num_envs")) != size:
         raise InputError(
             f"env.id: {env_id} was built with num_envs={size}, and its attribute num_envs is "
-            f"{brief(found)}. It has to hold as many environments as it is asked for. If it is an "
-            "ordinary environment, set env.kwargs.num_envs=1."
+            f"{brief(found)}. It has to hold as many environments as it is asked for."
         )
 
 

@@ -69,7 +69,8 @@ class EnvConfig(Section):
     id: str | None = setting(
         None,
         "The environment, as a Gymnasium id such as `Pendulum-v1`. `module:Name-v0` first imports "
-        "the module that registers it, and `module:Class` names its class. If it is not set, the "
+        "the module that registers it, and `module:Class` names its class. It may be a batched "
+        "simulator, such as `envpool:WalkerWalk-v1`. If it is not set, the "
         "agent learns from `dataset` alone.",
         min_length=1,
     )

@@ -58,7 +58,7 @@ def test_a_wrong_version_is_a_problem_and_an_absent_extra_is_a_note():
     requirements = ["numpy>=1", "torch<1", "no-such-package", "absent; python_version < '3'"]
     requirements += ["numpy; extra == 'mujoco'", "absent; extra == 'pusht'"]
     requirements += ["absent; python_version < '3' and extra == 'dmcontrol'"]
-    requirements += ["einops>=99; extra == 'onnx'"]
+    requirements += ["numpy; extra == 'envpool'", "einops>=99; extra == 'onnx'"]
     found = [(each.status, each.message) for each in software.compare(requirements)]
     assert found[:2] == [
         ("note", "The extra `dmcontrol` needs an older Python."),

@@ -70,3 +70,14 @@ def test_a_list_becomes_the_tuple_that_a_wrapper_asks_for():
 def test_running_statistics_get_a_warning_by_name(wrapper, caplog):
     factory("Pendulum-v1", wrappers=[wrapper]).check()
     assert [wrapper in message for message in caplog.messages] == [True]
+
+
+class HasASize(gym.Env):
+    observation_space = action_space = gym.spaces.Box(-1, 1, (1,))
+
+    def __init__(self, num_envs=1):
+        pass
+
+
+def test_an_ordinary_environment_may_have_a_parameter_num_envs():
+    assert not EnvFactory.resolve(EnvConfig(id="tests.envs.test_factory:HasASize")).batched
