@@ -1,3 +1,4 @@
+import gymnasium as gym
 import pytest
 
 from rlplatform import InputError
