@@ -62,6 +62,6 @@ def _draw(name: str) -> None:
     from rlplatform.envs.config import EnvConfig
     from rlplatform.envs.factory import EnvFactory
 
-    with closing(EnvFactory.resolve(EnvConfig(id=name, camera=64)).make()) as env:
+    with closing(EnvFactory.resolve(EnvConfig(id=name, camera=(64, 64))).make()) as env:
         if not env.reset(seed=0)[0]["pixels"].std():
             raise RuntimeError("Its picture is blank.")

@@ -75,8 +75,8 @@ def to_bytes(model: nn.Module, call: Call, draws: int, outputs: list[str]) -> by
     for node in converted.model.graph.all_nodes():
         node.metadata_props.clear()  # The exporter's notes contain local paths.
     proto = converted.model_proto
-    for value in (*proto.graph.input, *proto.graph.output, *proto.graph.value_info):
-        for side in value.type.tensor_type.shape.dim:
+    for info in (*proto.graph.input, *proto.graph.output, *proto.graph.value_info):
+        for side in info.type.tensor_type.shape.dim:
             if side.dim_param in labels:
                 side.dim_param = labels[side.dim_param]
     return proto.SerializeToString()

@@ -129,7 +129,8 @@ class Rollout:
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> Rollout:
         state = {key: list(x) if isinstance(x, list) else x for key, x in state.items()}
-        return cls(**state | {"result": EpisodeResult(**state["result"] | {"latencies": []})})
+        state["result"] = EpisodeResult(**state["result"] | {"latencies": []})
+        return cls(**state)
 
 
 def stacked(steps: list[Arrays]) -> Arrays:

@@ -9,7 +9,7 @@ from rlplatform.rl.rollout import EpisodeResult
 
 def summarise(results: Sequence[EpisodeResult], prefix: str) -> dict[str, float]:
     """With several tasks, each has its own figures, and the usual ones are the mean over tasks."""
-    by_task, means = {}, Means()
+    by_task, means = dict[str, float](), Means()
     for task in dict.fromkeys(result.task for result in results):
         figures = _figures([result for result in results if result.task == task])
         if prefix != "eval":
