@@ -40,7 +40,7 @@ class Resources:
 
     cpus: float = 0
     gpus: float = 0
-    workers: int | None = None  # how many share those equally. Ray then places them as a group.
+    workers: int | None = None  # how many share those equally, if they do
     ranks: int = 0  # data-parallel processes, each of which builds and runs the experiment
 
 
@@ -215,3 +215,14 @@ class Experiment(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Release what it holds. Called however the run ends, short of being killed."""
+
+
+class LedExperiment(Experiment):
+    """Every rank builds it, but only rank 0 advances, evaluates and saves it, as if it were alone.
+
+    So a stop or an error needs no agreement among the ranks, and `gather` reaches no other rank.
+    """
+
+    @abstractmethod
+    def follow_rank_0(self) -> None:
+        """In any other rank, do what rank 0 asks for until it closes."""

@@ -138,6 +138,7 @@ def run_with_restarts(
 ) -> Outcome:
     """Run the learner. After a process or a node dies, go on from the last checkpoint."""
     from rlplatform.runtime.executor import context_here
+    from rlplatform.runtime.placement import Misfit
 
     deaths, limit = 0, executor.restarts  # Deaths are counted since the last new checkpoint.
     while True:
@@ -148,6 +149,11 @@ def run_with_restarts(
                     return executor.run_remotely(partial(train, work), stop, report)
                 with context_here(executor.placement, stop) as context:
                     return train(work, context, report)
+        except Misfit as misfit:
+            executor.regroup(*misfit.args)
+            attempt.renew(cause := "The workers' sizes were not what had been reserved")
+            start = checkpoint_manager.last(work.run)
+            step = start.step if start else 0
         except Exception as error:
             if stop.requested or not is_worker_death(error):
                 raise
@@ -242,8 +248,8 @@ def _attempt_record(spec: RunSpec, setup: Setup, start: StoredCheckpoint | None)
         if tuned := changes.differences(stored, config, "tunable"):
             log.info("From step %d on: %s.", start.step, changes.describe(tuned))
         operational = changes.differences(stored, config, "operational")
-        inexact = {k: v for k, v in operational.items() if k in ("threads", "workers", "device")}
-        if inexact:
+        keys = "threads", "workers", "learners", "device"
+        if inexact := {k: v for k, v in operational.items() if k in keys}:
             change = changes.describe(inexact)
             log.warning("%s, so the result will differ from an uninterrupted run's.", change)
     return software | {

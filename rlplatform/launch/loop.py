@@ -23,7 +23,7 @@ from rlplatform.core.seeding import (
     seeded,
 )
 from rlplatform.experiment.changes import settings_of
-from rlplatform.experiment.interface import Experiment, Metric, Setup
+from rlplatform.experiment.interface import Experiment, LedExperiment, Metric, Setup
 from rlplatform.experiment.networks import refuse_diverged
 from rlplatform.launch.spec import open_inputs
 from rlplatform.runs import checkpoint_manager, folder
@@ -92,11 +92,14 @@ def train(work: Work, context: "LocalContext", report: Callable[[Event], None]) 
         if context.rank == 0:
             check_ownership = partial(require_ownership, work.run, work.attempt)
             run = context.run = stack.enter_context(uploading(work.run, check_ownership))
-        rank_label = [context.rank] if context.rank else []
+        rank_label = [context.rank] if context.rank and context.in_step else []
         stack.enter_context(seeded(derive_seed(config.seed, "experiment", *rank_label)))
         experiment = stack.enter_context(closing(setup.build(context)))
         if config.init_from and not work.start:
             experiment.load_weights(checkpoint_manager.best(folder.open_run(config.init_from)))
+        if context.rank and isinstance(experiment, LedExperiment):
+            experiment.follow_rank_0()
+            return "followed", {}  # Only the outcome of rank 0 counts.
 
         work = replace(work, config=config, run=run)
         loop = Loop(experiment, setup.metric, context, work, report)
@@ -175,7 +178,7 @@ class Loop:
             if self.train_until_stopped():
                 return True
         except BaseException as error:
-            if self.unsaved and is_intact(error) and self.context.world_size == 1:
+            if self.unsaved and is_intact(error) and not self.context.in_step:
                 self.save_before_failing()
             raise
         with stopping.saving():

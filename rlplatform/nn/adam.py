@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
+from rlplatform.nn.learners import ALONE, Learners
+
 _DEFAULTS: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0}
 _DEFAULTS |= {"amsgrad": False, "maximize": False, "fused": True}
 
@@ -38,13 +40,17 @@ class Adam:
                 x.copy_(state[index][key] if state else torch.zeros(()))
 
     def minimise(
-        self, loss: Tensor, clip: float, only_if: Tensor | bool = True
+        self, loss: Tensor, clip: float, only_if: Tensor | bool = True, learners: Learners = ALONE
     ) -> tuple[Tensor, Tensor]:
-        """Step if the loss and gradient are finite. Return that flag and the unclipped norm."""
+        """Step if the loss and gradient are finite. Return that flag and the unclipped norm.
+
+        Several learners decide by their mean loss and gradient, so all of them step or none does.
+        """
         loss.backward(inputs=self.parameters)
+        learners.average_gradients(self.parameters)
         with torch.no_grad():
             norm = nn.utils.clip_grad_norm_(self.parameters, clip, foreach=not loss.is_mps)
-            stepped = (loss + norm).isfinite() & only_if
+            stepped = (learners.mean(loss) + norm).isfinite() & only_if
             if not loss.is_mps or stepped:  # The MPS kernel cannot be relied on to skip a step.
                 for group, lr in self._groups:
                     self._step(group, lr, None if loss.is_mps else (~stepped).float())

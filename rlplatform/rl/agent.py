@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves_with_path
 
 from rlplatform.core.means import as_numbers
+from rlplatform.nn.learners import ALONE, Learners
 from rlplatform.rl.policy import Policy, evaluating
 
 
@@ -45,6 +46,8 @@ class Update:
 
 class Agent(ABC):
     """A subclass supplies `update`. Its modules, optimisers and tensors are saved with the run."""
+
+    learners: Learners = ALONE  # Within `update`, these are the processes that share the batch.
 
     def __init__(self, config: Any, policy: Policy) -> None:
         self.config, self.policy, self.device = config, policy, policy.device

@@ -13,15 +13,17 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from rlplatform import Checkpoint, Context, Experiment, Metric, Resources, Setup, StartInfo
+from rlplatform import Checkpoint, Context, Metric, Resources, Setup, StartInfo
 from rlplatform.core.errors import InputError
 from rlplatform.core.faults import mark_intact
 from rlplatform.core.means import Means
 from rlplatform.core.spaces import Spaces
+from rlplatform.experiment.interface import LedExperiment
 from rlplatform.experiment.networks import modules_of, refuse_diverged
 from rlplatform.rl.agent import Agent
 from rlplatform.rl.collection import Collection, check_rounds
 from rlplatform.rl.config import OffPolicyConfig
+from rlplatform.rl.data_parallel import Leader, Team, check_learners, follow
 from rlplatform.rl.footprint import check_footprint
 from rlplatform.rl.held_out import held_out_scores, warn_if_too_fast
 from rlplatform.rl.inputs import TaskInputs, open_task
@@ -32,12 +34,13 @@ from rlplatform.rl.replay import Shard, load_replay, save_replay
 from rlplatform.rl.replay_setup import spawn_replay
 
 
-class OffPolicyExperiment(Experiment):
+class OffPolicyExperiment(LedExperiment):
     """A subclass supplies `make_policy` and `make_agent`."""
 
     Config: ClassVar[type[OffPolicyConfig]] = OffPolicyConfig
     metric = Metric("eval/return", "max")
     held_out_metric: ClassVar[str] = "eval/action_error"  # shown where no episode can be played
+    data_parallel: ClassVar[bool] = False  # whether its agent's update can use `Agent.learners`
     _remedy_for_leaving_the_data: ClassVar[str] = "Train for longer, or on more episodes."
 
     @classmethod
@@ -57,6 +60,7 @@ class OffPolicyExperiment(Experiment):
     @contextmanager
     def open_inputs(cls, config: OffPolicyConfig, start: StartInfo) -> Iterator[Setup]:
         cls.check(config)
+        check_learners(config, cls.__name__, cls.data_parallel, cls.resources(config).ranks)
         with open_task(config, start) as inputs:
             check_rounds(config, inputs)
             cls.check_inputs(config, inputs)
@@ -79,7 +83,8 @@ class OffPolicyExperiment(Experiment):
 
     @classmethod
     def resources(cls, config: OffPolicyConfig) -> Resources:
-        return collector_resources(config)
+        ranks = config.learners if config.learners > 1 else 0  # One learner needs no Ray Train.
+        return replace(collector_resources(config), ranks=ranks)
 
     @classmethod
     def predictor(cls, config: Any, checkpoint: Checkpoint) -> tuple[Policy, tuple[Any, ...]]:
@@ -91,11 +96,13 @@ class OffPolicyExperiment(Experiment):
     def __init__(self, config: Any, context: Context, inputs: TaskInputs) -> None:
         self.config, self.context, self._inputs = config, context, inputs
         make_policy = partial(self.make_policy, config, inputs.spaces)
+        self._team = Team(context) if context.world_size > 1 else None
         self._collection = None
-        if inputs.factories:
+        if inputs.factories and context.rank == 0:
             self._collection = Collection(config, context, inputs, make_policy)
         self.policy = make_policy().to(context.device)
-        self.replay = spawn_replay(config, context, inputs, self.policy)
+        if context.rank == 0:
+            self.replay = spawn_replay(config, context, inputs, self.policy)
         self._build_agent()
 
         self.step = 0  # offline updates, and then the steps of whole rounds
@@ -104,8 +111,12 @@ class OffPolicyExperiment(Experiment):
         self._pretrained_at = config.offline_steps or None  # the step at which pretraining ends
         self._means = Means()  # of the metrics that have not been reported yet
         self._shards: list[Shard] = []
-        if inputs.dataset:
+        if inputs.dataset and context.rank == 0:
             self._calibrate()
+
+    def follow_rank_0(self) -> None:
+        assert self._team
+        follow(self.agent, self._team)
 
     @property
     def phase(self) -> str:  # type: ignore[override]
@@ -116,7 +127,7 @@ class OffPolicyExperiment(Experiment):
             self._calibrate()  # `init_from` may name a run that never got as far.
         offline = self.step < self.config.offline_steps
         report = self._train_offline(target) if offline else self._play_round()
-        self.policy.set_step(self.step)
+        self._learner.set_step(self.step)
         if self.context.stopping:
             self._close_robot()
         if not report:
@@ -183,6 +194,8 @@ class OffPolicyExperiment(Experiment):
 
     def close(self) -> None:
         self._close_robot()
+        if self._team:
+            self._team.dismiss()
         if self._collection:
             self._collection.close()
 
@@ -203,7 +216,9 @@ class OffPolicyExperiment(Experiment):
 
     def _build_agent(self) -> None:
         self.agent = self.make_agent(self.policy)
-        self._learner = Learner(self.agent, self.replay, lambda: self.context.stopping)
+        if self.context.rank == 0:
+            parts = self.agent, self.replay, lambda: self.context.stopping
+            self._learner = Leader(*parts, self._team) if self._team else Learner(*parts)
 
     def _load_policy(self, checkpoint: Checkpoint) -> None:
         saved = checkpoint.read("policy")
@@ -261,7 +276,7 @@ class OffPolicyExperiment(Experiment):
         self._learner.flush_writes()  # The offline phase may have left some.
         self.replay.call("add", episodes).result()
         if self._calibrated and episodes:
-            self.agent.observe_rewards(np.concatenate([episode.rewards for episode in episodes]))
+            self._learner.observe_rewards(np.concatenate([each.rewards for each in episodes]))
 
         self._collected += steps
         self._learner.pending_updates += config.utd * sum(map(len, episodes))

@@ -3,17 +3,20 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map
 
 from rlplatform.core.errors import Diverged
 from rlplatform.core.means import Means
 from rlplatform.core.schedule import value_at
-from rlplatform.core.seeding import derive_seed
+from rlplatform.core.seeding import derive_seed, seeded
 from rlplatform.experiment.interface import Future, Worker
+from rlplatform.nn.learners import ALONE, Learners
 from rlplatform.nn.prepare import observation_bytes
 from rlplatform.nn.transfer import Upload
 from rlplatform.rl.agent import Agent, Batch, Update
@@ -30,8 +33,8 @@ HELD_OUT_WINDOWS = 1024
 class Chunk:
     """Several batches on their way from replay to the device."""
 
-    def __init__(self, sample: Future, device: torch.device) -> None:
-        self.sample, self._device = sample, device
+    def __init__(self, sample: Future, device: torch.device, learners: Learners = ALONE) -> None:
+        self.sample, self._device, self._learners = sample, device, learners
 
     @cached_property
     def arrays(self) -> dict[str, Any]:
@@ -39,7 +42,12 @@ class Chunk:
 
     @cached_property
     def upload(self) -> Upload:
-        return Upload({k: self.arrays[k] for k in Batch._fields if k in self.arrays}, self._device)
+        return Upload(self.share(self._learners), self._device)
+
+    def share(self, learners: Learners) -> dict[str, Any]:
+        """One learner's part of every batch. Arrays are [batches, B] or [batches, T, B, ...]."""
+        fields = {k: self.arrays[k] for k in Batch._fields if k in self.arrays}
+        return tree_map(lambda x: learners.share(x, min(x.ndim - 1, 2)), fields)
 
     def batch(self, k: int) -> Batch:
         return Batch(**self.upload.batch(k))
@@ -57,12 +65,31 @@ class Chunk:
         return writes
 
 
+def make_updates(
+    agent: Agent, upload: Upload, batches: range, step: int | None, learners: Learners
+) -> dict[int, Update]:
+    """Update on some of a chunk's batches. With no `step`, each update is a step of its own."""
+    updates = {}
+    for k in batches:
+        seed = derive_seed(agent.config.seed, "update", agent.updates)
+        batch, at = Batch(**upload.batch(k)), agent.updates if step is None else step
+        # A checkpoint holds the global generators of rank 0 alone, so the others' are reseeded.
+        with seeded(derive_seed(seed, learners.rank)) if learners.rank else nullcontext():
+            updates[k] = update = agent.update(batch, at, seed)
+        if not isinstance(update, Update):
+            raise TypeError(f"update must return rl.Update(metrics), and returned {update!r}.")
+        agent.updates += 1
+    return updates
+
+
 class Learner:
     """Runs updates in chunks. Chunk c+1 is drawn while chunk c trains.
 
     So c+1 sees what the updates of c-1 wrote to replay, and not what those of c write. This lag is
     the same in both runtimes and across a pause, which is what makes their results equal.
     """
+
+    learners = ALONE
 
     def __init__(self, agent: Agent, replay: Worker, stopping: Callable[[], bool]) -> None:
         self.agent, self.replay, self.config, self._stopping = agent, replay, agent.config, stopping
@@ -123,6 +150,12 @@ class Learner:
         self.flush_writes()
         return True
 
+    def set_step(self, step: int) -> None:
+        self.agent.policy.set_step(step)
+
+    def observe_rewards(self, rewards: np.ndarray) -> None:
+        self.agent.observe_rewards(rewards)
+
     def flush_writes(self) -> None:
         """Bring replay up to date with every update so far."""
         while self._queued_writes or self._chunk_writes:
@@ -162,7 +195,7 @@ class Learner:
         seed = derive_seed(self.config.seed, "replay", first_update)
         mixing = [demos] if has_dataset(self.config) else []
         sample = self.replay.call("sample", seed, count, self.config.batch_size, *mixing)
-        return Chunk(sample, self.agent.device)
+        return Chunk(sample, self.agent.device, self.learners)
 
     def _send_writes(self) -> Future | None:
         writes, self._queued_writes = self._queued_writes, {}
@@ -170,6 +203,9 @@ class Learner:
 
     def _end_chunk(self) -> None:
         self._queued_writes, self._chunk_writes = self._chunk_writes, {}
+
+    def _update(self, chunk: Chunk, batches: range, step: int | None) -> dict[int, Update]:
+        return make_updates(self.agent, chunk.upload, batches, step, self.learners)
 
     def _train(
         self,
@@ -180,14 +216,10 @@ class Learner:
         step: int | None,
         means: Means,
     ) -> None:
-        """Update on some of a chunk's batches. With no `step`, each update is a step of its own."""
-        agent, updates, _ = self.agent, {}, chunk.upload
+        _ = chunk.upload
         arrived = time.perf_counter()
-        for k in batches:
-            seed = derive_seed(self.config.seed, "update", agent.updates)
-            updates[k] = agent.update(chunk.batch(k), agent.updates if step is None else step, seed)
-            agent.updates += 1
-        if upcoming and agent.device.type == "cuda":
+        updates = self._update(chunk, batches, step)
+        if upcoming and self.agent.device.type == "cuda":
             _ = upcoming.upload  # It is copied while the device works through those updates.
         for k, update in updates.items():
             self._record(chunk, k, update, means)
@@ -207,8 +239,6 @@ class Learner:
 
     def _record(self, chunk: Chunk, k: int, update: Update, means: Means) -> None:
         """Log an update's metrics, and keep what it has to write to replay."""
-        if not isinstance(update, Update):
-            raise TypeError(f"update must return rl.Update(metrics), and returned {update!r}.")
         applied = bool(update.applied)
         self.skipped_updates += not applied
         metrics = update.read_metrics() if applied else {}

@@ -7,6 +7,7 @@ from rlplatform.config.base import Config
 from rlplatform.core import machine
 from rlplatform.core.errors import InputError
 from rlplatform.experiment import registry
+from rlplatform.runtime.placement import ranks_key
 from rlplatform.runtime.session import refuse_ranks, starts_its_own
 
 log = logging.getLogger(__name__)
@@ -38,9 +39,10 @@ def refuse_too_much(config: Config) -> None:
         asked = f"The workers need {needed.cpus:g} CPU threads"
         at_most(THREADS, needed.cpus, asked, "`workers` or `threads`")
         if (processes := workers + needed.ranks) > max(1, memory // PROCESS_BYTES):
+            key = ranks_key(config) if needed.ranks > workers else "workers"
             raise InputError(
                 f"{processes} workers need at least {processes * PROCESS_BYTES / 1e9:.3g} GB of "
-                f"memory, and this machine has {memory / 1e9:.3g} GB. Lower `workers`, "
+                f"memory, and this machine has {memory / 1e9:.3g} GB. Lower `{key}`, "
                 f"{_OR_A_CLUSTER}"
             )
     count = workers * getattr(config, "envs_per_worker", 1)

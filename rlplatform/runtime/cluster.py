@@ -60,7 +60,10 @@ class Cluster:
             return
         if self.autoscales and not self.startable:
             return
-        remedy = "Lower `workers` or `threads`, change the device or `placement`, or add nodes."
+        remedy = (
+            "Lower `workers`, `threads` or any `learners`, change the device or `placement`, or "
+            "add nodes."
+        )
         has = "can grow to" if self.autoscales else "has"
         for kind, amount in _sum(bundles).items():
             if amount > self.total(kind) + 1e-6:

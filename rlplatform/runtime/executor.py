@@ -5,6 +5,7 @@ Ray is imported only where it is needed, so that `runtime=local` never loads it.
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from rlplatform.config.base import Config
@@ -16,7 +17,7 @@ from rlplatform.runtime.session import connected, joined, starts_its_own
 from rlplatform.storage.store import Store
 
 if TYPE_CHECKING:
-    from rlplatform.runtime.cluster import Cluster
+    from rlplatform.runtime.cluster import Bundle, Cluster
 
 
 class Executor:
@@ -58,6 +59,11 @@ class Executor:
             with abandoning(lambda: stop.requested):
                 self._stack.enter_context(embedded)
             _current_cluster().check_fits(placement.bundles)  # Ray may miss a GPU that torch sees.
+
+    def regroup(self, workers: "list[Bundle]") -> None:
+        """From the next start on, reserve these bundles for the workers."""
+        self.placement = replace(self.placement, workers=workers)
+        _current_cluster().check_fits(self.placement.bundles)
 
     def run_remotely(
         self, function: Callable[..., Any], stop: Stop, report: Callable[[Any], None]

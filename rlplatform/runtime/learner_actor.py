@@ -17,7 +17,7 @@ from rlplatform.runtime.relay import DriverLink, Job
 def start_learner(job: Job, placement: Placement) -> Iterator[Callable[[], bool]]:
     with ExitStack() as stack:
         options = as_options(placement.learner or {})
-        if placement.resources.workers is not None:
+        if placement.workers:
             # Reserve the workers with the learner, or many jobs' learners could fill the nodes.
             group = ray.util.placement_group(placement.bundles)
             stack.callback(ray.util.remove_placement_group, group)

@@ -17,6 +17,7 @@ T = TypeVar("T")
 class LocalContext:
     rank = 0
     world_size = 1
+    in_step = False  # whether other ranks run the same loop, and wait for this one in it
 
     def __init__(self, device: torch.device, stop: Stop) -> None:
         self.device, self._stop = device, stop

@@ -1,7 +1,7 @@
 """Every use of Ray's private interfaces. Run this file's tests before changing Ray's version."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -49,14 +49,19 @@ def free_tcp_address() -> str:
     return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
 
 
-def torch_trainer_class(watch: Callable[[], None]) -> Any:
-    """A `TorchTrainer` that needs no dashboard, and whose controller runs `watch` in a thread."""
+def torch_trainer_class(watch: Callable[[], None], beside: Sequence[dict[str, float]] = ()) -> Any:
+    """A `TorchTrainer` that needs no dashboard, and whose controller runs `watch` in a thread.
+
+    Its placement group holds the bundles `beside` after those of the ranks.
+    """
     from ray.train.torch import TorchTrainer
     from ray.train.v2._internal.execution.callback import ControllerCallback
 
     class Watch(ControllerCallback):
         def after_controller_start(self, train_run_context: Any) -> None:
             threading.Thread(target=watch, daemon=True).start()
+            if beside:
+                _reserve_with_the_ranks(beside)
 
     class Trainer(TorchTrainer):
         def _create_default_callbacks(self) -> list[Any]:
@@ -67,6 +72,16 @@ def torch_trainer_class(watch: Callable[[], None]) -> Any:
             return [each for each in callbacks if type(each).__name__ not in unused]
 
     return Trainer
+
+
+def _reserve_with_the_ranks(beside: Sequence[dict[str, float]]) -> None:
+    """Train has no setting for this. It runs in the controller, whose process serves one run."""
+    from ray.train.v2._internal.execution.worker_group import worker_group
+
+    def placement_group(bundles: list[dict[str, float]], **options: Any) -> PlacementGroup:
+        return ray.util.placement_group([*bundles, *beside], **options)
+
+    vars(worker_group)["placement_group"] = placement_group
 
 
 def register_env(name: str, make: Any) -> None:

@@ -19,7 +19,8 @@ from rlplatform.core import stopping
 from rlplatform.core.errors import Failure, InputError
 from rlplatform.core.stopping import Stop
 from rlplatform.runtime.actors import WorkerHost
-from rlplatform.runtime.cluster import Bundle, Cluster, ResourceRequest, as_options, fits, on_node
+from rlplatform.runtime.cluster import Cluster, ResourceRequest, as_options, fits, on_node
+from rlplatform.runtime.gang import Gang
 from rlplatform.runtime.local_context import LocalContext
 from rlplatform.runtime.placement import Placement, nonzero
 from rlplatform.runtime.worker_environment import WorkerEnvironment
@@ -34,7 +35,7 @@ class RayContext(LocalContext):
     def __init__(self, device: torch.device, stop: Stop, placement: Placement) -> None:
         super().__init__(device, stop)
         self._settings, self._declared = placement.config._placement(), placement.bundles
-        self._gpus_for = placement.gpus_for_worker
+        self._gpus_for, self._gang = placement.gpus_for_worker, Gang(placement)
 
     @cached_property
     def _cluster(self) -> Cluster:
@@ -51,7 +52,10 @@ class RayContext(LocalContext):
         # `resources` may have declared only totals, in pieces that are smaller than this worker.
         wanted = self._declared if not bundle or fits([bundle], self._declared) else [bundle]
         request = ResourceRequest(wanted, self._settings.wait_seconds)
-        self._workers.append(Actor(factory, args, bundle, request, self._stop))
+        # A worker that reserves nothing, like replay, stays on the node whose cache it reads.
+        where = self._gang.seat(bundle) if bundle else on_node()
+        options = as_options(bundle) | {"scheduling_strategy": where}
+        self._workers.append(Actor(factory, args, options, request, self._stop))
         return self._workers[-1]
 
     def wait(self, futures: Sequence[Any]) -> list[Any]:
@@ -72,6 +76,7 @@ class RayContext(LocalContext):
         finally:
             for actor in self._workers:
                 actor.kill()
+            self._gang.release()
 
 
 class RankContext(RayContext):
@@ -80,29 +85,32 @@ class RankContext(RayContext):
     def __init__(self, device: torch.device, stop: Stop, placement: Placement) -> None:
         self.rank, self.world_size = distributed.get_rank(), distributed.get_world_size()
         super().__init__(device, stop, placement)
-        self._stopping = False
+        self.in_step, self._stopping = self.world_size > 1 and not placement.led, False
         # Small messages go over the CPU, where they do not wait for a GPU's queue.
         self._group = distributed.new_group(backend="gloo", timeout=RANK_TIMEOUT)
 
     @property
     def stopping(self) -> bool:
-        return self._stopping
+        return self._stopping if self.in_step else self._stop.requested
 
     def any_rank(self, condition: bool) -> bool:
+        if not self.in_step:
+            return condition
         flags = torch.tensor([condition, self._stop.requested], dtype=torch.int32)
         distributed.all_reduce(flags, group=self._group)
         self._stopping = bool(flags[1])
         return bool(flags[0])
 
     def gather(self, value: T) -> list[T]:
+        if not self.in_step:
+            return [value]
         values = [value] * self.world_size
-        if self.world_size > 1:
-            distributed.all_gather_object(values, value, group=self._group)
+        distributed.all_gather_object(values, value, group=self._group)
         return values
 
     def wrap(self, module: torch.nn.Module) -> torch.nn.Module:
         module = module.to(self.device)
-        if self.world_size == 1:
+        if not self.in_step:
             return module
         # Otherwise DDP regroups gradients after its first step, which changes the order of a sum
         # over three ranks or more, and so the last bits of a resumed run.
@@ -116,13 +124,10 @@ class Actor:
         self,
         factory: Callable[..., Any],
         args: tuple[Any, ...],
-        bundle: Bundle,
+        options: dict[str, object],
         request: ResourceRequest,
         stop: Stop,
     ) -> None:
-        options = as_options(bundle)
-        if not bundle:  # Such a worker, like replay, stays on the node whose cache it reads.
-            options["scheduling_strategy"] = on_node()
         self._class = _host_class(getattr(factory, "__name__", "WorkerHost")).options(**options)
         self._pickled, self._request, self._stop = cloudpickle.dumps((factory, args)), request, stop
         self._start()

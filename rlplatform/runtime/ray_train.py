@@ -44,7 +44,10 @@ def start_ranks(job: Job, placement: Placement) -> Iterator[Callable[[], bool]]:
         set_for_now(stack, os.environ, "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")
         quieten_for_now(stack, logging.ERROR, "ray.train", "ray.data")
         folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-        trainer = ray_compat.torch_trainer_class(partial(_abort_with_driver, job.mailbox))(
+        watch = partial(_abort_with_driver, job.mailbox)
+        trainer = ray_compat.torch_trainer_class(
+            watch, placement.workers if placement.gang else []
+        )(
             run_rank,
             train_loop_config={"job": job},
             torch_config=_RendezvousConfig(folder=None if placement.remote else folder),

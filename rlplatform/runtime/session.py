@@ -19,6 +19,7 @@ from rlplatform.core import helper_process, machine, stopping
 from rlplatform.core.devices import choose_device, named_device
 from rlplatform.core.errors import InputError
 from rlplatform.experiment.interface import Resources
+from rlplatform.runtime.placement import ranks_key
 from rlplatform.runtime.temporary import set_for_now
 
 log = logging.getLogger(__name__)
@@ -54,9 +55,10 @@ def starts_its_own() -> bool:
 
 def refuse_ranks(config: Config, ranks: int) -> None:
     """Refuse more ranks than the runtime, or an embedded Ray on this machine, could run."""
+    key = ranks_key(config)
     if ranks > 1 and config.runtime == "local":
         raise InputError(
-            f"runtime=local is one process, and {ranks} ranks were asked for. Set workers=1, or "
+            f"runtime=local is one process, and {ranks} ranks were asked for. Set {key}=1, or "
             f"runtime=ray."
         )
     if ranks < 2 or not starts_its_own():
@@ -70,8 +72,8 @@ def refuse_ranks(config: Config, ranks: int) -> None:
         need, kind = ranks, "GPU"
     if need > limit:
         raise InputError(
-            f"{ranks} workers need {need} {kind}s, and with device={device} this machine has "
-            f"{have}. Lower `workers` or `threads`, or use a cluster."
+            f"{ranks} {key} need {need} {kind}s, and with device={device} this machine has "
+            f"{have}. Lower `{key}` or `threads`, or use a cluster."
         )
 
 

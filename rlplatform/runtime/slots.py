@@ -16,7 +16,13 @@ from rlplatform.core.devices import choose_device, named_device
 from rlplatform.core.errors import InputError
 from rlplatform.experiment import registry
 from rlplatform.experiment.interface import Resources
-from rlplatform.runtime.placement import device_for, has_a_robot, refuse_numbered_gpu
+from rlplatform.runtime.placement import (
+    device_for,
+    has_a_robot,
+    place,
+    refuse_numbered_gpu,
+    shares_a_ranks_gpu,
+)
 from rlplatform.runtime.session import connected, joined, refuse_ranks, starts_its_own
 from rlplatform.storage.store import Store
 
@@ -33,24 +39,25 @@ class Slots:
 
     own: tuple[float, float]  # for the trial's process
     actors: tuple[float, float]  # for the workers that it spawns, in its placement group
-    ranks: tuple[float, float]  # for all its ranks, in Ray Train's placement group
+    ranks: tuple[
+        float, float
+    ]  # for all its ranks and their workers, in Ray Train's group
     concurrency: int | None
     device: torch.device
     can_share_gpu: bool  # The trial's share of a GPU may shrink to fit `concurrency`.
-    rank_count: int
+    gang: "list[Bundle]"  # the bundles of Ray Train's group: the ranks, and their workers
     learner: "Bundle"  # what `placement.learner` adds on a cluster
     collectors: "Bundle"  # what `placement.collectors` adds, for all of a trial's collectors
 
     @property
     def group(self) -> tuple["Bundle", "Bundle"]:
         """What Tune reserves for the trial's process, and for its actors."""
-        own = _bundle(*self.own) | ({} if self.rank_count else self.learner)
+        own = _bundle(*self.own) | ({} if self.gang else self.learner)
         return own, _bundle(*self.actors) | (self.collectors if any(self.actors) else {})
 
     @property
     def bundles(self) -> list["Bundle"]:
-        rank = _bundle(*(each / (self.rank_count or 1) for each in self.ranks)) | self.learner
-        return [*self.group, *[rank] * self.rank_count]
+        return [*self.group, *self.gang]
 
     @property
     def total(self) -> tuple[float, float]:
@@ -91,6 +98,10 @@ def _bundle(cpus: float, gpus: float) -> "Bundle":
     return {kind: amount for kind, amount in (("CPU", cpus), ("GPU", gpus)) if amount}
 
 
+def _size(bundles: Sequence["Bundle"]) -> list[float]:
+    return [sum(each.get(kind, 0) for each in bundles) for kind in ("GPU", "CPU")]
+
+
 def slots_for(
     configs: Sequence[Config],
     concurrency: int | None = None,
@@ -101,7 +112,7 @@ def slots_for(
     configs = [each.model_copy(update={"device": device_for(each, cluster)[0]}) for each in configs]
     devices = {named_device(config.device) for config in configs}
     asked = configs[0]._placement() if cluster and cluster.is_multi_node else None
-    learner, rank_count = dict(asked.learner if asked else {}), 0
+    learner, gang = dict(asked.learner if asked else {}), list["Bundle"]()
     own_gpus, own_cpus = learner.pop("GPU", None), learner.pop("CPU", 0)
     device = max(devices, key=lambda each: each.type == "cuda")
     on_gpu = device.type == "cuda"
@@ -112,7 +123,8 @@ def slots_for(
         spawns = (needed.cpus, needed.gpus) if config.runtime == "ray" else (0, 0)
         if needed.ranks > 1:  # The trial's process only waits, and a CPU for it could deadlock.
             each = own_cpus or config.threads, own_gpus or int(on_gpu)
-            rank_count = max(rank_count, needed.ranks)
+            gang = max(gang, place(config, cluster, in_a_trial=True).bundles, key=_size)
+            spawns = spawns[0], 0 if shares_a_ranks_gpu(needed) else spawns[1]
             needs.append((0, 0, 0, 0, *(needed.ranks * each[i] + spawns[i] for i in (0, 1))))
         else:  # A learner and its collectors take turns, so they count once.
             share = gpu_share or own_gpus or (max(0.01, 1 - spawns[1]) if on_gpu else 0)
@@ -125,7 +137,7 @@ def slots_for(
         concurrency = 1
     workers = max(config.workers for config in configs)
     collectors = {k: workers * x for k, x in asked.collectors.items()} if asked else {}
-    slots = Slots(own, actors, ranks, concurrency, device, False, rank_count, learner, collectors)
+    slots = Slots(own, actors, ranks, concurrency, device, False, gang, learner, collectors)
     if own[1] and actors[1] < 1 and (gpu_share or not own_gpus):
         slots = replace(slots.sharing(gpu_share or 1), can_share_gpu=not gpu_share)
     if not starts_its_own():

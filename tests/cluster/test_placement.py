@@ -21,6 +21,7 @@ from tests.cluster.nodes import can_mount, cluster
 from tests.helpers import (
     COMMAND,
     PATIENCE,
+    SINE,
     TINY,
     cli,
     has_checkpoint,
@@ -30,6 +31,7 @@ from tests.helpers import (
     summary,
     wait_until,
 )
+from tests.runtime.gangs import seats
 from tests.sweeps.samples import BASE
 
 HEAD, GPU_NODE = {"memory": 1e9}, {"CPU": 8, "GPU": 1}
@@ -158,6 +160,25 @@ def test_jobs_whose_learners_alone_would_fill_the_gpus_take_turns(nodes):
         commands = ([*COMMAND, *words, f"name={name}"] for name in "ab")
         jobs = [stack.enter_context(started(each, env=nodes.joining)) for each in commands]
         assert [job.wait(timeout=PATIENCE) for job in jobs] == [0, 0]
+
+
+@pytest.mark.integration
+def test_jobs_with_only_totals_or_with_ranks_are_reserved_whole_and_take_turns(nodes):
+    """Each job needs four of the five CPUs, and no node has more than two."""
+    with ExitStack() as stack:
+        jobs = []
+        for name in ("Totals", "Ranked"):
+            settings = SINE | {"experiment": f"tests.runtime.gangs:{name}", "name": name}
+            Path(f"{name}.yaml").write_text(json.dumps(settings | {"runtime": "ray"}))
+            command = [*COMMAND, "run", f"{name}.yaml", "device=cpu"]
+            jobs.append(stack.enter_context(started(command, env=nodes.joining)))
+        assert [job.wait(timeout=PATIENCE) for job in jobs] == [0, 0]
+    totals, ranked = (seats(f"runs/{name}") for name in ("Totals", "Ranked"))
+    assert (len(totals), len(ranked)) == (3, 4)
+    assert {tuple(each["cpus"]) for each in totals} == {(1, 2, 1)}
+    assert {tuple(each["cpus"]) for each in ranked} == {(1, 1, 1, 1)}
+    assert len({each["group"] for each in totals + ranked}) == 2
+    assert "sizes were not what had been reserved" in Path("runs/Totals/log.txt").read_text()
 
 
 @pytest.mark.integration

@@ -5,7 +5,7 @@ Run as a module, it is one such rank.
 
 import os
 import sys
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -16,9 +16,16 @@ from ray import cloudpickle
 from rlplatform.core.faults import WorkerDied
 from rlplatform.core.stopping import Stop
 from rlplatform.runtime.executor import Executor
+from rlplatform.runtime.local_context import LocalContext
 from rlplatform.runtime.ray_context import RankContext
 from tests.forking import Forked
 from tests.helpers import PATIENCE
+
+
+class ContextWithoutRay(RankContext):
+    """Its workers are plain objects in the rank's own process."""
+
+    spawn, wait, close = LocalContext.spawn, LocalContext.wait, LocalContext.close
 
 
 def run_ranks(function, placement, report):
@@ -35,6 +42,8 @@ def run_ranks(function, placement, report):
         statuses = [rank.wait(PATIENCE) for rank in ranks]
         if min(statuses) < 0:
             raise WorkerDied("A worker died")
+        if Path(folder, "error").exists():
+            raise cloudpickle.loads(Path(folder, "error").read_bytes())
         assert not any(statuses)
         events, result = cloudpickle.loads(Path(folder, "result0").read_bytes())
     for event in events:
@@ -62,8 +71,13 @@ def _be_a_rank(folder, rank):
     rendezvous, size = Path(folder, "rendezvous").as_uri(), placement.resources.ranks
     torch.distributed.init_process_group("gloo", rendezvous, None, size, int(rank))
     events = []
-    with closing(RankContext(torch.device("cpu"), Stop(), placement)) as context:
-        result = function(context, events.append)
+    try:
+        with closing(ContextWithoutRay(torch.device("cpu"), Stop(), placement)) as context:
+            result = function(context, events.append)
+    except Exception as error:
+        with suppress(FileExistsError), Path(folder, "error").open("xb") as first:
+            first.write(cloudpickle.dumps(error))
+        raise
     Path(folder, f"result{rank}").write_bytes(cloudpickle.dumps((events, result)))
     torch.distributed.destroy_process_group()
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from rlplatform.core.errors import InputError
 from rlplatform.experiment.request import resolve
-from rlplatform.runtime.cluster import Cluster
+from rlplatform.runtime.cluster import Cluster, fits
 from rlplatform.runtime.placement import place
 from rlplatform.runtime.slots import slots_for
 
@@ -52,6 +52,20 @@ def test_a_sweep_over_where_the_collectors_run_needs_one_gpu(on_a_cluster):
 
 def test_outside_a_trial_workers_reserve_what_they_ask_for():
     assert place(tdmpc(), CLUSTER).gpus_for_worker(0.25) == 0.25
+
+
+@pytest.mark.parametrize(("collectors", "share"), [("learner", 0.51), ("cpu", 1)])
+def test_learners_need_a_gpu_each_and_their_collectors_no_more(on_a_cluster, collectors, share):
+    config = tdmpc(learners=4, workers=3, collector_device=collectors)
+    placement = place(config, CLUSTER)
+    assert placement.bundles[:4] == [{"CPU": 1, "GPU": share}] * 4
+    cards = [{"CPU": 8, "GPU": 1}] * 4
+    assert fits(placement.bundles, cards) and not fits(placement.bundles, cards[:3])
+    if collectors == "learner":
+        assert placement.gpus_for_worker(0.1666) == placement.workers[0]["GPU"]
+    slots = slots_for([config], cluster=CLUSTER).within(1000, 8)
+    assert (slots.total, slots.concurrency) == ((7, 4), 2)
+    assert slots.bundles == [{}, {}, *placement.bundles]
 
 
 @pytest.mark.parametrize("preset", ["diffusion", "classifier"])

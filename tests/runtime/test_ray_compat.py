@@ -107,6 +107,18 @@ def test_the_trainer_drops_two_callbacks_and_adds_the_watcher(ray):
     assert watching.wait(60)
 
 
+def test_trains_placement_group_takes_more_bundles(ray, monkeypatch):
+    from ray.train.v2._internal.execution.worker_group import worker_group
+
+    monkeypatch.setattr(worker_group, "placement_group", worker_group.placement_group)
+    trainer = ray_compat.torch_trainer_class(lambda: None, [{"CPU": 2}])(lambda: None)
+    trainer._create_default_callbacks()[-1].after_controller_start(None)
+    asked = worker_group.WorkerGroupContext("run", None, 2, {"CPU": 1})
+    handle = worker_group.WorkerGroup._create_placement_group(None, trainer.scaling_config, asked)
+    assert handle.placement_group.bundle_specs == [{"CPU": 1}, {"CPU": 1}, {"CPU": 2}]
+    handle.shutdown()
+
+
 def test_a_placement_group_is_freed_only_once_its_creator_is_dead(ray):
     class Creator:
         def create(self):

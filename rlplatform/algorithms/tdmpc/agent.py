@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlplatform.algorithms.tdmpc.batch import Draws, absorb, draw, stack_frames
+from rlplatform.algorithms.tdmpc.batch import Draws, absorb, draw, share_of_draws, stack_frames
 from rlplatform.algorithms.tdmpc.model import LatentModel, Shapes, as_convolved
 from rlplatform.nn.adam import Adam
 from rlplatform.nn.graphs import Graphs
@@ -97,25 +97,32 @@ class TDMPCAgent(Agent):
         self._graphs = Graphs()
 
     def update(self, batch: Batch, step: int, seed: int) -> TwoStepUpdate:
-        draws = self.draw(batch, step, seed, training=True)
+        draws = share_of_draws(lambda x: self.draw(x, step, seed, True), batch, self.learners)
         with tf32_if(self.config.precision, self.device):
-            if self.config.compile:
+            if self._compiled:
                 results = self._graphs.run(self._update, batch, draws)
             else:
                 results = self._update(batch, draws)
         return TwoStepUpdate(**results, scheduled=self.scheduled_settings(step))
+
+    @property
+    def _compiled(self) -> bool:
+        """Several learners wait for each other within an update, which one graph cannot do."""
+        return self.config.compile and self.learners.count == 1
 
     def _update(self, batch: Batch, draws: Draws) -> dict[str, Any]:
         """A step whose loss or gradient is not finite is skipped, and changes nothing."""
         config = self.config
         with bf16_if(config.precision):
             model = self._whole_model_loss(batch, draws)
-        applied, norm = self.model_optimizer.minimise(model.loss / config.horizon, config.grad_clip)
+        applied, norm = self.model_optimizer.minimise(
+            model.loss / config.horizon, config.grad_clip, learners=self.learners
+        )
 
         with bf16_if(config.precision):
             loss, metrics = self.policy_loss(model, batch, draws)
         policy_applied, policy_norm = self.policy_optimizer.minimise(
-            loss, config.grad_clip, only_if=applied
+            loss, config.grad_clip, only_if=applied, learners=self.learners
         )
 
         self.applied += applied
@@ -226,6 +233,10 @@ class TDMPCAgent(Agent):
 
     # The parts from which each paper's losses are made.
 
+    def masked_mean(self, x: Tensor, mask: Tensor) -> Tensor:
+        """The mean of `x` where `mask` holds, even if the learners' masks hold unequally often."""
+        return (x * mask).sum() / self.learners.mean(mask.sum())
+
     def _encode(self, batch: Batch, draws: Draws, *encoders: nn.Module) -> list[Tensor]:
         """The unrolled latents [H+1, B, L], then each encoder's of the next observations [H, B, L].
 
@@ -235,7 +246,7 @@ class TDMPCAgent(Agent):
         observations = stack_frames(batch, draws.offsets)
         later = {key: x[1:].flatten(0, 1) for key, x in observations.items()}
         count = batch.reward.numel()
-        cut = later.keys() - {"state"} and self.device.type == "cpu" and not self.config.compile
+        cut = later.keys() - {"state"} and self.device.type == "cpu" and not self._compiled
         size, pieces = IMAGES_AT_ONCE if cut else count, []
         with torch.no_grad():
             for start in range(0, count, size):
@@ -285,7 +296,7 @@ class TDMPCAgent(Agent):
             + terms.get("termination", 0)
         )
         error = (self.rho[:-1] * batch.mask * (q.detach() - y).abs().sum(0)).sum(0)
-        metrics = {"q": masked_mean(q.detach().mean(0), batch.mask)}
+        metrics = {"q": self.masked_mean(q.detach().mean(0), batch.mask)}
         metrics |= {f"{name}_loss": term.detach().mean() for name, term in terms.items()}
         return ModelLoss(
             (batch.weight * total).mean(), z, error.clamp(max=LOSS_CAP) + 1e-6, metrics
@@ -295,7 +306,3 @@ class TDMPCAgent(Agent):
 def min_of(pair: Tensor, q: Tensor) -> Tensor:
     """Q⁻: the minimum of two members of [E, ...]."""
     return torch.minimum(*q.index_select(0, pair))
-
-
-def masked_mean(x: Tensor, mask: Tensor) -> Tensor:
-    return (x * mask).sum() / mask.sum()

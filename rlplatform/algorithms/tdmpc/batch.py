@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from rlplatform.nn.augment import draw_offsets, shift
+from rlplatform.nn.learners import Learners
 from rlplatform.nn.transfer import send
 from rlplatform.rl.agent import Batch
 
@@ -64,6 +67,25 @@ def draw(
         if key != "state" and augment and config.shift
     }
     return Draws(actions, offsets, for_a_loss(H), for_a_loss(H + 1))
+
+
+def share_of_draws(draw: Callable[[Batch], Draws], batch: Batch, learners: Learners) -> Draws:
+    """Draw for the whole batch as one learner would, and keep what is for this one's windows."""
+    if learners.count == 1:
+        return draw(batch)
+    B = len(batch.weight) * learners.count
+
+    def widen(x: Tensor) -> Tensor:
+        """Draws depend only on shapes, so a repeated window can stand in for the others'."""
+        return x[:1].expand(B) if x.ndim == 1 else x[:, :1].expand(-1, B, *x.shape[2:])
+
+    def share(x: Tensor) -> Tensor:
+        """Axis 1 runs over the windows, once or for one step after another."""
+        if x.ndim < 2:  # Such a draw, like the pair of Q's members, holds for every window.
+            return x
+        return learners.share(x.unflatten(1, (-1, B)), 2).flatten(1, 2)
+
+    return tree_map_only(Tensor, share, draw(tree_map_only(Tensor, widen, batch)))
 
 
 def absorb(batch: Batch, actions: Tensor | None) -> Batch:

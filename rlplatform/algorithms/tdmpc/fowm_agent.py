@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from rlplatform.algorithms.tdmpc.agent import Metrics, ModelLoss, TDMPCAgent, masked_mean, min_of
+from rlplatform.algorithms.tdmpc.agent import Metrics, ModelLoss, TDMPCAgent, min_of
 from rlplatform.algorithms.tdmpc.batch import Draws, draw
 from rlplatform.algorithms.tdmpc.model import Shapes, WorldModel
 from rlplatform.core.schedule import value_at
@@ -43,7 +43,7 @@ class FOWMAgent(TDMPCAgent):
         terms["value"] = torch.where(u > 0, *draws.expectile) * u.square()
 
         loss = self._combine(batch, self._sum_over_time(batch, terms), z, q, y)
-        loss.metrics["value"] = masked_mean(v.detach(), batch.mask)
+        loss.metrics["value"] = self.masked_mean(v.detach(), batch.mask)
         loss = loss._replace(target_q=target_q)
         if weight := self.config.loss.policy:
             # Sparse rewards alone leave the latent without what the policy needs to know.
@@ -61,7 +61,7 @@ class FOWMAgent(TDMPCAgent):
             weight = (self.config.loss.advantage_scale * advantage).exp().clamp(max=100)
         log_prob = -0.5 * ((model.policy(z) - a).square() + math.log(2 * math.pi)).sum(-1)
         loss = -(self.rho[:-1] * batch.mask * weight * log_prob).mean()
-        return loss, {"advantage": masked_mean(advantage, batch.mask)}
+        return loss, {"advantage": self.masked_mean(advantage, batch.mask)}
 
     def scheduled_settings(self, step: int) -> dict[str, float]:
         return {"expectile": value_at(self.config.loss.expectile, step)}

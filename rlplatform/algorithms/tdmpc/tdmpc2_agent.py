@@ -9,13 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from rlplatform.algorithms.tdmpc.agent import (
-    Metrics,
-    ModelLoss,
-    TDMPCAgent,
-    masked_mean,
-    min_of,
-)
+from rlplatform.algorithms.tdmpc.agent import Metrics, ModelLoss, TDMPCAgent, min_of
 from rlplatform.algorithms.tdmpc.batch import Draws, can_act, draw
 from rlplatform.algorithms.tdmpc.model import Shapes
 from rlplatform.algorithms.tdmpc.tdmpc2_model import DROPOUT, TDMPC2Model
@@ -73,10 +67,12 @@ class TDMPC2Agent(TDMPCAgent):
         model, z, acting, (eps, pair, kept) = self.model, model_loss.z, can_act(batch), draws.policy
         action, log_prob = model.sample(z, eps)
         q = model.q(z, action, kept).index_select(0, pair).mean(0)  # [H+1, B]
-        scale = moved_scale(self.q_scale, q[0].detach()) if q.requires_grad else self.q_scale
+        scale = self.q_scale
+        if q.requires_grad:
+            scale = moved_scale(scale, self.learners.gather(q[0]))
         size = model.tasks.mask(z).sum(-1) if model.tasks else model.action_size
         gain = q / scale - self.config.loss.entropy * size * log_prob
-        metrics = {"entropy": masked_mean(-log_prob.detach(), acting), "q_scale": scale}
+        metrics = {"entropy": self.masked_mean(-log_prob.detach(), acting), "q_scale": scale}
         return -(self.rho * acting * gain).mean(), metrics
 
     def draw(self, batch: Batch, step: int, seed: int, training: bool) -> Draws:
