@@ -65,7 +65,8 @@ class OffPolicyExperiment(LedExperiment):
             check_rounds(config, inputs)
             cls.check_inputs(config, inputs)
             if start.purpose != "evaluate":
-                check_footprint(config, inputs, partial(cls.make_policy, config, inputs.spaces))
+                make_policy = partial(cls.make_policy, config, inputs.spaces)
+                check_footprint(config, inputs, make_policy, start)
             fingerprint = inputs.dataset.fingerprint if inputs.dataset else None
             build = partial(cls, config, inputs=inputs)
             yield Setup(build, cls._metric_for(config, inputs), fingerprint)

@@ -47,9 +47,9 @@ def check_footprint(
     config: OffPolicyConfig,
     inputs: TaskInputs,
     make_policy: Callable[[], Policy],
-    start: StartInfo | None = None,
+    start: StartInfo,
 ) -> None:
-    if start and start.purpose == "check" and machine.in_a_cluster():
+    if start.purpose == "check" and machine.in_a_cluster():
         return  # The learner checks its own node, which is replay's too, when it starts there.
     weights, extras = _weight_and_extra_bytes(make_policy)
     repeats = [factory.config.action_repeat for factory in inputs.factories]

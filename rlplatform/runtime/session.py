@@ -50,7 +50,7 @@ def joined() -> Iterator[None]:
 
 def starts_its_own() -> bool:
     """Whether there is no Ray to join."""
-    return not _is_connected() and os.environ.get("RAY_ADDRESS", "") in ("", "local")
+    return not machine.in_a_cluster()
 
 
 def refuse_ranks(config: Config, ranks: int) -> None:
