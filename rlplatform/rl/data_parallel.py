@@ -56,10 +56,10 @@ class Team:
         self._group = distributed.new_group(backend="gloo", timeout=PATIENCE)
         self._followers_wait = True
 
-    def order(self, orders: Sequence[Order | None] | None = None) -> Order | None:
+    def order(self, orders: list[Order | None] | None = None) -> Order | None:
         """Rank 0 gives one for each rank, and each rank gets its own."""
         self._followers_wait, received = False, [None]
-        distributed.scatter_object_list(received, orders and list(orders), 0, self._group)
+        distributed.scatter_object_list(received, orders, 0, self._group)
         return received[0]
 
     def report(self, report: Report) -> list[Report]:

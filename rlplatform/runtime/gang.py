@@ -1,7 +1,5 @@
 """Reserving all of a run's workers at once, so that two jobs cannot each hold half of theirs."""
 
-from collections import Counter
-
 import ray
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -22,7 +20,7 @@ class Gang:
 
     def __init__(self, placement: Placement) -> None:
         self._placement, self._seated = placement, list[Bundle]()
-        self._free = [Counter(bundle) for bundle in placement.workers]
+        self._free = [dict(bundle) for bundle in placement.workers]
         self._made: PlacementGroup | None = None
 
     def seat(self, worker: Bundle) -> PlacementGroupSchedulingStrategy | str | None:
@@ -32,10 +30,11 @@ class Gang:
             return None
         index = next((i for i, free in enumerate(self._free) if fits([worker], [free])), None)
         if index is None:
-            if any(self._left().get(kind, 0) >= 0.01 for kind in KINDS if kind in worker):
+            if any(self._left()[kind] >= 0.01 for kind in KINDS if kind in worker):
                 raise Misfit(self._bundles_with(worker))
             return "DEFAULT"  # It is more than the experiment declared, so it waits on its own.
-        self._free[index].subtract(worker)
+        free = self._free[index]
+        free |= {kind: free.get(kind, 0) - amount for kind, amount in worker.items()}
         self._seated.append(worker)
         if placement.learner is None:
             self._made = self._made or ray.util.placement_group(placement.workers)
@@ -43,14 +42,16 @@ class Gang:
         index += len(placement.bundles) - len(placement.workers)
         if placement.resources.ranks > 1 and not placement.led:
             index = ANY_BUNDLE  # Any rank may spawn, and none knows which seats the others took.
-        return PlacementGroupSchedulingStrategy(ray.util.get_current_placement_group(), index)
+        group = ray.util.get_current_placement_group()
+        assert group
+        return PlacementGroupSchedulingStrategy(group, index)
 
     def release(self) -> None:
         if self._made:
             ray.util.remove_placement_group(self._made)
 
     def _left(self) -> Bundle:
-        return {kind: sum(free[kind] for free in self._free) for kind in KINDS}
+        return {kind: sum(free.get(kind, 0) for free in self._free) for kind in KINDS}
 
     def _bundles_with(self, worker: Bundle) -> list[Bundle]:
         """Seats for the workers so far, and then for as many like this one as the totals allow."""
