@@ -39,9 +39,7 @@ class Slots:
 
     own: tuple[float, float]  # for the trial's process
     actors: tuple[float, float]  # for the workers that it spawns, in its placement group
-    ranks: tuple[
-        float, float
-    ]  # for all its ranks and their workers, in Ray Train's group
+    ranks: tuple[float, float]  # for all its ranks and their workers, in Ray Train's group
     concurrency: int | None
     device: torch.device
     can_share_gpu: bool  # The trial's share of a GPU may shrink to fit `concurrency`.

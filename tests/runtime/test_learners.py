@@ -31,6 +31,7 @@ from tests.helpers import (
     summary,
     wait_until,
 )
+from tests.rl import task_samples
 from tests.rl.test_own_agent import SMALL
 from tests.runtime.gloo import on_gloo
 
@@ -93,6 +94,13 @@ def test_several_learners_match_one(settings, monkeypatch):
             last(several, "agent")["q_scale"] > 1.5 and rows(several)[-1]["total/skipped_updates"]
         )
     assert len(checkpoints(several)) == len(checkpoints(one))
+
+
+@integration
+def test_many_tasks_collected_by_steps_match_too():
+    one = task_samples.train("one")
+    with on_gloo():
+        assert_same_within_rounding(one, task_samples.train("two", **TWO))
 
 
 @integration
