@@ -24,7 +24,12 @@ class WorkerHost:
     def call(self, method: str, *args: Any) -> Any:
         cancelled = ray.get_runtime_context().is_canceled
         with watchdog.expendable(), exits_as_errors(BaseException), stopping.abandoning(cancelled):
-            return getattr(self.target, method)(*args)
+            try:
+                return getattr(self.target, method)(*args)
+            except InterruptedError:
+                if cancelled():  # Ray would print an error that nobody is going to read.
+                    return None
+                raise
 
     def close(self) -> None:
         if hasattr(self, "target") and hasattr(self.target, "close"):
