@@ -11,7 +11,6 @@ steps: 210000
 log_every: 3000
 eval_every: 30000
 checkpoint_every: 30000
-envs_per_worker: 1
 warmup_steps: 15000
 utd: 0.6
 planner:

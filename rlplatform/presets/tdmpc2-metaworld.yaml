@@ -33,7 +33,8 @@ planner:
   policy_samples: 8
   elites: 6
   temperature: 2
-  min_std: 0.15
+  min_std: linear(0.5, 0.1, 20000)
 loss:
   reward: 0.5
   value: 0.2
+  entropy: 1e-6  # With the paper's weight, a policy this small stays as random as it can be.

@@ -14,3 +14,5 @@ discount: auto
 warmup_steps: 8000
 model:
   task_embedding: 16
+planner:
+  min_std: linear(0.5, 0.1, 80000)

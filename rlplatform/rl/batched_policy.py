@@ -68,7 +68,8 @@ class BatchedPolicy:
             extras = {key: np.zeros((len(rows), *shape), np.float32) for key, shape in shapes}
         else:
             noise = draw(torch.randn, policy.noise_size, rollouts).to(self.state.device)
-            decision = policy.decide(self._observation, self.state[rows], noise, mode == "explore")
+            state, explore = self.state[rows], mode == "explore"
+            decision = policy.decide(self._observation, state, noise, explore=explore)
             _check(decision, policy, len(rows))
             self.state[rows] = decision.state.to(self.state.dtype)
             actions = bounded(decision.action).cpu()

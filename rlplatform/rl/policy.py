@@ -42,7 +42,7 @@ class Policy(Portable):
     state_size = 0  # numbers that it remembers from one decision to the next
     frames = 1  # images that it stacks in its state, and that a batch therefore has to reach back
     extra_shapes: Mapping[str, tuple[int, ...]] = {}  # of one decision's extras
-    _batched = False  # True in the collector of a batched simulator
+    _batched = False  # True in the collector of a batched simulator, or of several tasks
 
     def __init__(self, config: Any, spaces: Spaces) -> None:
         super().__init__()

@@ -145,7 +145,7 @@ class PlanningPolicy(Policy):
         if usable and wanted and not exporting():
             return Scorer(self.model, self.config, self._int8)
         # Many small plans add up to a large one. Other runs keep the rounding that they began with.
-        together = self._batched and not self._compile and self._precision != "bf16"
+        together = self._batched and self._precision != "bf16"
         if usable and together and is_worthwhile(self.config, len(x)):
             return Scorer(self.model, self.config, int8=False, together=TOGETHER)
         return None

@@ -23,7 +23,8 @@ TOGETHER = 32  # smaller plans that are scored in one turn
 
 def is_worthwhile(config: TDMPCConfig, plans: int = 1) -> bool:
     candidates = config.planner.samples + config.planner.policy_samples
-    return plans * candidates * config.model.hidden >= SMALLEST * (8 if config.compile else 1)
+    compiled = config.compile and plans == 1  # Compiled plans take turns, however many there are.
+    return plans * candidates * config.model.hidden >= SMALLEST * (8 if compiled else 1)
 
 
 class Scorer:
