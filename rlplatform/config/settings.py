@@ -20,6 +20,8 @@ from rlplatform.core.errors import InputError, brief, suggest
 Settings = dict[str, Any]
 S = TypeVar("S", bound=Section)
 _EITHER = {"env.id": "env.tasks", "env.tasks": "env.id"}  # Setting one replaces the other.
+# What other libraries call our settings, for the hint in an error.
+_ELSEWHERE_CALLED = {"num_envs": "envs_per_worker", "n_envs": "envs_per_worker"}
 
 
 def read_layer(
@@ -131,7 +133,8 @@ def _mapping_that_holds(key: str, fields: dict[str, FieldInfo], listing: str) ->
                 "list in a YAML file."
             )
     last = key.rpartition(".")[2]
-    elsewhere = [known for known in fields if known.rpartition(".")[2] == last]
+    names = last, _ELSEWHERE_CALLED.get(last)
+    elsewhere = [known for known in fields if known.rpartition(".")[2] in names]
     groups = {known.rpartition(".")[0] for known in fields} - {""}
     hint = f" Did you mean {elsewhere[0]}?" if elsewhere else suggest(key, [*fields, *groups])
     raise InputError(f"Unknown setting {brief(key)}.{hint} {listing}")

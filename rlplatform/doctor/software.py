@@ -37,7 +37,10 @@ def compare(requirements: Sequence[str]) -> Iterator[Finding]:
     wanted = [each for each in parsed if not each.marker or each.marker.evaluate({"extra": ""})]
     for extra in _EXTRAS:
         applying = (x for x in parsed if x.marker and x.marker.evaluate({"extra": extra}))
-        if not (added := [each for each in applying if each not in wanted]):
+        if not any(f'extra == "{extra}"' in str(each.marker) for each in parsed):
+            message = f"rlplatform was installed before it had the extra `{extra}`."
+            yield Finding("note", message, "In its folder, run: pip install -e .")
+        elif not (added := [each for each in applying if each not in wanted]):
             yield Finding("note", f"The extra `{extra}` needs an older Python.", "Use Python 3.12.")
         elif all(map(_is_installed, added)):
             wanted += added

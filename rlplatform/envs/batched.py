@@ -128,7 +128,8 @@ def added_time_limit(env: Any, spec: EnvSpec, config: EnvConfig) -> int | None:
     if config.max_episode_steps not in (None, conventions.attribute(env, "max_episode_length")):
         raise InputError(
             f"env.max_episode_steps: {config.id} resets its environments itself, so only it can "
-            "end their episodes. Give it a parameter `max_episode_steps`, or set the key to null."
+            "end their episodes. Give it a parameter `max_episode_steps`, or set the key to null. "
+            "With env.tasks, set it only in the entries that need it."
         )
     return None
 

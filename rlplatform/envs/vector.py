@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.vector import AutoresetMode
+from gymnasium.vector import AutoresetMode, VectorEnv
 from torch import Tensor
 
 from rlplatform.core.spaces import Spaces
@@ -33,6 +33,7 @@ class VectorBatch:
         self._device: torch.device | None = None  # None for a simulator of arrays
         self._lengths = np.zeros(self.size, int)  # of the episodes so far
         self._resetting = np.zeros(self.size, bool)  # Those whose next step only resets them.
+        self._doubted = False
 
     def reset(self, seed: int) -> Observations:
         self._checks.seed, self._checks.steps = seed, 0
@@ -58,9 +59,15 @@ class VectorBatch:
         late = self._lengths >= (self._time_limit or np.inf)
         self._lengths[ended | late] = 0
         self._resetting = np.zeros(self.size, bool)
-        steps = Steps(
+        observations, reward = (
             checks.observations(observation),
-            np.where(stepped, checks.numbers(reward, "the reward"), 0.0).tolist(),
+            checks.numbers(reward, "the reward"),
+        )
+        if reward[only_reset].any():
+            self._doubt("it gave a reward in a step that should only have reset an environment")
+        steps = Steps(
+            observations,
+            np.where(stepped, reward, 0.0).tolist(),
             terminated.tolist(),
             (truncated | late).tolist(),
             _where(stepped, checks.success(info), [None] * self.size),
@@ -98,6 +105,8 @@ class VectorBatch:
             return steps
         if waiting.any():
             restarted = self._reset(lambda: conventions.reset_some(self.env, waiting, self._device))
+            if self._changed(steps.restarted or steps.observations, restarted, ~waiting):
+                self._doubt('environments outside options["reset_mask"] changed in a reset')
             steps = steps._replace(restarted=restarted)
         return steps
 
@@ -105,6 +114,8 @@ class VectorBatch:
         """The simulator has reset those that ended, so their rows describe the new episodes."""
         checks = self._checks
         steps = steps._replace(restarted=steps.observations, final_unseen=final is None)
+        if final is None and isinstance(self.env, VectorEnv):
+            self._doubt('an episode ended with no info["final_obs"]')
         if final is not None:
             steps = steps._replace(observations=checks.with_final(steps.observations, final, ended))
         if final_info is None:
@@ -114,6 +125,22 @@ class VectorBatch:
             success=_where(ended, checks.success(final_info), steps.success),
             executed_action=_where(ended, executed, steps.executed_action),
         )
+
+    def _changed(self, before: Observations, after: Observations, rows: np.ndarray) -> bool:
+        """Only arrays are compared. Simulators of tensors often add new noise to every row."""
+        if self._device:
+            return False
+        return not all(np.array_equal(x[rows], after[key][rows]) for key, x in before.items())
+
+    def _doubt(self, sign: str) -> None:
+        """It only warns, as a wrapper or noise can give the same sign in a sound simulator."""
+        if not self._doubted:
+            self._doubted = True
+            log.warning(
+                f"{self._config.id} has the autoreset mode {self._mode.name}, but {sign}. Check "
+                'that it resets as its metadata["autoreset_mode"] says, because replay gets false '
+                "transitions otherwise."
+            )
 
     def _reset(self, call: Callable[[], Any]) -> Observations:
         observation, _ = checked_reset(self._watch("reset", call), self._culprit)

@@ -203,3 +203,14 @@ def check_rounds(config: OffPolicyConfig, inputs: TaskInputs) -> None:
                 f"A classifier cannot end one episode of {factory.id}, which is a batched "
                 "simulator. Set classifier.terminate=false."
             )
+
+
+def warn_of_long_evaluations(config: OffPolicyConfig, inputs: TaskInputs) -> None:
+    """Training does not wait for a long episode, but evaluation does, and shows no progress."""
+    limit = max((each.time_limit or 0 for each in inputs.factories), default=0)
+    if config.eval_episodes and limit > max(LONG_EPISODE, min(config.steps, config.eval_every)):
+        log.warning(
+            f"Each evaluation plays whole episodes of up to {limit:,} steps, which may take longer "
+            "than the training between two of them. Lower env.max_episode_steps, or set "
+            "eval_episodes=0 and follow train/reward."
+        )

@@ -111,7 +111,7 @@ class Collector:
 
     def collect(self, seed: int, number: int, mode: Mode, envs: int, length: int) -> Round:
         """Make round `number`: go on for `length` decisions in `envs` environments of each task."""
-        policy = self._ongoing = self._ongoing or self._batched("collection", envs)
+        policy = self._ongoing or self._start_afresh(envs)
         numbers, generator = count(number << 32), _generator(seed, "policy", number)
         rollouts = [x for each in policy.simulations for x in each.rollouts if x and not x.done]
         steps_before = sum(each.result.steps for each in rollouts)
@@ -151,10 +151,7 @@ class Collector:
 
     def restore(self, position: Position, envs: int) -> None:
         """Go back to where an earlier round ended, in each simulation that repeats itself."""
-        policy = self._ongoing = self._batched("collection", envs)
-        for each in policy.simulations:
-            each.rollouts = [None] * each.envs.size
-        restored = [False]
+        policy, restored = self._start_afresh(envs), [False]
         if position["state"].shape == policy.state.shape:
             policy.state.copy_(torch.tensor(position["state"]))
             pairs = zip(policy.simulations, position["simulations"], strict=True)
@@ -164,6 +161,13 @@ class Collector:
     def close(self) -> None:
         while self._built and not self._robot:
             self._built.popitem()[1].envs.close()
+
+    def _start_afresh(self, envs: int) -> BatchedPolicy:
+        """Forget any episodes that a cancelled call left under way."""
+        self._ongoing = self._batched("collection", envs)
+        for each in self._ongoing.simulations:
+            each.rollouts = [None] * each.envs.size
+        return self._ongoing
 
     def _batched(self, role: str, envs: int, render: bool = False) -> BatchedPolicy:
         """The policy in `envs` environments of each task. Only a task's first one can `render`."""

@@ -1,8 +1,9 @@
 """The settings that every off-policy agent has."""
 
+from contextlib import suppress
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator, TypeAdapter, ValidationError, model_validator
 
 from rlplatform.config.base import Config, Section, setting
 from rlplatform.data.config import DatasetConfig, join_keys
@@ -11,9 +12,12 @@ from rlplatform.rl.replay_config import ReplayConfig
 
 
 def _round_length(value: object) -> object:
-    if value not in ("auto", "episode") and not (type(value) is int and 1 <= value <= 100_000):
-        raise ValueError("use auto, episode, or a whole number from 1 to 100000")
-    return value
+    if value in ("auto", "episode"):
+        return value
+    with suppress(ValidationError):  # As for any other count, "16" and 1e3 are whole numbers.
+        if 1 <= (number := TypeAdapter(int).validate_python(value)) <= 100_000:
+            return number
+    raise ValueError("use auto, episode, or a whole number from 1 to 100000")
 
 
 RoundLength = Annotated[int | Literal["auto", "episode"], BeforeValidator(_round_length)]

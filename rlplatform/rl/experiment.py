@@ -21,7 +21,7 @@ from rlplatform.core.spaces import Spaces
 from rlplatform.experiment.interface import LedExperiment
 from rlplatform.experiment.networks import modules_of, refuse_diverged
 from rlplatform.rl.agent import Agent
-from rlplatform.rl.collection import Collection, check_rounds
+from rlplatform.rl.collection import Collection, check_rounds, warn_of_long_evaluations
 from rlplatform.rl.config import OffPolicyConfig
 from rlplatform.rl.data_parallel import Leader, Team, check_learners, follow
 from rlplatform.rl.footprint import check_footprint
@@ -67,6 +67,7 @@ class OffPolicyExperiment(LedExperiment):
             if start.purpose != "evaluate":
                 make_policy = partial(cls.make_policy, config, inputs.spaces)
                 check_footprint(config, inputs, make_policy, start)
+                warn_of_long_evaluations(config, inputs)
             fingerprint = inputs.dataset.fingerprint if inputs.dataset else None
             build = partial(cls, config, inputs=inputs)
             yield Setup(build, cls._metric_for(config, inputs), fingerprint)

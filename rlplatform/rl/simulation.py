@@ -45,7 +45,7 @@ class Simulation:
         self.commands = np.zeros((envs.size, *spaces.action_shape), spaces.action_dtype)
         self._seed = self._steps = 0  # of the last `reset`, and the steps of the batch since
         self._sent: list[np.ndarray] = []  # their commands, since `take_state` was last called
-        self._latest: Observations = {}
+        self._latest: list[Observations] = []  # all that the last step or reset showed
 
     @property
     def under_way(self) -> bool:
@@ -63,9 +63,9 @@ class Simulation:
         return [Place(self, row, x) for row, x in rollouts if x and x.action is None and not x.done]
 
     def reset(self, seed: int, begin: Begin) -> Sight:
-        self._latest = self.envs.reset(seed)
+        self._latest = [first := self.envs.reset(seed)]
         self._seed, self._steps, self._sent = seed, 0, []
-        return self._begin(list(range(self.envs.size)), self._latest, begin)
+        return self._begin(list(range(self.envs.size)), first, begin)
 
     def step(self, begin: Begin | None) -> list[Sight]:
         """Take one step of the simulator. With `begin`, follow the episodes that it starts itself.
@@ -107,7 +107,7 @@ class Simulation:
         if len(state["sent"]) != state["steps"] or state["commands"].shape != self.commands.shape:
             return False
         with seeded(state["seed"]):
-            self._latest = self.envs.reset(state["seed"])
+            self._latest = [self.envs.reset(state["seed"])]
             self._seed, self._steps = state["seed"], 0
             for commands in state["sent"]:
                 steps = self._send(commands.copy())
@@ -122,7 +122,7 @@ class Simulation:
     def _send(self, commands: np.ndarray) -> Steps:
         stopping.check()
         steps = self.envs.step(torch.from_numpy(commands))
-        self._latest = steps.observations
+        self._latest = [steps.observations, steps.restarted or {}]
         self._steps += 1
         self._sent.append(commands)
         return steps
@@ -134,5 +134,6 @@ class Simulation:
         return Sight(observations, places)
 
     def _checksum(self) -> int:
-        arrays = (x.cpu() if torch.is_tensor(x) else x for x in self._latest.values())
+        values = (x for observations in self._latest for x in observations.values())
+        arrays = (x.cpu() if torch.is_tensor(x) else x for x in values)
         return zlib.crc32(b"".join(np.asarray(x).tobytes() for x in arrays))

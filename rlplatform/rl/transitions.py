@@ -296,5 +296,5 @@ def _report(
         len(outlines),
         sum(each.terminated for each in outlines.values()),
         ", ".join(key if key == text else f"{text} as {key}" for key, text in pairs.items()),
-        f" Held out: {as_ranges(held_out, most=12)}." if held_out else "",
+        f" Held out: episode(s) {as_ranges(held_out, most=12)}." if held_out else "",
     )

@@ -64,6 +64,7 @@ def test_paths_in_a_file_are_beside_it_and_others_are_from_here(tmp_path):
         ("stepz=1", "Unknown setting 'stepz'. Did you mean steps?"),
         ("planner.sampels=1", "Did you mean planner.samples?"),
         ("action_repeat=1", "Did you mean env.action_repeat?"),
+        ("env.num_envs=8", "Did you mean envs_per_worker?"),
         ("lr=-1", "lr is -1: it should be greater than 0"),
         ("lr=nan", "lr is 'nan': it should be a finite number"),
         ("env.kwargs.limit=.inf", "env.kwargs is inf: .*such as 1e30"),

@@ -68,6 +68,12 @@ def test_a_wrong_version_is_a_problem_and_an_absent_extra_is_a_note():
     assert needed == [("problem", x) for x in ("torch<1,", "no-such-package,", "einops>=99,")]
 
 
+def test_an_extra_that_is_newer_than_the_installation_is_not_blamed_on_python():
+    older = [f"numpy; extra == '{extra}'" for extra in ("mujoco", "dmcontrol", "pusht", "onnx")]
+    (finding,) = software.compare(older)
+    assert finding.message == "rlplatform was installed before it had the extra `envpool`."
+
+
 @pytest.mark.parametrize(("name", "cause"), [("/no/g++", "no C++"), ("false", "does not work")])
 def test_a_compiler_that_is_absent_or_broken_is_a_note(name, cause, monkeypatch):
     monkeypatch.setenv("CXX", name)

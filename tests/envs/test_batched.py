@@ -106,7 +106,7 @@ def test_wrappers_are_gymnasiums_vector_ones(caplog):
         (f"{SAMPLES}:vector", {"kwargs": {"num_envs": 2}}, "leave that out of env.kwargs"),
         (f"{SAMPLES}:ManiSkillLike", {"kwargs": {"num_envs": 2}}, "holds many environments"),
         (f"{SAMPLES}:IsaacLabLike", {}, "cannot be told its size"),
-        (f"{SAMPLES}:MjlabLike", {"max_episode_steps": 5}, "only it can end their episodes"),
+        (f"{SAMPLES}:MjlabLike", {"max_episode_steps": 5}, "only it can end.*env.tasks"),
         (f"{SAMPLES}:MjlabLike", {"wrappers": ["ClipReward"]}, "ClipReward does not fit"),
         (f"{HERE}:fixed", {}, "its attribute num_envs is 3"),
         (f"{HERE}:sizeless", {}, "a parameter `num_envs`"),
@@ -123,6 +123,47 @@ def test_only_what_is_assumed_gets_a_warning(caplog):
     assert not caplog.text
     assert factory(f"{HERE}:Undeclared").check().spaces.action_low == (-1, -1)
     assert "unbounded actions" in caplog.text and "SAME_STEP" in caplog.text
+
+
+def misdeclared(num_envs, does, says):
+    env = samples.vector(num_envs, does)
+    if says == "Disabled":  # It knows no mask, and so resets every environment.
+        env.reset = lambda seed=None, options=None: type(env).reset(env, seed=seed)
+    wrapper = gym.vector.VectorWrapper(env)
+    wrapper.autoreset_mode = says
+    wrapper.step = lambda actions: (*env.step(actions)[:4], {})
+    return wrapper
+
+
+def warnings_in_play(settings, caplog):
+    made = factory(**settings)
+    batch = made.make_batch(3, made.check().spaces)
+    caplog.clear()
+    batch.reset(0)
+    for _ in range(20):
+        batch.step(torch.ones(3, 2))
+    return caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("does", "says", "sign"),
+    [
+        ("SameStep", "NextStep", "a reward in a step that should only have reset"),
+        ("NextStep", "SameStep", "final_obs"),
+        ("Disabled", "Disabled", "reset_mask"),
+    ],
+)
+def test_a_simulator_that_does_not_reset_as_it_says_gets_one_warning(does, says, sign, caplog):
+    settings = {"id": f"{HERE}:misdeclared", "kwargs": {"does": does, "says": says}}
+    (warning,) = warnings_in_play(settings, caplog)
+    assert sign in warning
+
+
+@pytest.mark.parametrize(
+    "settings", [*BATCHES.values(), BATCHES["NextStep"] | {"max_episode_steps": 3}]
+)
+def test_a_simulator_that_resets_as_it_says_gets_no_warning(settings, caplog):
+    assert not warnings_in_play(settings, caplog)
 
 
 def test_an_ordinary_environment_needs_the_final_observation():

@@ -52,14 +52,14 @@ def test_a_batch_gives_what_pools_of_one_give_and_a_seed_repeats_it(caplog):
             assert (reward[0], False) == (steps.reward[index], steps.terminated[index])
 
 
-def test_a_run_that_stops_within_episodes_resumes_exactly(caplog):
+def test_a_run_that_stops_within_episodes_resumes_exactly(capsys):
     settings = {"env.id": "envpool:Pendulum-v1", "env.max_episode_steps": 25, "envs_per_worker": 2}
     settings |= {"round_length": 10, "warmup_steps": 20, "utd": 0.2, "eval_episodes": 0}
     settings |= {"env.kwargs": {}}
     whole = rlplatform.run(TINY, name="whole", steps=70, **settings)
     rlplatform.run(TINY, steps=40, **settings)
     resumed = rlplatform.run(TINY, steps=70, **settings)
-    assert resumed.resumed_from and "could not be restored" not in caplog.text
+    assert resumed.resumed_from and "could not be restored" not in capsys.readouterr().err
     policies = [rlplatform.load(each).state_dict() for each in (whole, resumed)]
     torch.testing.assert_close(*policies, rtol=0, atol=0)
 

@@ -12,13 +12,14 @@ from hypothesis import strategies as st
 
 import rlplatform
 from rlplatform import InputError, rl
+from rlplatform.core import stopping
 from rlplatform.envs.factory import EnvFactory
 from rlplatform.rl import collection, simulation
 from rlplatform.rl.collector import Collector
 from rlplatform.rl.replay import Replay
 from rlplatform.runs import checkpoint_manager
 from rlplatform.storage.store import Store
-from tests.envs.batched_samples import BATCHES, FINAL_UNSEEN, TWIN, Walk
+from tests.envs.batched_samples import BATCHES, FINAL_UNSEEN, TWIN, Walk, vector
 from tests.helpers import LIGHT, rows, tdmpc_config
 
 HERE = "tests.rl.test_collection_by_steps"
@@ -179,13 +180,13 @@ def impatient(monkeypatch):
     ],
 )
 def test_a_run_resumed_in_the_middle_of_its_episodes_equals_an_uninterrupted_one(
-    env, overrides, impatient, caplog
+    env, overrides, impatient
 ):
     whole = train("whole", env, steps=120, **overrides)
     stopped = train("parts", env, steps=60, **overrides)
     assert last(stopped, "progress")["positions"][0]["simulations"][0]["steps"] > 0
     assert_same_run_but_for_rows(whole, train("parts", env, steps=120, **overrides))
-    assert "could not be restored" not in caplog.text
+    assert "could not be restored" not in Path(stopped, "log.txt").read_text()
 
 
 def assert_same_run_but_for_rows(one, other):
@@ -212,6 +213,39 @@ def test_learning_does_not_wait_for_a_long_time_limit_unless_told_to(impatient):
     env = {"id": f"{HERE}:Endless", "max_episode_steps": 90}
     assert train("steps", env, steps=32, eval_episodes=0).step == 32
     assert train("whole", env, steps=32, eval_episodes=0, round_length="episode").step == 90
+
+
+def test_a_run_warns_when_its_evaluations_may_outlast_its_training(impatient, capsys):
+    env = {"id": f"{HERE}:Endless", "max_episode_steps": 40}
+    train("unscored", env, steps=0, eval_episodes=0)
+    assert "Each evaluation" not in capsys.readouterr().err
+    train("scored", env, steps=0)
+    assert capsys.readouterr().err.count("plays whole episodes of up to 40 steps") == 1
+
+
+def test_collection_by_steps_forgets_the_whole_episodes_of_a_cancelled_call():
+    worker, steps = collector(TWIN, longest=10**6), count()
+    with pytest.raises(InterruptedError), stopping.abandoning(lambda: next(steps) == 3):
+        worker.play([1, 2], "explore")
+    found, fresh = (x.collect(0, 0, "explore", 2, 4) for x in (worker, collector(TWIN, 1, 10**6)))
+    np.testing.assert_equal(found.position, fresh.position)
+
+
+def restarts_anywhere(num_envs, longest):
+    """Its first episodes follow from the seed, and the later ones do not."""
+    env = vector(num_envs, "SameStep", longest)
+    for walk in env.envs:
+        walk.reset = lambda seed=None, options=None, walk=walk: Walk.reset(
+            walk, seed=next(Endless.built) if seed is None else seed
+        )
+    return env
+
+
+def test_a_resume_notices_when_only_the_episodes_that_have_just_begun_differ():
+    env = {"id": f"{HERE}:restarts_anywhere", "kwargs": {}}
+    first, second = collector(env, longest=1), collector(env, longest=1)
+    second.restore(first.collect(0, 0, "explore", 2, 1).position, 2)
+    assert second.collect(0, 1, "explore", 2, 1).inexact
 
 
 def test_a_released_run_keeps_to_whole_episodes(impatient, monkeypatch):
@@ -256,8 +290,15 @@ def test_a_batch_whose_episodes_end_together_is_seeded_again_after_a_while(monke
         (BATCHES["NextStep"], {"round_length": "episode"}, "need not end together"),
         (TWIN | {"exclusive": True}, {"round_length": 5}, "leave the robot waiting"),
         (TWIN, {"round_length": 0}, "auto, episode, or a whole number"),
+        (TWIN, {"round_length": 2.5}, "auto, episode, or a whole number"),
     ],
 )
 def test_rounds_that_cannot_work_are_refused(env, overrides, message):
     with pytest.raises(InputError, match=message):
         train("refused", env, **overrides)
+
+
+@pytest.mark.parametrize("written", ["1000", 1e3])
+def test_round_length_is_read_as_any_other_count_is(written):
+    config = tdmpc_config(round_length=written, steps=written)
+    assert config.round_length == config.steps == 1000
