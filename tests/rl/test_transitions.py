@@ -59,6 +59,12 @@ def test_a_stride_averages_actions_and_sums_rewards(root):
     assert rows["terminated"].tolist() == rows["unseen"].tolist() == [False, False, True, False]
 
 
+def test_the_held_out_episodes_cannot_be_mistaken_for_their_count(root, caplog):
+    with caplog.at_level("INFO", "rlplatform"):
+        prepared(root, holdout=0.5)
+    assert "Held out: episode(s) " in caplog.text
+
+
 def test_done_alone_is_not_taken_for_a_termination(root):
     files.edit_rows(root / DATA, lambda rows: [row.update({"next.reward": 0.3}) for row in rows])
     rows = prepared(root).load()
