@@ -1,6 +1,6 @@
 # Learns from dataset.path alone, and acts near the data's own actions. Has measured results.
 preset: fowm
-offline_steps: 2000
+offline_steps: 4000
 steps: 0
 loss:
   policy: 1

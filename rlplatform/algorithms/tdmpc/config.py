@@ -93,7 +93,7 @@ class PlannerConfig(Section):
     smoothing: float = setting(
         0.0,
         "Share of the last action that the next one keeps. It damps jitter, and delays a movement "
-        "by s/(1-s) decisions.",
+        "by s/(1-s) decisions. With `trust_region`, it is lower where the data's own actions jump.",
         resume="tunable",
         ge=0,
         lt=1,

@@ -6,7 +6,7 @@ import logging
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from rlplatform.algorithms.tdmpc.config import TDMPCConfig
 
 log = logging.getLogger(__name__)
+CHANGE_OF_NOISE = 2 / 3  # the mean distance between two actions that are uniform in [-1, 1]
 
 
 class PlanningPolicy(Policy):
@@ -135,7 +136,10 @@ class PlanningPolicy(Policy):
             else:
                 action = model.pi(z, noise if explore else torch.zeros_like(noise))
         if config.planner.smoothing:
-            smoothed = action.float().lerp(history[-1], config.planner.smoothing)
+            share: Any = config.planner.smoothing
+            if model.trust_region_unit is not None:  # Smooth only as far as the data is smooth.
+                share = share * (1 - model.trust_region_unit / CHANGE_OF_NOISE).clamp(min=0.0)
+            smoothed = action.float().lerp(history[-1], share)
             action = history[-1] = torch.where(started > 0, smoothed, action)
         return action, torch.cat([mean, torch.ones_like(started), *history], 1)
 

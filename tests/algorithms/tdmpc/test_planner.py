@@ -117,6 +117,16 @@ def test_in_a_trust_region_it_finds_the_best_action_that_is_near_the_policys():
     assert ((decide(policy, 16, explore=True)[0] - own).abs() <= torch.tensor([0.101, 0.201])).all()
 
 
+@pytest.mark.parametrize(("change", "share"), [(0, 0.5), (1 / 3, 0.25), (1, 0)])
+def test_smoothing_gives_way_where_the_data_itself_jumps(change, share):
+    picture = spaces.Box(0, 255, (8, 8), np.uint8)
+    plain, smooth = (make(picture, enabled=False, smoothing=x) for x in (0, 0.5))
+    smooth.model.trust_region_unit = torch.full((smooth.spaces.action_size,), float(change))
+    seen = [np.full((8, 8), brightness, np.uint8) for brightness in (0, 255)]
+    a, b = map(plain.act, seen)
+    np.testing.assert_allclose(list(map(smooth.act, seen)), [a, b + share * (a - b)], atol=1e-6)
+
+
 def test_smoothing_mixes_in_the_last_action_of_the_same_episode():
     picture = spaces.Box(0, 255, (8, 8), np.uint8)
     plain, smooth = (make(picture, frames=2, enabled=False, smoothing=x) for x in (0, 0.75))
