@@ -7,11 +7,12 @@ env:
     - dm_control/ball_in_cup-catch-v0
   action_repeat: 4
   max_episode_steps: 1000
-steps: 210000
+steps: 300000
 log_every: 3000
-eval_every: 30000
+eval_every: 150000
 checkpoint_every: 30000
 warmup_steps: 15000
 utd: 0.6
 planner:
+  iterations: 3
   min_std: linear(0.5, 0.05, 90000)
