@@ -57,6 +57,8 @@ class RecordedEpisode:
     read: Callable[[], Columns]  # every column of numbers, without the cameras
     clip: Callable[[str], Clip]
     start: int = 0  # its first row, in a format where its number depends on how a file is cut
+    task: str | None = None  # what was being done, in the dataset's words
+    weight: float = 1.0  # how likely each of its frames is to be drawn, beside other episodes'
 
 
 @dataclass
@@ -69,6 +71,7 @@ class Dataset:
     problems: list[Problem] = field(default_factory=list)
     fps: float | None = None
     tasks: list[str] = field(default_factory=list)
+    joints: dict[str, list[str]] = field(default_factory=dict)  # the names of a column's values
     declared: dict[str, tuple[tuple[int, ...], str]] = field(default_factory=dict)  # shape, dtype
     declared_std: dict[str, float] = field(default_factory=dict)  # of a camera, from 0 to 1
     action_bounds: tuple[list[float], list[float]] | None = None

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rlplatform.algorithms.diffusion.draws import ShardedNoise
+from rlplatform.supervised.draws import ShardedNoise
 
 Condition = Sequence[Tensor]  # each with the batch first
 

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from rlplatform.algorithms.diffusion import baselines, scores
 from rlplatform.algorithms.diffusion.config import DiffusionConfig
-from rlplatform.algorithms.diffusion.draws import ShardedNoise
 from rlplatform.algorithms.diffusion.examples import Observations, evenly_spaced
 from rlplatform.algorithms.diffusion.planner import Planner
 from rlplatform.algorithms.diffusion.setup import PlannerData
 from rlplatform.core.seeding import derive_seed
 from rlplatform.experiment.interface import Context
+from rlplatform.supervised.draws import ShardedNoise
 from rlplatform.supervised.trainer import map_sharded
 
 BATCH = 256

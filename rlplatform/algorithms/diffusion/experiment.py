@@ -16,7 +16,6 @@ from rlplatform.algorithms.diffusion import noise
 from rlplatform.algorithms.diffusion.building import build_networks
 from rlplatform.algorithms.diffusion.config import DiffusionConfig
 from rlplatform.algorithms.diffusion.denoiser import Sizes
-from rlplatform.algorithms.diffusion.draws import ShardedNoise
 from rlplatform.algorithms.diffusion.evaluation import BATCH, Evaluator
 from rlplatform.algorithms.diffusion.examples import Observations, batch_indices, evenly_spaced
 from rlplatform.algorithms.diffusion.planner import PictureEncoder, Planner
@@ -25,6 +24,7 @@ from rlplatform.algorithms.diffusion.process import add_noise, cosine_schedule, 
 from rlplatform.algorithms.diffusion.setup import PlannerData, open_training_data
 from rlplatform.core.seeding import derive_seed
 from rlplatform.storage import eviction
+from rlplatform.supervised.draws import ShardedNoise
 from rlplatform.supervised.experiment import SupervisedExperiment
 from rlplatform.supervised.pretrained import stored_backbone
 from rlplatform.supervised.trainer import ExampleBatch, Rate, Trainer, map_sharded, update_average

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rlplatform.algorithms.diffusion.denoiser import Sizes
-from rlplatform.algorithms.diffusion.draws import ShardedNoise
+from rlplatform.supervised.draws import ShardedNoise
 
 
 def normalise(table: Tensor, how: str) -> Tensor:

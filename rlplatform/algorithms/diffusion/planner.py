@@ -14,11 +14,11 @@ from torch.nn import functional as F
 
 from rlplatform.algorithms.diffusion import process
 from rlplatform.algorithms.diffusion.denoiser import Condition, Denoiser, Sizes
-from rlplatform.algorithms.diffusion.draws import ShardedNoise
 from rlplatform.core.errors import InputError, brief, fold, suggest
 from rlplatform.nn.backbones import Pretrained
 from rlplatform.nn.portable import Call, Portable, exporting, fail_unless, finite_rows
 from rlplatform.nn.prepare import as_tensor
+from rlplatform.supervised.draws import ShardedNoise
 
 if TYPE_CHECKING:
     from rlplatform.algorithms.diffusion.config import DiffusionConfig

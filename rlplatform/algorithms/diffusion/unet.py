@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from rlplatform.algorithms.diffusion.denoiser import Condition, Denoiser, Sizes
-from rlplatform.algorithms.diffusion.draws import ShardedNoise
 from rlplatform.nn.portable import exporting
+from rlplatform.supervised.draws import ShardedNoise
 
 
 class Convolution(nn.Conv1d):

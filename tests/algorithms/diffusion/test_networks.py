@@ -10,9 +10,9 @@ from benchmarks import plain_planner as plain
 from rlplatform.algorithms.diffusion import noise, process
 from rlplatform.algorithms.diffusion.building import build_networks
 from rlplatform.algorithms.diffusion.denoiser import Sizes
-from rlplatform.algorithms.diffusion.draws import ShardedNoise
 from rlplatform.algorithms.diffusion.planner import Planner
 from rlplatform.experiment.request import resolve
+from rlplatform.supervised.draws import ShardedNoise
 from tests.algorithms.diffusion.samples import config
 
 CPU, NIV, SMALL = torch.device("cpu"), Sizes(3, 48, 5, 1536), Sizes(3, 7, 2, 9)
