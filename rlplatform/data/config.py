@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterable
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from rlplatform.config.base import Section, dotted, operational, setting
+from rlplatform.config.base import AnyCase, Section, dotted, operational, setting
 
 
 def ranges(episodes: str) -> list[tuple[int, int]]:
@@ -76,6 +76,7 @@ Offset = Annotated[int, Field(ge=0)]
 Sides = Annotated[tuple[Side, Side], BeforeValidator(_sides)]
 Box = Annotated[tuple[Offset, Offset, Side, Side], BeforeValidator(_box)]
 Episodes = Annotated[str | None, BeforeValidator(_episodes)]
+CacheKind = Annotated[Literal["raw", "compressed", "auto"], AnyCase]
 Names = Annotated[list[str] | None, BeforeValidator(_listed)]
 Bound = Annotated[list[float] | None, BeforeValidator(_listed)]
 
@@ -102,6 +103,11 @@ class SourceConfig(Section):
         {},
         "The values that stand for `[black, white]` in each camera. A column that is named here "
         "is read as a camera. By default, the range is found from the data.",
+    )
+    cache: CacheKind = setting(
+        "raw",
+        "How the cache keeps pictures: `raw` is exact, and `compressed` is far smaller but "
+        "changes colour pictures slightly. `auto` compresses a camera that would take over 1 GB.",
     )
     max_episode_steps: int | None = setting(
         None, "The episodes' time limit, for a D4RL file that has no `timeouts`.", ge=1, le=10**9

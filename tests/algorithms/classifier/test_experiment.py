@@ -14,10 +14,10 @@ from PIL import Image
 
 import rlplatform
 from rlplatform import InputError
-from rlplatform.algorithms.classifier import embedding
 from rlplatform.launch.evaluation import evaluate
 from rlplatform.runs import checkpoint_manager
 from rlplatform.storage.store import Store
+from rlplatform.supervised import features
 from tests.algorithms.classifier.samples import DATA, backbone, dataset, folders, train
 from tests.data import files
 from tests.data.files import CAMERA
@@ -116,8 +116,8 @@ def test_a_loaded_model_sees_what_training_saw_and_needs_no_network(kind, monkey
 
 def test_each_frame_is_embedded_once_for_every_seed_and_run(call, monkeypatch, no_plots):
     dataset()
-    embed, counts = embedding._embed, []
-    monkeypatch.setattr(embedding, "_embed", lambda *a: counts.append(len(a[2])) or embed(*a))
+    embed, counts = features.embed, []
+    monkeypatch.setattr(features, "embed", lambda *a: counts.append(len(a[2])) or embed(*a))
     words = [f"model.backbone={backbone()}", "model.image_size=32", "shift=2"]
     assert call("data", "embed", "set", *words)[0] == 0
     assert counts == [110, 3 * 2 * 30]  # and three views of thirty frames of each class
@@ -272,7 +272,7 @@ def test_frames_can_be_embedded_before_they_have_labels(call, monkeypatch, no_pl
     assert (
         call("data", "embed", "set", f"model.backbone={backbone()}", "model.image_size=32")[0] == 0
     )
-    monkeypatch.setattr(embedding, "_embed", None)
+    monkeypatch.setattr(features, "embed", None)
     Path("a.csv").write_text("".join(f"{e},8\n" for e in range(10)))
     settings = {"model.backbone": "backbone", "dataset.labels": "a.csv", "shift": 0}
     assert train(steps=1, **settings).status == "finished"
