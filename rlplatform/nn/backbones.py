@@ -39,15 +39,23 @@ class Pretrained(nn.Module):
         last = self._run(images).last_hidden_state
         return last.mean((2, 3)) if last.ndim == 4 else last[:, 0]
 
+    def feature_map(self, images: Tensor) -> Tensor:
+        """[B, C, h, w]: the last stage, or a transformer's patches."""
+        last = self._run(images).last_hidden_state
+        return last if last.ndim == 4 else self._patches(last, images)
+
     def forward(self, images: Tensor) -> Tensor:
         output = self._run(images)
         if output.last_hidden_state.ndim == 4:
             maps = zip(output.hidden_states[-3:], GRIDS, strict=False)
             return torch.cat([F.adaptive_avg_pool2d(x, side).flatten(1) for x, side in maps], 1)
         tokens = output.last_hidden_state
+        pooled = F.adaptive_avg_pool2d(self._patches(tokens, images), 3)
+        return torch.cat([tokens[:, 0], pooled.flatten(1)], 1)
+
+    def _patches(self, tokens: Tensor, images: Tensor) -> Tensor:
         h, w = (side // self._patch for side in images.shape[2:])
-        patches = rearrange(tokens[:, -h * w :], "b (h w) c -> b c h w", h=h)
-        return torch.cat([tokens[:, 0], F.adaptive_avg_pool2d(patches, 3).flatten(1)], 1)
+        return rearrange(tokens[:, -h * w :], "b (h w) c -> b c h w", h=h)
 
     def _run(self, images: Tensor) -> Any:
         x = ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
@@ -63,6 +71,10 @@ class SmallCNN(nn.Module):
         for inputs, outputs in ((3, 16), (16, 32), (32, 64)):
             layers += [nn.Conv2d(inputs, outputs, 3, 2, 1), nn.GroupNorm(4, outputs), nn.ReLU()]
         self.layers = nn.Sequential(*layers)
+
+    def feature_map(self, images: Tensor) -> Tensor:
+        """[B, 64, h/8, w/8]."""
+        return self.layers((images / 127.5 - 1).contiguous(memory_format=torch.channels_last))
 
     def forward(self, images: Tensor) -> Tensor:
         """Max pooling shows what is present, and a 4×4 grid shows roughly where."""

@@ -6,6 +6,8 @@ from pydantic import model_validator
 
 from rlplatform.config.base import Config, Section, setting
 
+SMALL_CNN = "cnn"  # as `model.backbone`
+
 
 class EMAConfig(Section):
     decay: float = setting(

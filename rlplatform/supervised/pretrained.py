@@ -18,8 +18,8 @@ from rlplatform.storage import cache
 KINDS = ("resnet", "convnext", "convnextv2", "vit", "dinov2", "dinov2_with_registers")
 SUPPORTED = (
     "Give a ResNet, ConvNeXt, ViT or DINOv2 for transformers, such as microsoft/resnet-18 or "
-    "facebook/dinov2-small, by name or as a folder. A classifier can also take `cnn`, which needs "
-    "no download."
+    "facebook/dinov2-small, by name or as a folder. Except in the planner, `cnn` also works, and "
+    "needs no download."
 )
 _IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 

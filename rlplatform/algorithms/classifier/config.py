@@ -6,9 +6,7 @@ from pydantic import BeforeValidator, model_validator
 
 from rlplatform.config.base import Section, setting
 from rlplatform.data.config import Names, SourceConfig
-from rlplatform.supervised.config import SupervisedConfig
-
-SMALL_CNN = "cnn"
+from rlplatform.supervised.config import SMALL_CNN, SupervisedConfig
 
 
 def _as_text(value: object) -> object:

@@ -1,0 +1,1 @@
+"""Imitation: policies that learn chunks of actions from demonstrations, with no reward."""

@@ -1,0 +1,153 @@
+"""The settings of imitation."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import model_validator
+
+from rlplatform.config.base import AnyCase, Section, operational, setting
+from rlplatform.data.config import DatasetConfig, Names
+from rlplatform.envs.config import EnvConfig
+from rlplatform.supervised.config import SMALL_CNN, EMAConfig, SupervisedConfig
+
+
+class DemonstrationConfig(DatasetConfig):
+    relative_to: Names = setting(
+        None,
+        "Predict actions as differences from these values of the present state, such as "
+        "`state[0:2]`. If they are fewer than the action's values, the rest stay absolute.",
+    )
+    angles: Names = setting(
+        None,
+        "The columns or slices, of states or of actions, that hold angles in radians which wrap "
+        "around. The network sees their cosine and sine.",
+    )
+
+
+class MLPConfig(Section):
+    hidden: int = setting(256, "The width of the MLP.", ge=2, le=8192)
+    blocks: int = setting(3, "The number of its residual blocks.", ge=1, le=64)
+
+
+class ImitationModelConfig(Section):
+    head: Annotated[Literal["flow", "mse"], AnyCase] = setting(
+        "flow",
+        "How a chunk is predicted: by flow matching, as in Diffusion Policy, as in ACT, or by "
+        "plain regression, which is a baseline.",
+    )
+    history: int = setting(1, "How many of the latest observations the policy sees.", ge=1, le=64)
+    chunk: int = setting(16, "How many actions it predicts at once.", ge=1, le=1000)
+    execute: int | None = setting(
+        None,
+        "How many of those are carried out before it predicts again. The default is half.",
+        resume="tunable",
+        ge=1,
+    )
+    ensemble: float | None = setting(
+        None,
+        "Average the chunks that overlap, and weigh the ith oldest by exp(−ensemble·i). By "
+        "default, a new chunk replaces the last.",
+        resume="tunable",
+        ge=0,
+        le=10,
+    )
+    sampling_steps: int = setting(
+        10, "The steps in which noise becomes a chunk.", resume="tunable", ge=1, le=1000
+    )
+    scaling: Literal["deviation", "range"] = setting(
+        "deviation", "States and actions are scaled to a deviation of 1, or to the range ±1."
+    )
+    use_task: bool = setting(True, "If the dataset has several tasks, tell the policy which it is.")
+    backbone: str = setting(
+        "microsoft/resnet-18",
+        "A ResNet, ConvNeXt, ViT or DINOv2 for `transformers`, by its name on the Hub or its "
+        "folder; or `cnn`, a small network that is trained from scratch.",
+        min_length=1,
+    )
+    fine_tune: bool = setting(False, "Train a pretrained backbone too.")
+    share_backbone: bool = setting(True, "Train one backbone for all cameras, not one for each.")
+    image_size: int | None = setting(
+        128, "Pictures are shrunk until their longer side has this many pixels.", ge=16, le=2048
+    )
+    keypoints: int = setting(
+        32, "The points that sum up a camera's picture, except for ACT.", ge=1, le=1024
+    )
+    mlp: MLPConfig = MLPConfig()
+
+    @property
+    def frozen(self) -> bool:
+        return self.backbone != SMALL_CNN and not self.fine_tune
+
+    @property
+    def executed(self) -> int:
+        return self.execute or max(1, self.chunk // 2)
+
+    @model_validator(mode="after")
+    def _executes_what_it_predicts(self) -> Self:
+        if self.executed > self.chunk:
+            raise ValueError(
+                f"model.execute is {self.execute}, and a chunk has {self.chunk} actions. Lower it, "
+                "or raise model.chunk"
+            )
+        return self
+
+
+class ImitationConfig(SupervisedConfig):
+    dataset: DemonstrationConfig = DemonstrationConfig()
+    env: EnvConfig = EnvConfig()
+    model: ImitationModelConfig = ImitationModelConfig()
+    ema: EMAConfig = EMAConfig()
+    backbone_lr: float = setting(
+        1e-5,
+        "Learning rate of a pretrained backbone, with `model.fine_tune`.",
+        resume="tunable",
+        gt=0,
+    )
+    warmup: int = setting(
+        0, "The updates over which the learning rate rises from 0.", resume="tunable", ge=0
+    )
+    schedule: Literal["cosine", "constant"] = setting(
+        "cosine",
+        "With `cosine`, the learning rate falls to 0 at `steps`, so raising `steps` raises it again.",
+        resume="tunable",
+    )
+    shift: int = setting(
+        4,
+        "In training, move pictures at random by up to this many pixels, unless the backbone is "
+        "frozen.",
+        ge=0,
+        le=64,
+    )
+    task: str | None = operational(
+        None, "Which of the dataset's tasks the environment is, by its text or its number."
+    )
+    eval_episodes: int = operational(
+        20, "Episodes in each evaluation, if there is an `env.id`.", ge=0, le=100_000
+    )
+    eval_video: bool = operational(True, "Save a video of one episode of each evaluation.")
+    rank_by: Literal["max_reward", "success", "return"] = setting(
+        "max_reward", "The figure from those episodes that picks the best checkpoint."
+    )
+
+    @model_validator(mode="after")
+    def _has_data_and_one_simulator(self) -> Self:
+        if not self.dataset.path:
+            raise ValueError("dataset.path is not set. Add dataset.path=FOLDER, of demonstrations")
+        if self.env.tasks:
+            raise ValueError(
+                "imitation takes its tasks from the dataset, and plays one of them. In place of "
+                "env.tasks, set env.id and task"
+            )
+        if self.env.exclusive:
+            raise ValueError(
+                "imitation would drive the robot with an untrained policy to evaluate it. Train "
+                "without env.id, and give the robot the policy from rlplatform.load"
+            )
+        return self
+
+    @property
+    def steps_per_decision(self) -> int:
+        return self.env.action_repeat if self.env.id else self.dataset.stride
+
+    @property
+    def largest_image_side(self) -> int | None:
+        return self.model.image_size
