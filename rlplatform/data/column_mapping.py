@@ -240,6 +240,8 @@ def _observations(
 
 def _usual_states(stats: DatasetStats) -> list[str]:
     """The columns that are observations by convention, or else all that could be."""
+    if stats.dataset.states is not None:
+        return [name for name in stats.dataset.states if name in stats.columns]
     if named := [name for name in stats.columns if name.startswith("observation")]:
         return named
     return [

@@ -1,10 +1,12 @@
 """`rlplatform data inspect`: what a dataset holds, and what is wrong with it."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 import numpy as np
@@ -15,13 +17,21 @@ from rlplatform.core.console import number, progress_bar, table
 from rlplatform.core.errors import InputError, printable, suggest
 from rlplatform.core.spaces import image_axes
 from rlplatform.data.config import DatasetConfig, SourceConfig
-from rlplatform.data.dataset import Problem, RecordedEpisode, Unreadable, as_ranges, describe
+from rlplatform.data.dataset import (
+    Problem,
+    RecordedEpisode,
+    Unreadable,
+    as_ranges,
+    describe,
+    name_episodes,
+)
 from rlplatform.data.formats.detect import open_dataset
 from rlplatform.data.kinds import read_as
 from rlplatform.data.picture_range import usual_range
 from rlplatform.data.stats import ACTIONS, REWARDS, SUCCESSES, Column, DatasetStats, named
 
 MAX_LINES = 40  # of warnings on the screen
+MAX_LISTED = 8  # tasks, or lists of joints
 ROWS, FRAMES, SIDE, CAPTION = 12, 8, 160, 14  # a contact sheet's layout; the last two in pixels
 
 
@@ -36,6 +46,8 @@ class Report:
     frames: int
     lengths: dict[int, int]  # by episode
     tasks: list[str]
+    episodes_by_task: dict[str, list[int]]
+    joints: dict[str, list[str]]  # the names of a column's values
     cameras: list[str]
     columns: dict[str, dict[str, Any]]  # the cameras too
     labels: dict[str, dict[str, int]]
@@ -66,6 +78,8 @@ def inspect(config: DatasetConfig, decode: bool = True, sheet: Path | None = Non
         sum(episode.frames for episode in stats.episodes),
         {episode.index: episode.frames for episode in stats.episodes},
         dataset.tasks,
+        _episodes_by_task(stats),
+        {name: joints for name, joints in dataset.joints.items() if name in stats.columns},
         list(stats.cameras),
         {name: _summary(column) for name, column in found.items()},
         {name: {f"{k:g}": n for k, n in sorted(each.items())} for name, each in labels.items()},
@@ -85,9 +99,8 @@ def as_text(report: Report) -> str:
         f"Frames:   {report.frames}{rate}",
         f"Cameras:  {', '.join(report.cameras) or 'none'}",
     ]
-    if report.tasks:
-        more = f" (and {len(report.tasks) - 1} more)" if len(report.tasks) > 1 else ""
-        lines.append(f"Task:     {report.tasks[0][:200]}{more}")
+    lines += _under("Task:" if len(report.episodes_by_task) < 2 else "Tasks:", _task_lines(report))
+    lines += _under("Joints:", _joint_lines(report))
     if report.returns:
         low, mean, high = (number(report.returns[key]) for key in ("min", "mean", "max"))
         column = report.returns["column"]
@@ -112,6 +125,34 @@ def as_text(report: Report) -> str:
     if not report.warnings:
         lines.append("No problems found.")
     return "\n".join(map(printable, lines))
+
+
+def _under(heading: str, lines: list[str]) -> list[str]:
+    if len(lines) > MAX_LISTED + 1:
+        lines = [*lines[:MAX_LISTED], f"--json lists {len(lines) - MAX_LISTED} more."]
+    return [f"{'' if number else heading:10}{line}" for number, line in enumerate(lines)]
+
+
+def _task_lines(report: Report) -> list[str]:
+    if len(done := report.episodes_by_task) < 2:
+        return [task[:200] for task in done or report.tasks]
+    return [f"{task[:200]} ({name_episodes(indices)})" for task, indices in done.items()]
+
+
+def _joint_lines(report: Report) -> list[str]:
+    """Columns with the same joints, as a state and an action often are, share a line."""
+    columns = defaultdict(list)
+    for name, joints in report.joints.items():
+        columns[shorten(", ".join(joints), 600, placeholder=" ...")].append(name)
+    return [f"{' and '.join(names)}: {joints}" for joints, names in columns.items()]
+
+
+def _episodes_by_task(stats: DatasetStats) -> dict[str, list[int]]:
+    found: dict[str, list[int]] = {}
+    for episode in stats.episodes:
+        if episode.task is not None:
+            found.setdefault(episode.task, []).append(episode.index)
+    return found
 
 
 def _check_camera(stats: DatasetStats, camera: str, decode: bool) -> None:

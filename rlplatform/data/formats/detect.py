@@ -94,8 +94,10 @@ def has_metadata(location: str) -> bool:
 
 def is_dataset(path: Path) -> bool:
     if not path.is_dir():
-        return _is_hdf5(path)
-    return _has_metadata(path) or any(each.suffix.lower() in _HDF5 for each in path.iterdir())
+        return _is_hdf5(path) or _is_zip(path)
+    if _has_metadata(path) or _is_zarr(path):
+        return True
+    return any(each.suffix.lower() in _HDF5 for each in path.iterdir())
 
 
 def _has_metadata(path: Path) -> bool:
@@ -117,6 +119,10 @@ def _open(path: Path, config: SourceConfig, stack: ExitStack, former: bool) -> D
         from rlplatform.data.formats.minari import open_minari
 
         return open_minari(data, stack)
+    if _is_zarr(path) or _is_zip(path):
+        from rlplatform.data.formats.zarr import open_zarr
+
+        return open_zarr(path, stack)
     files = [path] if path.is_file() else sorted(path.glob("[!.]*"))
     if len(found := [file for file in files if _is_hdf5(file)]) == 1:
         from rlplatform.data.formats.d4rl import open_d4rl
@@ -129,6 +135,14 @@ def _is_minari(folder: Path) -> bool:
     if not (folder / "metadata.json").exists():
         return (folder / "main_data.hdf5").exists()
     return folder.name == "data" or any((folder / n).exists() for n in ("main_data.hdf5", "0"))
+
+
+def _is_zarr(path: Path) -> bool:
+    return (path / "meta/episode_ends").is_dir()
+
+
+def _is_zip(path: Path) -> bool:
+    return path.suffix.lower() == ".zip" and path.is_file()
 
 
 def _is_hdf5(path: Path) -> bool:

@@ -16,6 +16,7 @@ from rlplatform.data.dataset import Unreadable
 MAX_JSON_BYTES = 256 * 2**20
 MAX_PIXELS = 8192 * 8192
 MAX_EPISODES = 10_000_000
+MAX_EPISODE_BYTES = 2 * 2**30  # of one column in one episode
 DEPTH = "holds depth, which is not an RGB picture"
 
 

@@ -9,9 +9,8 @@ import h5py
 import numpy as np
 
 from rlplatform.data.dataset import Unreadable
-from rlplatform.data.formats.files import decode_picture, reading
+from rlplatform.data.formats.files import MAX_EPISODE_BYTES, decode_picture, reading
 
-MAX_BYTES = 2 * 2**30  # of one column in one episode
 MAX_NESTING = 16
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG\r\n")
 
@@ -47,7 +46,7 @@ def arrays_in(group: h5py.Group, file: Path, prefix: str = "") -> dict[str, h5py
 
 
 def read_rows(array: h5py.Dataset, start: int, stop: int, file: Path) -> np.ndarray:
-    if (stop - start) * math.prod(array.shape[1:]) * array.dtype.itemsize > MAX_BYTES:
+    if (stop - start) * math.prod(array.shape[1:]) * array.dtype.itemsize > MAX_EPISODE_BYTES:
         raise Unreadable(file, f"has over 2 GB of {array.name} in one episode, the limit")
     with reading(file, "HDF5"):
         return array[start:stop]

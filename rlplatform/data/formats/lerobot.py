@@ -55,6 +55,7 @@ class _Place:
     stop: int
     order: np.ndarray | None  # its rows within that range, or None for all of them in order
     renamed: bool  # Its file is named after another episode than its rows are.
+    task: int  # the `task_index` of its first frame, or -1
 
     def __len__(self) -> int:
         return self.stop - self.start if self.order is None else len(self.order)
@@ -62,7 +63,8 @@ class _Place:
 
 def open_lerobot(root: Path, stack: ExitStack) -> Dataset:
     meta = Metadata(root)
-    dataset = Dataset(root, f"lerobot-{meta.version}", meta.file, fps=meta.fps, tasks=meta.tasks())
+    tasks = meta.tasks()
+    dataset = Dataset(root, f"lerobot-{meta.version}", meta.file, fps=meta.fps)
     places = _locate(meta, dataset.problems)
     schemas = list({place.file: place.schema for place in places.values()}.values())
     stored = {field.name: field.type for schema in schemas for field in schema}
@@ -73,6 +75,8 @@ def open_lerobot(root: Path, stack: ExitStack) -> Dataset:
             dataset.cameras.append(name)
         if name in dataset.cameras or numbers:
             dataset.declared[name] = feature.shape, feature.dtype
+        if numbers and feature.names:
+            dataset.joints[name] = list(feature.names)
     dataset.cameras += [
         name for name in stored if name not in meta.features and tables.holds_bytes(stored[name])
     ]
@@ -87,7 +91,11 @@ def open_lerobot(root: Path, stack: ExitStack) -> Dataset:
     reader = _Reader(meta, places, dataset, stack)
     for index, place in sorted(places.items()):
         read, clip = partial(reader.columns, place), partial(reader.clip, index, place)
-        dataset.episodes.append(RecordedEpisode(index, len(place), (place.file,), read, clip))
+        task = meta.listed_task(index) if place.task not in tasks else tasks[place.task]
+        episode = RecordedEpisode(index, len(place), (place.file,), read, clip, task=task)
+        dataset.episodes.append(episode)
+    done = (episode.task for episode in dataset.episodes if episode.task is not None)
+    dataset.tasks = list(dict.fromkeys([*tasks.values(), *done]))
     if places:
         dataset.problems += _check_metadata(meta, places, list(stored))
     dataset.problems += meta.problems
@@ -124,11 +132,11 @@ def _episodes_in(
     """Boundaries come from `episode_index`, and the order of frames from `frame_index`."""
     with reading(file, "parquet"), tables.open_parquet(file) as parquet:
         schema, count = parquet.schema_arrow.remove_metadata(), parquet.metadata.num_rows
-        keys = [key for key in ("episode_index", "frame_index") if key in schema.names]
-        table = parquet.read(keys, use_threads=False)
+        keys = "episode_index", "frame_index", "task_index"
+        table = parquet.read([key for key in keys if key in schema.names], use_threads=False)
     if not count:
         raise Unreadable(file, "has no rows")
-    index, frame = (_integers(table, key) for key in ("episode_index", "frame_index"))
+    index, frame, tasks = (_integers(table, key) for key in keys)
     renamed = False
     if named is not None and (index is None or (index == index[0]).all()):
         if renamed := index is not None and bool(index[0] != named):
@@ -147,8 +155,9 @@ def _episodes_in(
         elif (steps > 1).any():
             cause = "skips values of frame_index, so some rows are not one step apart"
             problems.append(Problem(file, cause, (episode,)))
-        whole = (np.diff(rows) == 1).all()
-        yield episode, _Place(file, schema, start, stop, None if whole else rows - start, renamed)
+        within = None if (np.diff(rows) == 1).all() else rows - start
+        task = -1 if tasks is None else int(tasks[rows[0]])
+        yield episode, _Place(file, schema, start, stop, within, renamed, task)
 
 
 def _integers(table: pa.Table, key: str) -> np.ndarray | None:

@@ -33,6 +33,7 @@ class Feature:
     shape: tuple[int, ...]
     codec: str | None
     depth: bool
+    names: tuple[str, ...]  # of its values, or empty unless there is one for each
 
 
 class Metadata:
@@ -96,12 +97,22 @@ class Metadata:
                     files.append(self.video_file(episode, name))
         return files
 
-    def tasks(self) -> list[str]:
+    def tasks(self) -> dict[int, str]:
+        """Each task's words, by its `task_index`."""
         file = self.root / "meta" / ("tasks.parquet" if self.shared_files else "tasks.jsonl")
         with self._optional("Training needs no tasks"):
             rows = read_parquet(file) if self.shared_files else read_json_lines(file)
-            return [str(row.get("task", row.get("__index_level_0__"))) for row in rows]
-        return []
+            indices = [row.get("task_index") for row in rows]
+            numbered = all(isinstance(index, int) for index in indices)
+            words = [str(row.get("task", row.get("__index_level_0__"))) for row in rows]
+            return dict(zip(indices, words, strict=True) if numbered else enumerate(words))
+        return {}
+
+    def listed_task(self, episode: int) -> str | None:
+        """The first task that the list of episodes gives. Later ones may be annotations."""
+        listed = self.episodes.get(episode, {}).get("tasks")
+        first = listed[0] if isinstance(listed, list) and listed else listed
+        return first if isinstance(first, str) else None
 
     def camera_deviations(self, cameras: Collection[str]) -> dict[str, float]:
         file, found = self.root / "meta/stats.json", {}
@@ -150,7 +161,8 @@ class Metadata:
             video = feature.get("info") or feature.get("video_info") or {}
             shape = tuple(int(side or 0) for side in np.ravel(feature.get("shape") or ()))
             depth = bool(video.get("video.is_depth_map") or video.get("is_depth_map"))
-            found = Feature(str(feature["dtype"]), shape, video.get("video.codec"), depth)
+            names = _names(feature.get("names"), shape)
+            found = Feature(str(feature["dtype"]), shape, video.get("video.codec"), depth, names)
         except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
             cause = f"has the feature {brief(name)} as {brief(feature)}. Give its dtype and shape"
             raise Unreadable(self.file, cause) from None
@@ -188,3 +200,18 @@ class Metadata:
         if not isinstance(value, int | float) or not abs(value) < 1e12:
             raise Unreadable(self.root / "meta/episodes", f"does not give the episode's {key}")
         return value
+
+
+def _names(names: Any, shape: tuple[int, ...]) -> tuple[str, ...]:
+    """Writers give a list, a list in a list, lists by group, or each name's position."""
+    if isinstance(names, dict) and all(isinstance(each, int) for each in names.values()):
+        names = sorted(names, key=names.get)
+    groups = list(names.values()) if isinstance(names, dict) else names
+    if not isinstance(groups, list):
+        return ()
+    flat = [name for group in groups for name in (group if isinstance(group, list) else [group])]
+    if isinstance(names, dict) and len(set(map(str, flat))) < len(flat):  # as in left and right
+        lists = {key: group for key, group in names.items() if isinstance(group, list)}
+        flat = [f"{key}.{name}" for key, group in lists.items() for name in group]
+    fits = len(shape) <= 1 and len(flat) == math.prod(shape)
+    return tuple(flat) if fits and all(isinstance(name, str) for name in flat) else ()
