@@ -3,8 +3,9 @@
 import logging
 import os
 import re
+import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import TypeVar
@@ -12,6 +13,7 @@ from typing import TypeVar
 from rlplatform.core.errors import InputError, suggest
 from rlplatform.data.config import SourceConfig
 from rlplatform.data.dataset import Dataset, Unreadable, describe
+from rlplatform.data.formats.files import reading
 from rlplatform.data.formats.remote import METADATA, fetch
 from rlplatform.data.kinds import apply_picture_ranges, as_column
 from rlplatform.storage import eviction
@@ -93,11 +95,12 @@ def has_metadata(location: str) -> bool:
 
 
 def is_dataset(path: Path) -> bool:
+    with suppress(Unreadable):
+        if _zarr_groups(path):
+            return True
     if not path.is_dir():
-        return _is_hdf5(path) or _is_zip(path)
-    if _has_metadata(path) or _is_zarr(path):
-        return True
-    return any(each.suffix.lower() in _HDF5 for each in path.iterdir())
+        return _is_hdf5(path)
+    return _has_metadata(path) or any(each.suffix.lower() in _HDF5 for each in path.iterdir())
 
 
 def _has_metadata(path: Path) -> bool:
@@ -119,10 +122,10 @@ def _open(path: Path, config: SourceConfig, stack: ExitStack, former: bool) -> D
         from rlplatform.data.formats.minari import open_minari
 
         return open_minari(data, stack)
-    if _is_zarr(path) or _is_zip(path):
+    if len(groups := _zarr_groups(path)) == 1:
         from rlplatform.data.formats.zarr import open_zarr
 
-        return open_zarr(path, stack)
+        return open_zarr(path, groups[0], stack)
     files = [path] if path.is_file() else sorted(path.glob("[!.]*"))
     if len(found := [file for file in files if _is_hdf5(file)]) == 1:
         from rlplatform.data.formats.d4rl import open_d4rl
@@ -137,12 +140,13 @@ def _is_minari(folder: Path) -> bool:
     return folder.name == "data" or any((folder / n).exists() for n in ("main_data.hdf5", "0"))
 
 
-def _is_zarr(path: Path) -> bool:
-    return (path / "meta/episode_ends").is_dir()
-
-
-def _is_zip(path: Path) -> bool:
-    return path.suffix.lower() == ".zip" and path.is_file()
+def _zarr_groups(path: Path) -> list[str]:
+    """Where replay buffers lie in a folder or a zip. The top is the empty text."""
+    if path.suffix.lower() != ".zip" or path.is_dir():
+        return [""] if (path / "meta/episode_ends").is_dir() else []
+    with reading(path, "a zip"), zipfile.ZipFile(path) as archive:
+        matches = (re.match(r"(.*/|)meta/episode_ends/", name) for name in archive.namelist())
+        return sorted({each[1] for each in matches if each and "__MACOSX/" not in each[1]})
 
 
 def _is_hdf5(path: Path) -> bool:

@@ -185,9 +185,7 @@ class _Array:
     def files(self, start: int, stop: int) -> tuple[tuple[Path, ...], bool]:
         """The files that hold some rows, and whether every chunk is there."""
         rows, *sides = self._array.shards or self._array.chunks
-        counts = (
-            math.ceil(total / side) for total, side in zip(self.shape[1:], sides, strict=True)
-        )
+        counts = np.ceil(np.divide(self.shape[1:], sides)).astype(int)
         places = product(range(start // rows, math.ceil(stop / rows)), *map(range, counts))
         keys = [f"{self._name}/{self._array.metadata.encode_chunk_key(each)}" for each in places]
         present = [self._store.file(key) for key in keys if self._store.has(key)]
