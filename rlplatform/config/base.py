@@ -129,8 +129,8 @@ class Config(Section):
 
     experiment: str = setting(
         ...,
-        "The experiment to train: `tdmpc`, `classifier`, `diffusion`, `sac`, `ppo`, or your own "
-        "as `package.module:Class`.",
+        "The experiment to train: `tdmpc`, `imitation`, `classifier`, `diffusion`, `sac`, `ppo`, "
+        "or your own as `package.module:Class`.",
     )
     name: str | None = operational(
         None,

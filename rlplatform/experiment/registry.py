@@ -20,6 +20,10 @@ BUILT_IN = {
         "rlplatform.algorithms.classifier.config:ClassifierConfig",
         "rlplatform.algorithms.classifier.experiment:RewardClassifier",
     ),
+    "imitation": (
+        "rlplatform.algorithms.imitation.config:ImitationConfig",
+        "rlplatform.algorithms.imitation.experiment:Imitation",
+    ),
     "diffusion": (
         "rlplatform.algorithms.diffusion.config:DiffusionConfig",
         "rlplatform.algorithms.diffusion.experiment:ProcedurePlanning",

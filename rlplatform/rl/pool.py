@@ -23,7 +23,7 @@ from rlplatform.rl.config import OffPolicyConfig
 from rlplatform.rl.inputs import TaskInputs
 from rlplatform.rl.policy import Policy
 from rlplatform.rl.rollout import EpisodeResult
-from rlplatform.rl.scores import summarise
+from rlplatform.rl.scores import EpisodeReport, summarise
 
 log = logging.getLogger(__name__)
 EVALUATION_BATCH = 10  # episodes of a task that one collector plays side by side
@@ -55,12 +55,12 @@ class CollectorPool:
     ) -> None:
         """A decision on a robot has `period` seconds. A rollout gets `retries` new collectors."""
         self._collectors = collectors
-        self._context, self._record_video, self._retries = context, record_video, retries
+        self._context, self._retries = context, retries
         self._period, self._side_by_side = period, side_by_side
         self.size, self._generations = len(collectors), [0] * len(collectors)
         self._unfinished: set[RolloutRequest] = set()
         self._in_position: set[int] = set()  # collectors that stand where their last round ended
-        self._warned_of_cuts = False
+        self._report = EpisodeReport(context, record_video)
 
     def start(
         self, collector: int, policy: Policy, call: Call, restore: Call | None = None
@@ -137,24 +137,12 @@ class CollectorPool:
         batch = min(-(-episodes // self.size), self._side_by_side)
         weights, requests = _weights(policy), []
         for turn, start in enumerate(range(0, episodes, batch)):
-            video = self._record_video and turn == 0
+            video = self._report.wants_video and turn == 0
             call = "play", seeds[start : start + batch], "evaluate", video, cut
             requests.append(RolloutRequest(turn % self.size, weights, call))
             self._send(requests[-1], with_weights=turn < self.size)
         results = [result for request in requests for result in self.finish(request).results]
-        for result in results:
-            if result.video:
-                name = f"eval-{result.task}.mp4" if result.task else "eval.mp4"
-                self._context.save_media(name, result.video)
-            if result.video_error and self._record_video:
-                log.warning("There will be no videos, as rendering failed. %s", result.video_error)
-                self._record_video = False
-            if result.cut and not self._warned_of_cuts:
-                log.warning(
-                    f"An episode has no time limit and did not end, so evaluation scores its first "
-                    f"{cut} steps. To score it otherwise, set env.max_episode_steps."
-                )
-                self._warned_of_cuts = True
+        self._report.add(results, cut)
         return summarise(results, "eval")
 
     def _warn_if_late(self, results: Sequence[EpisodeResult]) -> None:

@@ -1,10 +1,36 @@
-"""The metrics that sum up how some episodes went."""
+"""How some episodes went: their metrics, their videos and what to warn of."""
 
+import logging
 from collections.abc import Sequence
 from statistics import fmean, pstdev
 
 from rlplatform.core.means import Means
+from rlplatform.experiment.interface import Context
 from rlplatform.rl.rollout import EpisodeResult
+
+log = logging.getLogger(__name__)
+
+
+class EpisodeReport:
+    """Saves the videos of evaluations, and gives each warning about them once."""
+
+    def __init__(self, context: Context, wants_video: bool) -> None:
+        self._context, self.wants_video, self._warned_of_cuts = context, wants_video, False
+
+    def add(self, results: Sequence[EpisodeResult], cut: int | None) -> None:
+        for result in results:
+            if result.video:
+                name = f"eval-{result.task}.mp4" if result.task else "eval.mp4"
+                self._context.save_media(name, result.video)
+            if result.video_error and self.wants_video:
+                log.warning("There will be no videos, as rendering failed. %s", result.video_error)
+                self.wants_video = False
+            if result.cut and not self._warned_of_cuts:
+                log.warning(
+                    f"An episode has no time limit and did not end, so evaluation scores its first "
+                    f"{cut} steps. To score it otherwise, set env.max_episode_steps."
+                )
+                self._warned_of_cuts = True
 
 
 def summarise(results: Sequence[EpisodeResult], prefix: str) -> dict[str, float]:

@@ -18,6 +18,7 @@ from rlplatform.data.config import DatasetConfig
 from rlplatform.data.dataset import Columns, Dataset, RecordedEpisode, Unreadable, as_ranges
 from rlplatform.data.formats.detect import open_as_trained
 from rlplatform.data.frames import CameraFrames
+from rlplatform.data.holdout import hold_out
 from rlplatform.data.kinds import read_as
 from rlplatform.data.outline import Outline, outline
 from rlplatform.data.sources import Target, joined
@@ -126,7 +127,7 @@ def prepare_transitions(
                 entry.build()
 
     has_env = bool(target and target.action_repeat)
-    held_out = _hold_out(list(outlines), config.holdout, has_env)
+    held_out = hold_out(list(outlines), config.holdout, has_env)
     _report(stats, mapping, outlines, held_out)
     ends = dict(zip(kept, accumulate(map(len, kept.values())), strict=True))
     return Transitions(
@@ -264,19 +265,6 @@ def _returns(
         return [0 if each.rewards is None else each.rewards.sum() for each in outlines.values()]
     sums, scale = stats.columns[mapping.reward].sums, config.reward_scale
     return [scale * sums[each.index] + config.reward_shift * each.frames for each in stats.episodes]
-
-
-def _hold_out(episodes: list[int], share: float | None, has_env: bool) -> list[int]:
-    """Choose the held-out episodes. They do not depend on the seed, so runs can be compared."""
-    if not (wanted := (0 if has_env else 0.1) if share is None else share):
-        return []
-    if len(episodes) == 1:
-        if share:
-            raise InputError("dataset.holdout needs two episodes or more. Set it to 0.")
-        log.warning("The dataset has one episode, so none is held out to report losses on.")
-        return []
-    count = min(max(1, round(wanted * len(episodes))), len(episodes) - 1)
-    return sorted(sorted(episodes, key=cache.digest)[:count])
 
 
 def _report(

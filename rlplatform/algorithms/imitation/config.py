@@ -5,12 +5,13 @@ from typing import Annotated, Literal, Self
 from pydantic import model_validator
 
 from rlplatform.config.base import AnyCase, Section, operational, setting
-from rlplatform.data.config import DatasetConfig, Names
+from rlplatform.data.config import CacheKind, DatasetConfig, Names
 from rlplatform.envs.config import EnvConfig
 from rlplatform.supervised.config import SMALL_CNN, EMAConfig, SupervisedConfig
 
 
 class DemonstrationConfig(DatasetConfig):
+    cache: CacheKind = setting("auto", str(DatasetConfig.model_fields["cache"].description))
     relative_to: Names = setting(
         None,
         "Predict actions as differences from these values of the present state, such as "
@@ -107,7 +108,7 @@ class ImitationConfig(SupervisedConfig):
     )
     schedule: Literal["cosine", "constant"] = setting(
         "cosine",
-        "With `cosine`, the learning rate falls to 0 at `steps`, so raising `steps` raises it again.",
+        "With `cosine`, the learning rate falls to 0 at `steps`. Raising `steps` raises it again.",
         resume="tunable",
     )
     shift: int = setting(
@@ -151,3 +152,6 @@ class ImitationConfig(SupervisedConfig):
     @property
     def largest_image_side(self) -> int | None:
         return self.model.image_size
+
+    def keys_free_in_evaluation(self) -> tuple[str, ...]:
+        return "seed", "env", "dataset.episodes", "dataset.exclude", "dataset.observations"

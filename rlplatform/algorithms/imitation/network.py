@@ -34,7 +34,10 @@ class TrainedCameras(nn.Module):
     """Each camera's pictures [N, C, h, w] to a feature map."""
 
     def __init__(
-        self, make: Callable[[], Pretrained | SmallCNN], shapes: Sequence[Sequence[int]], share: bool
+        self,
+        make: Callable[[], Pretrained | SmallCNN],
+        shapes: Sequence[Sequence[int]],
+        share: bool,
     ) -> None:
         super().__init__()
         self.backbones = nn.ModuleList(make() for _ in (shapes[:1] if share else shapes))
