@@ -11,6 +11,7 @@ from torch import nn
 
 from rlplatform.algorithms.classifier.experiment import RewardClassifier
 from rlplatform.algorithms.diffusion.experiment import ProcedurePlanning
+from rlplatform.algorithms.imitation.experiment import Imitation
 from rlplatform.core.seeding import derive_seed
 from rlplatform.supervised.config import SupervisedConfig
 from rlplatform.supervised.trainer import Trainer, map_sharded
@@ -39,11 +40,24 @@ def rank_difference(context, *modules):
     return {"eval/rank_difference": float((gathered[0] - gathered[-1]).abs().max())}
 
 
+def die_once(experiment, step):
+    if experiment.context.rank and experiment.trainer.step == step and Path("die-once").exists():
+        Path("die-once").unlink()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+class WatchedImitation(Imitation):
+    def advance(self, target):
+        die_once(self, 6)
+        return super().advance(target)
+
+    def evaluate(self, seed):
+        return super().evaluate(seed) | rank_difference(self.context, self.network, self.average)
+
+
 class WatchedPlanner(ProcedurePlanning):
     def advance(self, target):
-        if self.context.rank and self.trainer.step == 35 and Path("die-once").exists():
-            Path("die-once").unlink()
-            os.kill(os.getpid(), signal.SIGKILL)
+        die_once(self, 35)
         return super().advance(target)
 
     def evaluate(self, seed):

@@ -19,6 +19,7 @@ from rlplatform.runtime.placement import place
 from rlplatform.storage.store import Store
 from tests.algorithms.classifier import samples as classifier
 from tests.algorithms.diffusion import samples as diffusion
+from tests.algorithms.imitation import samples as imitation
 from tests.helpers import (
     COMMAND,
     alive,
@@ -99,6 +100,28 @@ def test_two_planner_ranks_match_one_and_resume_bit_identically():
     assert_same_run(killed, two, diffusion.STATES)
     assert diffusion.predictions(killed) == diffusion.predictions(two)
     assert len(rlplatform.load(killed).plans(torch.ones(32), torch.ones(32))[0].steps) == 3
+
+
+def test_two_imitation_ranks_match_one_and_resume_bit_identically():
+    imitation.detours(**{"env.camera": 16})
+    settings = imitation.DETOUR | {"env.camera": 16, "env.max_episode_steps": 3, "lr": 1e-4}
+    settings |= {"experiment": "tests.runtime.ranked:WatchedImitation", "eval_episodes": 27}
+    settings |= {"dataset.holdout": 0.5, "keep_checkpoints": 99}
+    one = imitation.train(settings, name="one")
+    with on_gloo():
+        two = imitation.train(settings | TWO, name="two")
+        Path("die-once").touch()
+        killed = imitation.train(settings | TWO, name="killed")
+    assert {row.get("eval/rank_difference", 0) for row in rows(two)} == {0}
+    assert rows(two)[0] == rows(one)[0]
+    assert rows(two)[-1] == pytest.approx(rows(one)[-1], rel=1e-4)
+    for name in imitation.STATES:
+        ours, theirs, first = state(two, 8, name), state(one, 8, name), state(one, 0, name)
+        # A softmax ignores its scores' bias, whose gradient is therefore only rounding error.
+        ours = {key: x for key, x in ours.items() if not key.endswith("scores.bias")}
+        assert largest_difference(ours, theirs) < 1e-5 < 0.1 * largest_difference(ours, first)
+    assert "started again from step 4" in Path(killed, "log.txt").read_text()
+    assert_same_run(killed, two, imitation.STATES)
 
 
 @pytest.fixture(scope="module")

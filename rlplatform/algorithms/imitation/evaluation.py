@@ -23,6 +23,10 @@ from rlplatform.supervised.trainer import map_sharded
 
 SIDE_BY_SIDE = 25  # episodes that one rank plays at once
 BATCH = 32  # held-out windows that are predicted at once
+WEAK_EVIDENCE = (
+    "eval/action_error is the distance from one recorded way of doing the task, which predicts "
+    "success poorly. Only episodes on a robot or in a simulator show whether the policy works."
+)
 
 
 class Player:

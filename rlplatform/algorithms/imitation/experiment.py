@@ -14,7 +14,12 @@ from torch import Tensor, nn
 from rlplatform import Checkpoint, Context, InputError, Metric, Setup, StartInfo
 from rlplatform.algorithms.imitation.config import ImitationConfig
 from rlplatform.algorithms.imitation.coordinates import Coordinates
-from rlplatform.algorithms.imitation.evaluation import Player, Predictions, predict_chunks
+from rlplatform.algorithms.imitation.evaluation import (
+    WEAK_EVIDENCE,
+    Player,
+    Predictions,
+    predict_chunks,
+)
 from rlplatform.algorithms.imitation.layout import Layout
 from rlplatform.algorithms.imitation.network import FrozenCameras, Network, TrainedCameras
 from rlplatform.algorithms.imitation.policy import ChunkPolicy
@@ -33,10 +38,6 @@ from rlplatform.supervised.trainer import ExampleBatch, Rate, Trainer, update_av
 SCALE_WINDOWS, FEATURE_WINDOWS = 16_384, 1024  # that the scales are fitted to
 SCORED_WINDOWS = 512  # the most held-out ones in an evaluation
 PLOTTED_EPISODES = 3
-WEAK_EVIDENCE = (
-    "eval/action_error is the distance from one recorded way of doing the task, which predicts "
-    "success poorly. Only episodes on a robot or in a simulator show whether the policy works."
-)
 
 
 def learning_rate(config: ImitationConfig, peak: float, update: int) -> float:
