@@ -1,6 +1,8 @@
 """A camera's pictures, decoded once and in order into the cache, episode by episode."""
 
 import logging
+import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -16,10 +18,14 @@ from rlplatform.data.picture_range import choose_range
 from rlplatform.data.stats import DatasetStats
 from rlplatform.nn.prepare import as_tensor, prepare_image
 from rlplatform.storage import cache
+from rlplatform.storage.compressed import Codec
 from rlplatform.storage.parts import PartedEntry
 
 log = logging.getLogger(__name__)
+MOST_RAW_BYTES = 10**9  # of one camera, with dataset.cache=auto
 _BATCH_BYTES = 2**21
+_LOSSLESS = ("array", "image")  # the codecs of pictures that are not in a video
+_NOT_COLOUR = re.compile("depth|disparity|mask|label|segment|(?<![a-z])seg", re.IGNORECASE)
 Kept = Mapping[int, np.ndarray]  # each episode's frames, ascending
 Pieces = Iterator[tuple[int, np.ndarray]]
 
@@ -64,8 +70,13 @@ class CameraFrames:
             ends = given or declared or (0, 255)
         return replace(image, low=ends[0], high=ends[1])
 
-    def entry(self, image: Input, sides: tuple[int, ...], kept: Kept) -> PartedEntry:
-        """The cache entry, uint8 [rows, C, *sides], of each episode's `kept` frames."""
+    def entry(
+        self, image: Input, sides: tuple[int, ...], kept: Kept, raw: bool = False
+    ) -> PartedEntry:
+        """The cache entry, uint8 [rows, C, *sides], of each episode's `kept` frames.
+
+        `dataset.cache` decides whether it is compressed, unless `raw` is set.
+        """
         episodes, size = list(kept), max(1, _BATCH_BYTES // int(np.prod(image.shape)))
         recipe = {"crop": image.crop} | reading_of(image)
         rows = [(index, cache.digest(frames.tolist())) for index, frames in kept.items()]
@@ -84,8 +95,12 @@ class CameraFrames:
             self._stats.refuse_faults([self._camera])
 
         parts = [(self.part(index, frames), len(frames)) for index, frames in kept.items()]
-        layout, about = {"frames": (shape, "uint8")}, self._about(f"{sides[0]}×{sides[1]} frames")
-        return PartedEntry(key | recipe, layout, recipe, parts, make, about)
+        codec = None if raw else self._codec(image, math.prod(shape))
+        about = self._about(f"{sides[0]}×{sides[1]} {'compressed frames' if codec else 'frames'}")
+        layout, mapped = {"frames": (shape, "uint8")}, self._stats.cache == "raw"
+        return PartedEntry(
+            key | recipe, layout, recipe, parts, make, about, codec=codec, mapped=mapped
+        )
 
     def pictures(self, index: int, frames: np.ndarray) -> Iterator[np.ndarray]:
         """Yield an episode's `frames`. If it is damaged anywhere, note that and stop short."""
@@ -102,10 +117,29 @@ class CameraFrames:
     def _all_pictures(self, episode: int) -> Iterator[np.ndarray]:
         return self.pictures(episode, np.arange(self.counts[episode]))
 
+    def _codec(self, image: Input, raw_bytes: int) -> Codec | None:
+        """It depends on the data and the settings alone, so a run resumes exactly anywhere."""
+        setting = self._stats.cache
+        if setting == "raw" or (setting == "auto" and raw_bytes <= MOST_RAW_BYTES):
+            return None
+        return "h264" if self._is_in_colour(image) else "zlib"
+
+    def _is_in_colour(self, image: Input) -> bool:
+        """Whether these are photographs, in which no pixel's exact value means anything."""
+        is_rgb = image.picture_shape[0] == 3 and "k" not in image.axes and not reading_of(image)
+        if not is_rgb or _NOT_COLOUR.search(self._camera):
+            return False
+        if self._stats.cameras[self._camera].codec not in _LOSSLESS:
+            return True
+        # A mask or a depth map may have been saved with its one channel three times over.
+        pictures = (picture for episode in self.counts for picture in self._all_pictures(episode))
+        channels = image.axes.split().index("c")
+        return any(np.ptp(picture, channels).any() for picture in islice(pictures, 100))
+
     def _is_a_mask(self) -> bool:
         """Whether its values are all 0 or 1. For a photograph, the first picture settles that."""
         pictures = (picture for episode in self.counts for picture in self._all_pictures(episode))
-        lossless = self._stats.cameras[self._camera].codec in ("array", "image")
+        lossless = self._stats.cameras[self._camera].codec in _LOSSLESS
         return lossless and all(picture.max() <= 1 for picture in pictures)
 
     def _extremes(self, image: Input) -> np.ndarray:

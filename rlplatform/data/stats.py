@@ -68,6 +68,7 @@ class DatasetStats:
 
     def __init__(self, dataset: Dataset, config: SourceConfig) -> None:
         self.dataset, self._config = dataset, config
+        self.cache = config.cache
         self.episodes = _choose(dataset, config)
         self.problems = [problem for problem in dataset.problems if self._concerns(problem)]
         self.columns = self._read_columns()

@@ -173,7 +173,10 @@ def require_space(entries: "Sequence[Entry | PartedEntry]") -> None:
     taken = 0
     with suppress(OSError):
         taken = sum(file.stat().st_size for file in begun)
-    advice = " Smaller pictures (model.image_size), dataset.stride and dataset.episodes need less."
+    advice = (
+        " Smaller pictures (model.image_size), dataset.stride and dataset.episodes need less. So "
+        "does dataset.cache=compressed, if a recording's pictures are not compressed yet."
+    )
     eviction.require_free_bytes(sum(entry.bytes_needed for entry in entries), taken, advice)
 
 

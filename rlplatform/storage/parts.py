@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,8 @@ from typing import Any
 import numpy as np
 
 from rlplatform.core.errors import InputError
-from rlplatform.storage import cache, eviction
+from rlplatform.storage import cache, compressed, eviction
+from rlplatform.storage.array_file import DAMAGED, ArrayFile
 
 MOST_PACKS = 16  # that one array is read from. Beyond that, the smaller ones are merged.
 Place = tuple[Path, int]  # a pack, and the row at which a part starts in it
@@ -33,26 +35,35 @@ class Parts:
     keys: tuple[str, ...]  # a hash of each part's inputs
     counts: tuple[int, ...]  # of each part's rows
     places: dict[str, Place] = field(default_factory=dict, compare=False, repr=False)
+    mapped: bool = True  # Reading is fastest from a map, but what was read stays resident.
 
     def load(self) -> Any:
-        """The parts' rows in order, mapped and read-only."""
+        """The parts' rows in order, to be indexed like a read-only array along its first axis."""
         folders, starts = zip(*(self.places[key] for key in self.keys), strict=True)
         numbers = {folder: number for number, folder in enumerate(dict.fromkeys(folders))}
-        packs = [cache.load(folder)[self.array] for folder in numbers]
+        packs = [self._open(folder) for folder in numbers]
         shifts = np.array(starts) - (np.cumsum(self.counts) - self.counts)
         row = np.arange(sum(self.counts)) + shifts.repeat(self.counts)
-        if len(packs) == 1 and not shifts.any() and len(row) == len(packs[0]):
+        is_one_map = len(packs) == 1 and isinstance(packs[0], np.ndarray)
+        if is_one_map and not shifts.any() and len(row) == len(packs[0]):
             return packs[0]
         return Stitched(packs, np.repeat([numbers[each] for each in folders], self.counts), row)
+
+    def _open(self, pack: Path) -> Any:
+        if (pack / compressed.NOTE).exists():
+            return compressed.CompressedPack(pack)
+        array = cache.load(pack)[self.array]  # which also reports a pack that is gone
+        return array if self.mapped else ArrayFile(pack / f"{self.array}.npy")
 
 
 class Stitched:
     """Rows of several arrays, which are indexed like one array along its first axis."""
 
-    def __init__(self, packs: list[np.ndarray], pack: np.ndarray, row: np.ndarray) -> None:
+    def __init__(self, packs: list[Any], pack: np.ndarray, row: np.ndarray) -> None:
         self._packs, self._pack, self._row = packs, pack, row
         self.shape, self.dtype = (len(row), *packs[0].shape[1:]), packs[0].dtype
         self.ndim, self.nbytes = len(self.shape), math.prod(self.shape) * self.dtype.itemsize
+        self._mapped = all(isinstance(each, np.ndarray) for each in packs)
 
     def __len__(self) -> int:
         return len(self._row)
@@ -62,7 +73,7 @@ class Stitched:
         if len(self._packs) == 1:
             return self._packs[0].take(row, axis=0)
         values = np.empty((*row.shape, *self.shape[1:]), self.dtype)
-        if self.ndim == 4:  # Pictures are large, and a mask would copy each of them twice.
+        if self.ndim == 4 and self._mapped:  # A mask would copy each of these pictures twice.
             for at in np.ndindex(row.shape):
                 values[at] = self._packs[pack[at]][row[at]]
         else:
@@ -84,6 +95,9 @@ class PartedEntry:
         parts: Sequence[tuple[Any, int]],
         make: Make,
         about: str,
+        *,
+        codec: compressed.Codec | None = None,
+        mapped: bool = True,
     ) -> None:
         """Describe one array, whose `key` and `layout` are those of a `cache.Entry` of all of it.
 
@@ -93,12 +107,19 @@ class PartedEntry:
             make: Yields the rows of the parts with the given numbers, in order and in pieces of
                 any size, each with its part's number. If it raises `InputError`, the parts that
                 it has completed are kept.
+            codec: How to compress the rows, which have to be pictures, uint8 [C, h, w].
+            mapped: Whether rows that are not compressed are read from a memory map.
         """
         ((array, (shape, self._dtype)),) = layout.items()
         self._row_shape, self._make, self._about = shape[1:], make, about
+        self.codec = codec
+        if codec:
+            encoding = compressed.note(codec, shape[1:])
+            key, recipe = {**key, "compressed": encoding}, [recipe, encoding]
         self._index = f"parts-{cache.digest([recipe, array, shape[1:], self._dtype])}.json"
         keys = tuple(cache.digest([self._index, inputs]) for inputs, _ in parts)
-        self.parts = Parts(cache.digest([key, layout]), array, keys, tuple(n for _, n in parts))
+        counts = tuple(count for _, count in parts)
+        self.parts = Parts(cache.digest([key, layout]), array, keys, counts, mapped=mapped)
         self._numbers = {key: number for number, key in enumerate(keys)}
         self._index_the_whole()
         self._plan()
@@ -106,7 +127,8 @@ class PartedEntry:
     @property
     def bytes_needed(self) -> int:
         rows = sum(self.parts.counts[self._numbers[key]] for key in self._wanted)
-        return rows * math.prod(self._row_shape) * np.dtype(self._dtype).itemsize
+        size = rows * math.prod(self._row_shape) * np.dtype(self._dtype).itemsize
+        return size // compressed.SHRINKS_BY[self.codec] if self.codec else size
 
     def build(self) -> None:
         """Make the parts that no pack holds yet."""
@@ -150,19 +172,27 @@ class PartedEntry:
             del packs[MOST_PACKS // 2 :]
         self._wanted = [k for k in self._numbers if k not in places or places[k][0] not in packs]
         self._key = {"parts": cache.digest(self._wanted), "beside": [pack.name for pack in packs]}
-        self._layout = {self.parts.array: ((0, *self._row_shape), self._dtype)}
+        raw = {self.parts.array: ((0, *self._row_shape), self._dtype)}
+        self._layout: cache.Layout = compressed.LAYOUT if self.codec else raw
         self.folder = eviction.entries_folder() / cache.digest([self._key, self._layout])
 
-    def _pieces(self) -> Iterable[tuple[int, np.ndarray]]:
-        parts, missing = self.parts, []
+    def _pieces(self) -> Iterable[tuple[int, Any]]:
+        """Rows, or else their packets. Packets are copied, as encoding them again would differ."""
+        parts, missing, open_pack = self.parts, [], lru_cache(None)(compressed.CompressedPack)
         for key in self._wanted:
             number = self._numbers[key]
             if key in parts.places:
                 pack, start = parts.places[key]
-                yield number, cache.load(pack)[parts.array][start : start + parts.counts[number]]
+                stop = start + parts.counts[number]
+                if self.codec:
+                    yield number, open_pack(pack).packets(start, stop)
+                else:
+                    yield number, cache.load(pack)[parts.array][start:stop]
             else:
                 missing.append(number)
-        if missing:
+        if missing and self.codec:
+            yield from compressed.compress(self._make(missing), parts.counts, self.codec)
+        elif missing:
             yield from self._make(missing)
 
     def _write_pack(self) -> None:
@@ -172,7 +202,10 @@ class PartedEntry:
             starts, end = dict[int, int](), 0
             try:
                 for number, rows in self._pieces():
-                    append(parts.array, rows)
+                    if self.codec:
+                        compressed.store(rows, append)
+                    else:
+                        append(parts.array, rows)
                     start, end = starts.setdefault(number, end), end + len(rows)
                     if end - start == parts.counts[number]:
                         index[parts.keys[number]] = start
@@ -181,9 +214,12 @@ class PartedEntry:
                     raise
                 faults.append(error)
 
-        cache.Entry(self._key, self._layout, fill, self._about, {self._index: index}).build()
+        notes: dict[str, Any] = {self._index: index}
+        if self.codec:
+            notes[compressed.NOTE] = compressed.note(self.codec, self._row_shape)
+        cache.Entry(self._key, self._layout, fill, self._about, notes).build()
         if faults:
             raise faults[0]
         self._plan()
         if len(parts.places) < len(self._numbers):
-            raise InputError("The cache is damaged. Run `rlplatform data cache --clear`.")
+            raise InputError(DAMAGED)

@@ -43,7 +43,8 @@ def feature_entry(
     recipe = {"backbone": backbone.fingerprint}
     layout = {"features": ((len(part), feature_width(backbone, size, device, name)), "float32")}
     parts = list(zip(frames.keys, frames.counts, strict=True))
-    return PartedEntry(recipe | {"frames": frames.name}, layout, recipe, parts, make, about)
+    key = recipe | {"frames": frames.name}
+    return PartedEntry(key, layout, recipe, parts, make, about, mapped=frames.mapped)
 
 
 @torch.no_grad()

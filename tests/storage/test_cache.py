@@ -101,7 +101,7 @@ def test_free_space_is_checked_first(monkeypatch):
     prepared(root, image_size=8)
     before = entries()
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=eviction.SPARE_BYTES))
-    with pytest.raises(InputError, match=r"takes 0.27 GB.*RLPLATFORM_CACHE"):
+    with pytest.raises(InputError, match=r"takes 0.27 GB.*RLPLATFORM_CACHE.*cache=compressed"):
         prepared(root)
     assert entries() == before
     assert prepared(root, image_size=8).load()  # What is there already needs no room.

@@ -1,6 +1,7 @@
 """Labelled frames in the cache, from a dataset or from a folder of pictures for each class."""
 
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -34,7 +35,8 @@ from rlplatform.storage.parts import PartedEntry, Parts
 log = logging.getLogger(__name__)
 PICTURE = "image"  # the camera's name, for a folder of pictures
 _RECORDING_KEYS = (
-    "episodes exclude crop picture_range cameras stride label label_threshold label_shift labels"
+    "episodes exclude crop picture_range cache cameras stride label label_threshold label_shift "
+    "labels"
 )
 
 
@@ -52,6 +54,7 @@ class Examples:
     frame: np.ndarray  # [N], within the episode
     files: tuple[str, ...] = ()  # set only for picture files, which have no order in time
     source: str = ""  # where the dataset was found
+    samples: Parts | None = None  # a few exact frames of each episode, if `frames` are not exact
 
     def caption(self, example: int) -> str:
         place = f"episode {self.episode[example]}, frame {self.frame[example]}"
@@ -139,18 +142,29 @@ def _from_dataset(
         )
     classes, success, label = order_classes(classes, label, known, settings, numbers=True)
     entries = [c.entry(e, e.size or (), kept) for c, e in zip(cameras, inputs, strict=True)]
+    parts, samples = tuple(entry.parts for entry in entries), None
+    if entries[0].codec == "h264":
+        few = {index: sample_of(frames) for index, frames in kept.items()}
+        entries.append(cameras[0].entry(inputs[0], inputs[0].size or (), few, raw=True))
+        samples = entries[-1].parts
     examples = Examples(
         cache.digest([[camera.fingerprint for camera in cameras], classes, label.tolist()]),
         tuple(inputs),
-        tuple(entry.parts for entry in entries),
+        parts,
         classes,
         success,
         label,
         np.concatenate([np.full(len(frames), index) for index, frames in kept.items()]),
         np.concatenate(list(kept.values())),
         source=str(stats.dataset.root),
+        samples=samples,
     )
     return examples, entries
+
+
+def sample_of(rows: np.ndarray) -> np.ndarray:
+    """The few of an episode's frames by which it is recognised."""
+    return rows[:: math.ceil(len(rows) / 8)]
 
 
 def _cameras(stats: DatasetStats, config: ClassifierConfig) -> list[Input]:

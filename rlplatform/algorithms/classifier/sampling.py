@@ -1,17 +1,15 @@
 """The split into training, validation and test, and the sampling of training batches."""
 
 import hashlib
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from rlplatform.algorithms.classifier.config import LabelledConfig
-from rlplatform.algorithms.classifier.examples import Examples
+from rlplatform.algorithms.classifier.examples import Examples, sample_of
 from rlplatform.core.errors import InputError
 from rlplatform.core.seeding import derive_seed
-from rlplatform.storage import cache
 
 
 @dataclass(frozen=True)
@@ -47,11 +45,13 @@ def split_by_episode(examples: Examples, config: LabelledConfig, seed: int) -> S
 
 def hash_episodes(examples: Examples) -> dict[int, str]:
     """Hash a few frames of each episode, so that it can be recognised in another dataset."""
-    frames, hashes = cache.load(examples.frames[0])["frames"], {}
-    order = np.argsort(examples.episode, kind="stable")
-    for rows in np.split(order, np.flatnonzero(np.diff(examples.episode[order])) + 1):
-        sample = frames[rows[:: math.ceil(len(rows) / 8)]]
-        hashes[int(examples.episode[rows[0]])] = hashlib.sha256(sample.tobytes()).hexdigest()[:16]
+    frames, episode, hashes = (examples.samples or examples.frames[0]).load(), examples.episode, {}
+    if examples.samples:
+        episode = np.repeat(list(dict.fromkeys(episode.tolist())), examples.samples.counts)
+    order = np.argsort(episode, kind="stable")
+    for rows in np.split(order, np.flatnonzero(np.diff(episode[order])) + 1):
+        sample = frames[sample_of(rows)]
+        hashes[int(episode[rows[0]])] = hashlib.sha256(sample.tobytes()).hexdigest()[:16]
     return hashes
 
 
