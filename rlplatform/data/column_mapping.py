@@ -68,7 +68,7 @@ def map_columns(
         stats.refuse_faults(())
     misfits: list[str] = []
     inputs, sources = _observations(stats, config, target, misfits)
-    action = _find_action(stats, config)
+    action = find_action(stats, config)
     bounds = _action_bounds(stats, config, action, target, misfits)
     reward = None if relabelled else find_scalar(stats, config.reward, "dataset.reward", REWARDS)
     if reward is None and not relabelled:
@@ -102,7 +102,7 @@ def map_columns(
     return ColumnMapping(spaces, sources, action, *bounds, reward, terminal, success)
 
 
-def _find_action(stats: DatasetStats, config: DatasetConfig) -> Sources:
+def find_action(stats: DatasetStats, config: DatasetConfig) -> Sources:
     names = {*stats.columns, *stats.dataset.declared}
     usual = [name for name in ACTIONS if name in names][:1]
     if not (config.action or usual):

@@ -103,7 +103,7 @@ def test_two_planner_ranks_match_one_and_resume_bit_identically():
 
 
 def test_two_imitation_ranks_match_one_and_resume_bit_identically():
-    imitation.detours(**{"env.camera": 16})
+    imitation.detours(policy="random", **{"env.camera": 16, "env.max_episode_steps": 9})
     settings = imitation.DETOUR | {"env.camera": 16, "env.max_episode_steps": 3, "lr": 1e-4}
     settings |= {"experiment": "tests.runtime.ranked:WatchedImitation", "eval_episodes": 27}
     settings |= {"dataset.holdout": 0.5, "keep_checkpoints": 99}

@@ -87,26 +87,29 @@ class Coordinates(nn.Module):
         return _on_the_circle(chunks - self._origin(states), self.conventions.action_angles)
 
     def _origin(self, states: Tensor) -> Tensor | float:
-        if not (origins := list(self.conventions.origins)):
+        if not (origins := self.conventions.origins):
             return 0.0
-        return F.pad(states[:, -1:, origins], (0, self._actions - len(origins)))
-
-
-def _on_the_circle(x: Tensor, angles: tuple[int, ...]) -> Tensor:
-    """Replace each angle in the last axis with its cosine, and append its sine."""
-    if not angles:
-        return x
-    cosines = torch.where(is_among(angles, x), x.cos(), x)
-    return torch.cat([cosines, x[..., list(angles)].sin()], -1)
-
-
-def is_among(positions: tuple[int, ...], x: Tensor) -> Tensor:
-    """A mask for the last axis of `x`."""
-    return torch.tensor([i in positions for i in range(x.shape[-1])], device=x.device)
+        return F.pad(_pick(states[:, -1:], origins), (0, self._actions - len(origins)))
 
 
 def nearest_turn(x: Tensor, near: Tensor, angles: tuple[int, ...]) -> Tensor:
     """Add whole turns to the angles in the last axis, until they are within π of `near`."""
     if not angles:
         return x
-    return x - math.tau * ((x - near) / math.tau).round() * is_among(angles, x)
+    return _replace(x, angles, x - math.tau * ((x - near) / math.tau).round())
+
+
+def _on_the_circle(x: Tensor, angles: tuple[int, ...]) -> Tensor:
+    """Replace each angle in the last axis with its cosine, and append its sine."""
+    if not angles:
+        return x
+    return torch.cat([_replace(x, angles, x.cos()), _pick(x, angles).sin()], -1)
+
+
+# These two go column by column, because a list of indices cannot be exported inside `torch.cond`.
+def _pick(x: Tensor, columns: tuple[int, ...]) -> Tensor:
+    return torch.stack([x[..., i] for i in columns], -1)
+
+
+def _replace(x: Tensor, columns: tuple[int, ...], new: Tensor) -> Tensor:
+    return torch.stack([(new if i in columns else x)[..., i] for i in range(x.shape[-1])], -1)

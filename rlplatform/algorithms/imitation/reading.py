@@ -12,11 +12,11 @@ from rlplatform.algorithms.imitation.layout import Layout
 from rlplatform.core.console import progress_bar
 from rlplatform.core.errors import InputError
 from rlplatform.core.spaces import Input
-from rlplatform.data.column_mapping import map_columns
+from rlplatform.data.column_mapping import find_action, map_columns
 from rlplatform.data.dataset import Columns, Dataset, Unreadable
 from rlplatform.data.frames import CameraFrames
 from rlplatform.data.kinds import read_as
-from rlplatform.data.sources import Target, joined
+from rlplatform.data.sources import Target, extremes, joined
 from rlplatform.data.stats import DatasetStats
 from rlplatform.nn.prepare import as_tensor, prepare_state, prepared_shapes, prepared_sides
 from rlplatform.storage import cache
@@ -38,6 +38,8 @@ class Reader:
         self._config, self._target = config, target
         read_as(dataset, config.dataset, target.spaces.inputs if target else None)
         self.stats = stats = DatasetStats(dataset, config.dataset)
+        if target and not target.whole and config.dataset.action_low is None:
+            target = _widened(target, extremes(stats, find_action(stats, config.dataset)))
         self._mapping = mapping = map_columns(stats, config.dataset, target, relabelled=True)
         self._conventions = find_conventions(stats, mapping, config.dataset)
         self._images = [each for each in mapping.spaces.inputs if each.kind == "image"]
@@ -130,6 +132,16 @@ class Reader:
             values = joined(mapping.inputs[each.name], columns)[kept].reshape(-1, *each.shape)
             states.append(prepare_state(as_tensor(values), each).numpy())
         return rows | ({"state": np.concatenate(states, 1)} if states else {})
+
+
+def _widened(target: Target, seen: np.ndarray) -> Target:
+    """A stored network acts in the data's own units, so new data may widen its range of actions."""
+    spaces = target.spaces
+    if seen.shape[1] != spaces.action_size:  # This is reported when the columns are mapped.
+        return target
+    low, high = np.minimum(seen[0], spaces.action_low), np.maximum(seen[1], spaces.action_high)
+    spaces = replace(spaces, action_low=tuple(low.tolist()), action_high=tuple(high.tolist()))
+    return replace(target, spaces=spaces)
 
 
 def _refuse_other_channels(images: list[Input]) -> None:

@@ -45,7 +45,7 @@ def open_training_data(config: ImitationConfig, start: StartInfo) -> ImitationDa
     about = checkpoint.read("about") if checkpoint else {}
     stored = Layout.from_state_dict(about["layout"]) if checkpoint else None
     backbone = stored_backbone(checkpoint, about["backbone"]) if checkpoint else None
-    factory, renders, target = _open_environment(config, stored)
+    factory, renders, target = _open_environment(config, stored, evaluating)
     if evaluating and factory:
         assert stored and target
         if not config.eval_episodes:
@@ -78,15 +78,19 @@ def open_training_data(config: ImitationConfig, start: StartInfo) -> ImitationDa
 
 
 def _open_environment(
-    config: ImitationConfig, stored: Layout | None
+    config: ImitationConfig, stored: Layout | None, evaluating: bool
 ) -> tuple[EnvFactory | None, bool, Target | None]:
     """The environment, whether it renders, and what the dataset has to fit."""
     if not config.env.id:
         return None, False, stored and Target("the stored model", stored.spaces, stored=True)
     factory = EnvFactory.resolve(config.env)
     info = factory.check()
-    timing = info.rates, config.env.action_repeat
-    spaces = adopt(stored.spaces, info.spaces, factory.id, *timing) if stored else info.spaces
+    timing, spaces = (info.rates, config.env.action_repeat), info.spaces
+    if stored:
+        own = stored.spaces
+        if not evaluating and own.action_size == spaces.action_size:  # It may learn any of them.
+            own = replace(own, action_low=spaces.action_low, action_high=spaces.action_high)
+        spaces = adopt(own, spaces, factory.id, *timing)
     return factory, info.renders, Target(factory.id, spaces, bool(stored), *timing, info.spaces)
 
 

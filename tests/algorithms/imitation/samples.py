@@ -59,8 +59,8 @@ def two_tasks(root="set"):
     return root
 
 
-def detours(root="set", episodes=4, **settings):
-    source = recording.untrained_source("examples.detour:operator", None, DETOUR | settings)
+def detours(root="set", episodes=4, policy="examples.detour:operator", **settings):
+    source = recording.untrained_source(policy, None, DETOUR | settings)
     recording.record(source, Path(root).absolute(), episodes, 0, None, Stop())
     return Path(root).absolute()
 

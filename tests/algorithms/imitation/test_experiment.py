@@ -85,10 +85,11 @@ def test_a_stride_averages_actions_and_holds_them():
 def test_init_from_starts_from_the_average_and_keeps_its_scales():
     dataset()
     first = train(name="first")
-    dataset("more", change=lambda row: {"observation.state": [5.0, row["frame_index"]]})
+    dataset("more", change=lambda row: {"action": [5.0, 0.5]})
     second = train({"dataset.path": "more"}, init_from=first.run, steps=0)
     ours, theirs = (rlplatform.load(run).state_dict() for run in (first, second))
     assert all(ours[key].equal(theirs[key]) for key in ours)
+    assert rlplatform.load(second).spaces.action_high == (5, 0.5)
     for change, message in (
         ({"model.history": 3}, "stored network differs"),
         ({"dataset.relative_to": "state"}, "other angles or relative actions"),
