@@ -10,6 +10,7 @@ from pydantic.fields import FieldInfo
 from rlplatform.algorithms.baselines.config import BaselineConfig, PPOConfig, SACConfig
 from rlplatform.algorithms.classifier.config import ClassifierConfig
 from rlplatform.algorithms.diffusion.config import DiffusionConfig
+from rlplatform.algorithms.imitation.config import ImitationConfig
 from rlplatform.algorithms.tdmpc.config import TDMPCConfig
 from rlplatform.config import presets
 from rlplatform.config.base import Config, leaves, on_resume
@@ -67,6 +68,9 @@ def page() -> str:
     inherited = common | off_policy
     tdmpc = {k: v for k, v in leaves(TDMPCConfig) if k not in inherited or k == "horizon"}
     parts += ["## TD-MPC\n", "It also has the settings of every off-policy agent.\n", table(tdmpc)]
+    imitation = {k: v for k, v in leaves(ImitationConfig) if k not in common}
+    own = {k: v for k, v in imitation.items() if not k.startswith("env.")}
+    parts += ["## Imitation\n", "It also has the `env.*` settings that are above.\n", table(own)]
     models = {"Classifier": ClassifierConfig, "Planner": DiffusionConfig}
     for title, model in models.items():
         parts += [f"## {title}\n", table({k: v for k, v in leaves(model) if k not in common})]

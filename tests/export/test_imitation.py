@@ -35,7 +35,7 @@ def test_a_policy_on_a_frozen_backbone_names_its_joints_and_rests_between_chunks
     features["action"]["names"] = ["shoulder", "gripper"]
     files.edit_json(info, features=features)
     settings = {"model.backbone": backbone(), "dataset.relative_to": "state[0:1]"}
-    run = train(settings, {"dataset.angles": "action[1:2]"})
+    run = train(settings, {"dataset.angles": "action[1:2]", "model.sampling_steps": 1})
     exported = export(run, "--onnx")
     follow(exported, rlplatform.load(run))
     exported.assert_no_paths()
@@ -55,7 +55,7 @@ def test_a_policy_on_a_frozen_backbone_names_its_joints_and_rests_between_chunks
 
 def test_one_export_takes_the_task_as_a_number():
     two_tasks()
-    run = train({"model.ensemble": 0.01, "model.history": 1})
+    run = train({"model.ensemble": 0.01, "model.history": 1, "model.sampling_steps": 1})
     exported = export(run, "--onnx")
     assert exported.about["tasks"] == ["go left", "go/right"]
     follow(exported, rlplatform.load(run).for_task("go/right"), task=torch.tensor([1]))

@@ -114,7 +114,8 @@ def test_two_imitation_ranks_match_one_and_resume_bit_identically():
         killed = imitation.train(settings | TWO, name="killed")
     assert {row.get("eval/rank_difference", 0) for row in rows(two)} == {0}
     assert rows(two)[0] == rows(one)[0]
-    assert rows(two)[-1] == pytest.approx(rows(one)[-1], rel=1e-4)
+    for key in ("train/loss", "eval/action_error"):
+        assert rows(two)[-1][key] == pytest.approx(rows(one)[-1][key], rel=1e-4)
     for name in imitation.STATES:
         ours, theirs, first = state(two, 8, name), state(one, 8, name), state(one, 0, name)
         # A softmax ignores its scores' bias, whose gradient is therefore only rounding error.

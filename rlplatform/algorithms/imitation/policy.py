@@ -19,7 +19,7 @@ from rlplatform.core.errors import InputError
 from rlplatform.nn.backbones import Pretrained
 from rlplatform.nn.portable import Call, exporting
 from rlplatform.nn.prepare import Observation
-from rlplatform.rl.policy import Decision, Policy
+from rlplatform.rl.policy import Decision, Policy, bounded
 
 if TYPE_CHECKING:
     from rlplatform.algorithms.imitation.config import ImitationConfig
@@ -116,7 +116,7 @@ class ChunkPolicy(Policy):
         low, high = self.bounds[0], self.bounds[1]
         chunk = self.network.sample(states, cameras, task, noise)
         chunk = nearest_turn(chunk, (low + high) / 2, self._layout.conventions.action_angles)
-        return (2 * chunk - low - high) / (high - low).clamp(min=1e-12)
+        return bounded((2 * chunk - low - high) / (high - low).where(high > low, torch.inf))
 
     def _told(self, task: Tensor | int) -> Self:
         policy = copy(self)
