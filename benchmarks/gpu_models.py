@@ -27,6 +27,7 @@ from rlplatform.algorithms.tdmpc.policy import PlanningPolicy
 from rlplatform.algorithms.tdmpc.tdmpc2_agent import TDMPC2Agent
 from rlplatform.core.spaces import Input, Spaces
 from rlplatform.nn.backbones import Pretrained, SmallCNN
+from rlplatform.nn.diffusion import add_noise, cosine_schedule
 from rlplatform.nn.transfer import Upload, send
 from rlplatform.rl.agent import Batch
 
@@ -172,7 +173,7 @@ def classifier(backbone: str, device: torch.device, mode: dict, tiny: bool) -> d
 def diffusion(denoiser: str, device: torch.device, mode: dict, tiny: bool) -> dict[str, Work]:
     """At the sizes of NIV's data. The U-Nets are as wide as PDPP's."""
     sizes, B, width = (Sizes(3, 8, 2, 12), 2, 32) if tiny else (Sizes(3, 48, 5, 1536), 64, 256)
-    schedule = process.cosine_schedule(50)
+    schedule = cosine_schedule(50)
     network = {
         "mlp": lambda: ResidualMLP(sizes, width, 2, schedule, False),
         "pdpp": lambda: UNet(sizes, width, [1, 2, 4], 2, 0.0, False),
@@ -189,7 +190,7 @@ def diffusion(denoiser: str, device: torch.device, mode: dict, tiny: bool) -> di
     alpha_bar = torch.tensor(schedule, device=device)[level]
 
     def loss(seed: int) -> Tensor:
-        x = process.add_noise(x0, alpha_bar, send(normal(seed, *x0.shape), device))
+        x = add_noise(x0, alpha_bar, send(normal(seed, *x0.shape), device))
         predicted, logits = networks(x, level, given, None)
         return process.weighted_loss(predicted, x0, 10) + F.cross_entropy(logits, task)
 

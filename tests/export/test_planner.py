@@ -6,6 +6,7 @@ import torch
 
 import rlplatform
 from rlplatform.algorithms.diffusion import process
+from rlplatform.nn.diffusion import cosine_schedule
 from tests.algorithms.classifier.samples import backbone
 from tests.algorithms.diffusion.samples import own_videos, picture, train
 from tests.export.samples import export, in_new_folder, seeded
@@ -59,7 +60,7 @@ def test_the_same_noise_gives_the_same_plans(settings, draws, monkeypatch):
 
 @pytest.mark.parametrize("steps", [None, 1, 7], ids=["ddpm", "ddim-1", "ddim-7"])
 def test_the_looped_samplers_are_the_papers(steps):
-    alpha_bar, x = process.cosine_schedule(30), torch.randn(3, 2, 5)
+    alpha_bar, x = cosine_schedule(30), torch.randn(3, 2, 5)
 
     def denoise(x, level):
         return (3 * x + level).sin() / 4

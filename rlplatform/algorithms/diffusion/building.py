@@ -15,10 +15,10 @@ from rlplatform.algorithms.diffusion.denoiser import (
     Sizes,
 )
 from rlplatform.algorithms.diffusion.planner import SECONDS, Networks, TaskClassifier
-from rlplatform.algorithms.diffusion.process import cosine_schedule
 from rlplatform.algorithms.diffusion.unet import UNet
 from rlplatform.core.errors import InputError, brief, first_line
 from rlplatform.core.importing import import_object
+from rlplatform.nn.diffusion import cosine_schedule
 
 
 def build_networks(config: DiffusionConfig, sizes: Sizes) -> Networks:

@@ -20,9 +20,10 @@ from rlplatform.algorithms.diffusion.evaluation import BATCH, Evaluator
 from rlplatform.algorithms.diffusion.examples import Observations, batch_indices, evenly_spaced
 from rlplatform.algorithms.diffusion.planner import PictureEncoder, Planner
 from rlplatform.algorithms.diffusion.prediction import predict
-from rlplatform.algorithms.diffusion.process import add_noise, cosine_schedule, weighted_loss
+from rlplatform.algorithms.diffusion.process import weighted_loss
 from rlplatform.algorithms.diffusion.setup import PlannerData, open_training_data
 from rlplatform.core.seeding import derive_seed
+from rlplatform.nn.diffusion import add_noise, cosine_schedule
 from rlplatform.storage import eviction
 from rlplatform.supervised.draws import ShardedNoise
 from rlplatform.supervised.experiment import SupervisedExperiment

@@ -16,6 +16,7 @@ from rlplatform.algorithms.diffusion import process
 from rlplatform.algorithms.diffusion.denoiser import Condition, Denoiser, Sizes
 from rlplatform.core.errors import InputError, brief, fold, suggest
 from rlplatform.nn.backbones import Pretrained
+from rlplatform.nn.diffusion import cosine_schedule
 from rlplatform.nn.portable import Call, Portable, exporting, fail_unless, finite_rows
 from rlplatform.nn.prepare import as_tensor
 from rlplatform.supervised.draws import ShardedNoise
@@ -122,7 +123,7 @@ class Planner(Portable):
         self.horizon, self.tasks, self.steps, self.caveats = sizes.horizon, tasks, steps, caveats
         self._networks, self._sizes = networks, sizes
         self._sampler, self._given_ends = config.sampler, config.oracle == "ends"
-        self._alpha_bar = process.cosine_schedule(config.noise.levels)
+        self._alpha_bar = cosine_schedule(config.noise.levels)
         # Whether to export the sampler as a loop. A few unrolled MLP steps export faster, and a
         # user's denoiser is always unrolled, since a loop's body has stricter rules than a graph.
         kind, every_level = config.model.denoiser, config.sampler.method == "ddpm"

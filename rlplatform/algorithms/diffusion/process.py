@@ -7,8 +7,6 @@ x is [B, T, A]. The samplers learn of the condition only through `denoise`.
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import accumulate
-from operator import mul
 
 import torch
 from torch import Tensor
@@ -17,18 +15,6 @@ Denoise = Callable[[Tensor, int], Tensor]  # (xₙ, n) → x̂₀
 # Both samplers compute x ← a·x + b·x̂₀ + c·ε at each level that they visit.
 SamplerStep = tuple[int, float, float, float]  # the level, a, b and c
 _LAST: SamplerStep = (0, 0.0, 1.0, 0.0)
-
-
-def cosine_schedule(levels: int) -> list[float]:
-    """ᾱₙ, for n = 0..N−1."""
-    g = [math.cos(math.pi / 2 * (k / levels + 0.008) / 1.008) ** 2 for k in range(levels + 1)]
-    return list(accumulate((1 - min(1 - g[n + 1] / g[n], 0.999) for n in range(levels)), mul))
-
-
-def add_noise(x0: Tensor, alpha_bar: Tensor, noise: Tensor) -> Tensor:
-    """xₙ, where `alpha_bar` [B] is each plan's ᾱₙ."""
-    alpha_bar = alpha_bar[:, None, None]
-    return alpha_bar.sqrt() * x0 + (1 - alpha_bar).sqrt() * noise
 
 
 def weighted_loss(predicted: Tensor, x0: Tensor, end_weight: float) -> Tensor:

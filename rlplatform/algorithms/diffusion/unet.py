@@ -5,7 +5,6 @@ projection keeps. The first block's convolutions are linear, so each is split in
 condition, which sampling computes once, and a part for the plan.
 """
 
-import math
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from rlplatform.algorithms.diffusion.denoiser import Condition, Denoiser, Sizes
+from rlplatform.nn.diffusion import LevelEmbedding
 from rlplatform.nn.portable import exporting
 from rlplatform.supervised.draws import ShardedNoise
 
@@ -44,20 +44,6 @@ def unit(inputs: int, outputs: int, kernel: int = 3, zero: bool = False) -> nn.S
 
 def dropout(x: Tensor, rate: float, draws: ShardedNoise | None) -> Tensor:
     return x * (draws.uniform(*x.shape[1:]) >= rate) / (1 - rate) if draws and rate else x
-
-
-class LevelEmbedding(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.pairs = width // 2
-        self.layers = nn.Sequential(
-            nn.Linear(width, 4 * width), nn.Mish(), nn.Linear(4 * width, width)
-        )
-
-    def forward(self, level: Tensor) -> Tensor:
-        j = torch.arange(self.pairs, device=level.device)
-        angles = level[:, None] * torch.exp(-math.log(10_000) * j / (self.pairs - 1))
-        return self.layers(torch.cat([angles.sin(), angles.cos()], 1))
 
 
 class Block(nn.Module):

@@ -1,8 +1,8 @@
 """The settings of imitation."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from rlplatform.config.base import AnyCase, Section, operational, setting
 from rlplatform.data.config import CacheKind, DatasetConfig, Names
@@ -29,8 +29,33 @@ class MLPConfig(Section):
     blocks: int = setting(3, "The number of its residual blocks.", ge=1, le=64)
 
 
+class UNetConfig(Section):
+    widths: tuple[Annotated[int, Field(ge=2, le=8192)], ...] = setting(
+        (32, 64, 128),
+        "The U-Net's channels at each stage. Each stage after the first halves the chunk's length.",
+        min_length=1,
+        max_length=8,
+    )
+    kernel: int = setting(5, "The length of its convolutions, an odd number.", ge=1, le=31)
+    groups: int = setting(8, "The groups in which it normalises channels.", ge=1)
+    embedding: int = setting(
+        128, "The width of its embedding of the noise's level.", ge=4, le=4096, multiple_of=2
+    )
+
+    @model_validator(mode="after")
+    def _layers_fit(self) -> Self:
+        if self.kernel % 2 == 0:
+            raise ValueError(f"kernel is {self.kernel}. Give an odd number, such as 5")
+        if any(width % self.groups or width == self.groups for width in self.widths):
+            raise ValueError(
+                f"widths is {list(self.widths)}, and each has to make {self.groups} equal groups "
+                "of at least 2 channels. Change widths or groups"
+            )
+        return self
+
+
 class ImitationModelConfig(Section):
-    head: Annotated[Literal["flow", "mse"], AnyCase] = setting(
+    head: Annotated[Literal["flow", "diffusion", "mse"], AnyCase] = setting(
         "flow",
         "How a chunk is predicted: by flow matching, as in Diffusion Policy, as in ACT, or by "
         "plain regression, which is a baseline.",
@@ -52,10 +77,17 @@ class ImitationModelConfig(Section):
         le=10,
     )
     sampling_steps: int = setting(
-        10, "The steps in which noise becomes a chunk.", resume="tunable", ge=1, le=1000
+        10,
+        "The steps in which noise becomes a chunk. Diffusion takes 5 to 100, and samples by DDPM "
+        "with 100 and by DDIM with fewer.",
+        resume="tunable",
+        ge=1,
+        le=1000,
     )
     scaling: Literal["deviation", "range"] = setting(
-        "deviation", "States and actions are scaled to a deviation of 1, or to the range ±1."
+        "deviation",
+        "States and actions are scaled to a deviation of 1, or to the range ±1. With "
+        "`model.head=diffusion`, it is `range`.",
     )
     use_task: bool = setting(True, "If the dataset has several tasks, tell the policy which it is.")
     backbone: str = setting(
@@ -72,7 +104,11 @@ class ImitationModelConfig(Section):
     keypoints: int = setting(
         32, "The points that sum up a camera's picture, except for ACT.", ge=1, le=1024
     )
+    denoiser: Annotated[Literal["mlp", "unet"], AnyCase] = setting(
+        "mlp", "The network of every head but ACT: a residual MLP, or Diffusion Policy's U-Net."
+    )
     mlp: MLPConfig = MLPConfig()
+    unet: UNetConfig = UNetConfig()
 
     @property
     def frozen(self) -> bool:
@@ -88,6 +124,41 @@ class ImitationModelConfig(Section):
             raise ValueError(
                 f"model.execute is {self.execute}, and a chunk has {self.chunk} actions. Lower it, "
                 "or raise model.chunk"
+            )
+        return self
+
+    @model_validator(mode="before")
+    @classmethod
+    def _diffusion_scales_to_a_range(cls, given: Any) -> Any:
+        if isinstance(given, dict) and str(given.get("head")).lower() == "diffusion":
+            return {"scaling": "range"} | given
+        return given
+
+    @model_validator(mode="after")
+    def _diffusion_can_sample(self) -> Self:
+        if self.head != "diffusion":
+            return self
+        if self.scaling != "range":
+            raise ValueError(
+                f"model.scaling is {self.scaling}, but diffusion clips its samples to ±1, which "
+                "would cut off many actions. Set model.scaling=range"
+            )
+        if not 5 <= self.sampling_steps <= 100:
+            raise ValueError(
+                f"model.sampling_steps is {self.sampling_steps}. With model.head=diffusion, give 5 "
+                "to 100"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _unet_can_halve_the_chunk(self) -> Self:
+        halvings = len(self.unet.widths) - 1
+        unit = 2**halvings
+        if self.denoiser == "unet" and self.head != "act" and self.chunk % unit:
+            raise ValueError(
+                f"model.chunk is {self.chunk}, which the U-Net cannot halve {halvings} time(s). "
+                f"Give a multiple of {unit}, such as {self.chunk + -self.chunk % unit}, or fewer "
+                "model.unet.widths"
             )
         return self
 

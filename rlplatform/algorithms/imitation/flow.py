@@ -3,10 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from rlplatform.algorithms.imitation.head import Head, Seen, Sizes
+from rlplatform.algorithms.imitation.head import LEVELS, Head, Seen, Sizes
 from rlplatform.supervised.draws import ShardedNoise
-
-LEVELS = 100  # A denoiser takes its time in diffusion's units, from 0 to about this.
 
 
 class FlowHead(Head):

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from rlplatform.supervised.draws import ShardedNoise
 
+LEVELS = 100  # of diffusion's noise. Every denoiser takes its time in these units.
+
 
 class Sizes(NamedTuple):
     history: int

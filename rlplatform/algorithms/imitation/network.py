@@ -11,9 +11,11 @@ from torch.nn import functional as F
 
 from rlplatform.algorithms.imitation.condition import Condition
 from rlplatform.algorithms.imitation.coordinates import Coordinates
+from rlplatform.algorithms.imitation.diffusion import DiffusionHead
 from rlplatform.algorithms.imitation.flow import FlowHead, RegressionHead
 from rlplatform.algorithms.imitation.head import Head, Seen, Sizes
 from rlplatform.algorithms.imitation.mlp import ResidualMLP
+from rlplatform.algorithms.imitation.unet import UNet
 from rlplatform.nn.backbones import Pretrained, SmallCNN
 from rlplatform.nn.layers import feature_scales
 from rlplatform.supervised.draws import ShardedNoise
@@ -24,7 +26,13 @@ if TYPE_CHECKING:
 
 def make_head(config: ImitationModelConfig, sizes: Sizes) -> Head:
     condition = Condition(sizes, config.keypoints)
-    denoiser = ResidualMLP(sizes, condition.size, config.mlp.hidden, config.mlp.blocks)
+    denoiser: nn.Module
+    if config.denoiser == "unet":
+        denoiser = UNet(sizes.action, condition.size, config.unet)
+    else:
+        denoiser = ResidualMLP(sizes, condition.size, config.mlp.hidden, config.mlp.blocks)
+    if config.head == "diffusion":
+        return DiffusionHead(condition, denoiser, sizes, config.sampling_steps)
     if config.head == "mse":
         return RegressionHead(condition, denoiser, sizes)
     return FlowHead(condition, denoiser, sizes, config.sampling_steps)

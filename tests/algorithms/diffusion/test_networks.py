@@ -12,6 +12,7 @@ from rlplatform.algorithms.diffusion.building import build_networks
 from rlplatform.algorithms.diffusion.denoiser import Sizes
 from rlplatform.algorithms.diffusion.planner import Planner
 from rlplatform.experiment.request import resolve
+from rlplatform.nn.diffusion import add_noise, cosine_schedule
 from rlplatform.supervised.draws import ShardedNoise
 from tests.algorithms.diffusion.samples import config
 
@@ -81,8 +82,8 @@ def test_the_savings_give_the_plain_loss_and_gradients(pair):
         return 2 * x * (torch.cat([known[:, :2], plan, known[:, 2:]], 1) >= 0.5)
 
     theirs = plain.loss(other, x0, level, epsilon, condition, 50, drop)
-    alpha_bar = torch.tensor(process.cosine_schedule(50))[level]
-    x = process.add_noise(x0[:, :, ACTIONS], alpha_bar, epsilon[:, :, ACTIONS])
+    alpha_bar = torch.tensor(cosine_schedule(50))[level]
+    x = add_noise(x0[:, :, ACTIONS], alpha_bar, epsilon[:, :, ACTIONS])
     predicted = networks(x, level, condition, ShardedNoise(0, 8, CPU))[0]
     ours = process.weighted_loss(predicted, x0[:, :, ACTIONS], 10).sum()
     (ours + theirs).backward()
