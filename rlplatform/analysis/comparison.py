@@ -191,8 +191,26 @@ def _one_per_seed(runs: list[ComparedRun], notes: list[str]) -> list[ComparedRun
 
 def as_label(value: Any, among: Sequence[Any] = ()) -> str:
     """A value as text. A path is cut to its last part, if that tells it from the others."""
+    if isinstance(value, list) and value and all(map(_is_listed_path, value)):
+        paths = [_path_of(each) for x in among if isinstance(x, list) for each in x]
+        return "+".join(as_label(_path_of(each), paths) + _rest_of(each) for each in value)
     if not isinstance(value, str):
         return json.dumps(value, ensure_ascii=False)
     name = PurePosixPath(value).name if value.startswith(os.sep) else value
     others = (x for x in among if isinstance(x, str) and x != value)
     return value if any(PurePosixPath(other).name == name for other in others) else name
+
+
+def _is_listed_path(entry: Any) -> bool:
+    return isinstance(path := _path_of(entry), str) and (path.startswith(os.sep) or "://" in path)
+
+
+def _path_of(entry: Any) -> Any:
+    return entry.get("path") if isinstance(entry, dict) else entry
+
+
+def _rest_of(entry: Any) -> str:
+    """What an entry of `dataset.path` sets beside its path, as in `(weight=3.0)`."""
+    settings = entry.items() if isinstance(entry, dict) else ()
+    rest = " ".join(f"{key}={value}" for key, value in settings if key != "path")
+    return rest and f"({rest})"

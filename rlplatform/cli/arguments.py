@@ -1,6 +1,7 @@
 """The commands' arguments and their help."""
 
 import argparse
+import re
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -67,9 +68,18 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if "overrides" in arguments:
         from rlplatform.config.text import parse_override
 
+        words = arguments.overrides + rest
+        if "more_paths" in arguments:
+            arguments.more_paths = [word for word in words if not _is_setting(word)]
+            words = list(filter(_is_setting, words))
         # A key given twice takes its last value, so that a script's arguments can be overridden.
-        arguments.overrides = dict(map(parse_override, arguments.overrides + rest))
+        arguments.overrides = dict(map(parse_override, words))
     return arguments
+
+
+def _is_setting(word: str) -> bool:
+    """Whether it is KEY=VALUE. A path may hold `=` too, but then has a slash before it."""
+    return bool(re.match(r"[^/]*=", word))
 
 
 def _add(
@@ -123,12 +133,14 @@ def _add_data(commands: Any) -> None:
     summary = "Inspect, record or embed a dataset, or look after the cache."
     data = commands.add_parser("data", help=summary, description=summary)
     add = partial(_add, data.add_subparsers(dest="verb", metavar="COMMAND", required=True))
-    inspect = add(
+    command = add(
         "inspect",
         "Show what a dataset holds, and check it.",
         "PATH: a folder or an HDF5 file, here or at s3:// or gs://, or hf://OWNER/NAME",
-        example="dataset.episodes=0-9",
-    ).add_argument
+        example="dataset.episodes=0-9, or more PATHs, to see them as one dataset",
+    )
+    command.set_defaults(more_paths=[])
+    inspect = command.add_argument
     inspect("--sheet", metavar="FILE", help="save a contact sheet of frames, as PNG or JPEG")
     inspect("--quick", action="store_true", help="check videos without decoding them")
     record = add(

@@ -1,6 +1,7 @@
 """The `rlplatform data` commands."""
 
 import argparse
+import os
 import time
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -10,6 +11,7 @@ from typing import Any
 from rlplatform.cli.commands import Answer
 from rlplatform.config.base import Section
 from rlplatform.config.settings import read_layer, validate
+from rlplatform.config.text import parse
 from rlplatform.core.console import number, table
 from rlplatform.core.errors import InputError, brief, printable
 from rlplatform.core.stopping import Stop
@@ -37,12 +39,13 @@ def inspect(arguments: argparse.Namespace, overrides: Mapping[str, Any]) -> Answ
     from rlplatform.algorithms.diffusion.data.reading import holds_procedures
     from rlplatform.data import inspection
 
-    if holds_procedures(arguments.path):
+    path = _as_dataset_path([arguments.path, *arguments.more_paths])
+    if isinstance(path, str) and holds_procedures(path):
         raise InputError(
-            f"{arguments.path} holds procedures, and not episodes. Check them with `rlplatform run "
-            f"diffusion dataset.path={arguments.path} --dry-run`."
+            f"{path} holds procedures, and not episodes. Check them with `rlplatform run "
+            f"diffusion dataset.path={path} --dry-run`."
         )
-    layer = read_layer(_InspectConfig, {**overrides, "dataset.path": arguments.path}, Path.cwd())
+    layer = read_layer(_InspectConfig, {**overrides, "dataset.path": path}, Path.cwd())
     if unused := [key for key in layer if key.removeprefix("dataset.") not in _INSPECT_KEYS]:
         known = ", ".join(f"dataset.{key}" for key in _INSPECT_KEYS[1:])
         raise InputError(f"{unused[0]} applies to training alone. Here, you can set {known}.")
@@ -85,8 +88,9 @@ def embed(arguments: argparse.Namespace, overrides: Mapping[str, Any]) -> Answer
     from rlplatform.experiment.request import resolve
 
     root = eviction.cache_root()
-    default = "diffusion" if holds_procedures(arguments.path) else "classifier"
-    given = {**overrides, "dataset.path": arguments.path}
+    path = _as_dataset_path([arguments.path])
+    default = "diffusion" if isinstance(path, str) and holds_procedures(path) else "classifier"
+    given = {**overrides, "dataset.path": path}
     config: Any = resolve(arguments.config or default, given).config
     if config.experiment == "diffusion" and config.oracle != "ends":
         from rlplatform.algorithms.diffusion.setup import embed as embed_videos
@@ -145,6 +149,15 @@ def cache(arguments: argparse.Namespace, overrides: Mapping[str, Any]) -> Answer
     lines.append(f"{root} holds {_size(total)}. Its bound, RLPLATFORM_CACHE_GB, is {_size(limit)}.")
     answer = {"cache": str(root), "bytes": total, "limit_bytes": limit, "entries": entries}
     return answer | {"removed": [item.name for item in removed]}, "\n".join(lines), 0
+
+
+def _as_dataset_path(words: list[str]) -> Any:
+    """One path, or a list of them. A word in brackets is a list, as it is in `dataset.path`."""
+    entries = []
+    for word in words:
+        listed = word.startswith("[") and word.endswith("]") and not os.path.lexists(word)
+        entries += parse(word, "PATH") if listed else [word]
+    return words[0] if entries == words[:1] else entries
 
 
 def _named_items(found: list[eviction.Item], names: list[str]) -> list[eviction.Item]:

@@ -243,10 +243,12 @@ def section_of(field: FieldInfo) -> type[BaseModel] | None:
 
 
 def entry_of(field: FieldInfo) -> type[Entry] | None:
-    """Return the entries' model if the field is a list of them, and otherwise None."""
-    kind = next(iter(get_args(field.annotation)), None)
-    listed = get_origin(field.annotation) is list and isinstance(kind, type)
-    return kind if listed and kind and issubclass(kind, Entry) else None
+    """Return the entries' model if the field takes a list of them, and otherwise None."""
+    for option in (field.annotation, *get_args(field.annotation)):
+        kind = next(iter(get_args(option)), None)
+        if get_origin(option) is list and isinstance(kind, type) and issubclass(kind, Entry):
+            return kind
+    return None
 
 
 def leaves(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -274,15 +276,16 @@ def every_setting(section: BaseModel) -> dict[str, tuple[FieldInfo, Any]]:
     """Each setting's field and value, by dotted key.
 
     A list of entries has their labels as its value. Their own settings follow as KEY.LABEL.NAME.
+    Paths may move, so the entries of a list of paths go by their numbers, which start at 1.
     """
     found, values = {}, flatten(type(section), section.model_dump(mode="json"))
     for key, field in leaves(type(section)):
         found[key] = field, values.get(key)
-        if entry_of(field):
-            entries = attrgetter(key)(section)
+        if entry_of(field) and isinstance(entries := attrgetter(key)(section), list):
             found[key] = field, [entry.label for entry in entries]
-            for entry in entries:
-                found |= {f"{key}.{entry.label}.{k}": x for k, x in every_setting(entry).items()}
+            for number, entry in enumerate(entries, 1):
+                label = number if is_path(field) else entry.label
+                found |= {f"{key}.{label}.{k}": x for k, x in every_setting(entry).items()}
     return found
 
 

@@ -142,7 +142,11 @@ def _mapping_that_holds(key: str, fields: dict[str, FieldInfo], listing: str) ->
 
 def _typed(key: str, value: Any, field: FieldInfo, beside: Path) -> Any:
     types = accepted_types(field.annotation)
-    natural = untyped(value)
+    natural, model = untyped(value), entry_of(field)
+    if model and is_path(field):  # It takes one path, or a list of entries that each have one.
+        if isinstance(value, list | tuple | Mapping):
+            return _paths(key, value, model, beside)
+        types, model = types - {list}, None
     if isinstance(value, Plain):
         if NoneType in types and (natural is None or value.lower() == "none"):
             return None
@@ -150,7 +154,7 @@ def _typed(key: str, value: Any, field: FieldInfo, beside: Path) -> Any:
             natural = str(value)
     if natural is None and types in ({dict}, {list}):
         return types.pop()()
-    if model := entry_of(field):
+    if model:
         return _entries(key, value, model, beside)
     if isinstance(natural, bool) and types & {int, float} and bool not in types:
         raise InputError(f"{key} is {str(value).lower()}, but it has to be a number.")
@@ -185,6 +189,26 @@ def _entries(key: str, value: Any, model: type[Section], beside: Path) -> list[A
         else:
             entries.append(untyped(entry))
     return entries
+
+
+def _paths(key: str, value: Any, model: type[Section], beside: Path) -> list[Any]:
+    """An entry is PATH, `PATH: WEIGHT`, `PATH: {SETTINGS}`, or its settings with a `path`."""
+    entries: list[Any] = []
+    for entry in [value] if isinstance(value, Mapping) else value:
+        if isinstance(entry, list | tuple):
+            raise InputError(
+                f"{key} has the list {brief(untyped(entry))} inside its list. Write each entry as "
+                "PATH, or as `PATH: WEIGHT`."
+            )
+        if not isinstance(entry, Mapping):
+            entries.append({"path": entry})
+        elif entry.keys() & model.model_fields.keys():
+            entries.append(entry)
+        else:
+            for path, rest in entry.items():
+                settings = rest if isinstance(rest, Mapping) else {"weight": rest}
+                entries.append({"path": path, **settings})
+    return [x["path"] if len(x) == 1 else x for x in _entries(key, entries, model, beside)]
 
 
 def _absolute(path: str, beside: Path) -> str:

@@ -4,9 +4,11 @@ import re
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_serializer, field_validator, model_validator
 
-from rlplatform.config.base import AnyCase, Section, dotted, operational, setting
+from rlplatform.config.base import AnyCase, Entry, Section, dotted, operational, setting
+
+MOST_DATASETS = 1000
 
 
 def ranges(episodes: str) -> list[tuple[int, int]]:
@@ -81,15 +83,51 @@ Names = Annotated[list[str] | None, BeforeValidator(_listed)]
 Bound = Annotated[list[float] | None, BeforeValidator(_listed)]
 
 
+class ListedDataset(Entry):
+    """One entry of a list in `dataset.path`. The run's fingerprint guards its choice of data."""
+
+    path: str = operational(..., "The dataset, as in `dataset.path`.", path=True, min_length=1)
+    weight: float = setting(
+        1.0,
+        "How likely each of its frames is to be drawn, beside a frame of weight 1.",
+        resume="tunable",
+        ge=1e-6,
+        le=1e6,
+    )
+    episodes: Episodes = operational(None, "The episodes to use, by this dataset's own numbers.")
+    exclude: Episodes = operational(None, "The episodes to leave out, by its own numbers.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _path_alone(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
+
+    @property
+    def label(self) -> str:
+        return self.path
+
+    def alone(self, shared: "SourceConfig") -> "SourceConfig":
+        """The settings that open this dataset by itself."""
+        return shared.model_copy(update=self.model_dump(exclude={"weight"}))
+
+    def in_short(self) -> str | dict[str, Any]:
+        given = self.model_dump(exclude_defaults=True)
+        return self.path if len(given) == 1 else given
+
+    def __repr__(self) -> str:
+        return self.path  # Messages show a list as it was typed.
+
+
 class SourceConfig(Section):
     """Which frames to read, whatever they are for."""
 
-    path: str | None = operational(
+    path: list[ListedDataset] | Annotated[str, Field(min_length=1)] | None = operational(
         None,
         "The dataset: a folder or an HDF5 file, on this machine or at `s3://` or `gs://`, or "
-        "`hf://OWNER/NAME`. It may be moved, because a run recognises its data by a fingerprint.",
+        "`hf://OWNER/NAME`. It may be moved, because a run recognises its data by a fingerprint. "
+        "[Several datasets](../guides/several-datasets.md) are a list, with weights if you wish, "
+        "as in `[old, new: 3]`.",
         path=True,
-        min_length=1,
     )
     episodes: Episodes = setting(None, "The episodes to use, such as `0-9,12`. The default is all.")
     exclude: Episodes = setting(None, "The episodes to leave out, such as `3,7-9`.")
@@ -112,6 +150,28 @@ class SourceConfig(Section):
     max_episode_steps: int | None = setting(
         None, "The episodes' time limit, for a D4RL file that has no `timeouts`.", ge=1, le=10**9
     )
+
+    @field_validator("path", mode="before")
+    @classmethod
+    def _a_list_of_some(cls, path: Any) -> Any:
+        if isinstance(path, list | tuple) and not 1 <= len(path) <= MOST_DATASETS:
+            raise ValueError(f"list 1 to {MOST_DATASETS} datasets, or give null for none")
+        return path
+
+    @field_validator("path")
+    @classmethod
+    def _one_is_no_list(cls, path: list[ListedDataset] | str | None) -> Any:
+        single = isinstance(path, list) and len(path) == 1 and path[0].in_short()
+        return single if isinstance(single, str) else path
+
+    @field_serializer("path")
+    def _as_typed(self, path: list[ListedDataset] | str | None) -> Any:
+        return [each.in_short() for each in path] if isinstance(path, list) else path
+
+    @property
+    def _needs_the_files_rate(self) -> bool:
+        """Whether a list's datasets must declare the same rate. A given `fps` overrules them."""
+        return getattr(self, "fps", None) is None
 
     def takes(self, episode: int) -> bool:
         def among(episodes: str) -> bool:

@@ -69,8 +69,9 @@ class DatasetStats:
     def __init__(self, dataset: Dataset, config: SourceConfig) -> None:
         self.dataset, self._config = dataset, config
         self.cache = config.cache
-        self.episodes = _choose(dataset, config)
-        self.problems = [problem for problem in dataset.problems if self._concerns(problem)]
+        self.episodes = chosen_episodes(dataset, config)
+        self.problems = [each for each in dataset.problems if concerns(each, dataset, config)]
+        self._explained = {each.column for each in self.problems if each.blocking and each.column}
         self.columns = self._read_columns()
         self.cameras = {
             camera: found for camera in dataset.cameras if (found := self._probe_camera(camera))
@@ -136,7 +137,8 @@ class DatasetStats:
             self.problems.append(Problem(clip.files[0], cause, (episode.index,), camera))
 
     def fault(self, error: Unreadable, episode: RecordedEpisode, column: str | None) -> None:
-        self.problems.append(Problem(error.file, error.cause, (episode.index,), column, True))
+        if column not in self._explained:  # A dataset that has named the cause needs no symptoms.
+            self.problems.append(Problem(error.file, error.cause, (episode.index,), column, True))
 
     def about(self, columns: Collection[str]) -> list[Problem]:
         return [each for each in self.problems if each.column is None or each.column in columns]
@@ -181,13 +183,6 @@ class DatasetStats:
             remedy += f", or leave those episodes out with dataset.exclude={exclude}"
         listed = "".join(f"\n  {line}" for line in lines)
         raise InputError(f"The dataset in {self.dataset.root} has faults:{listed}\n{remedy}.")
-
-    def _concerns(self, problem: Problem) -> bool:
-        if problem.episodes:
-            return any(map(self._config.takes, problem.episodes))
-        # An unreadable file of unknown episodes cannot be one that holds those that were chosen.
-        unknown = problem.blocking and problem.file != self.dataset.metadata
-        return not (unknown and self._config.episodes is not None)
 
     def _read_columns(self) -> dict[str, Column]:
         by_shape: dict[str, dict[tuple[int, ...], Column]] = defaultdict(dict)
@@ -280,7 +275,16 @@ def named(word: str, names: Iterable[str], key: str) -> str:
     )
 
 
-def _choose(dataset: Dataset, config: SourceConfig) -> Sequence[RecordedEpisode]:
+def concerns(problem: Problem, dataset: Dataset, config: SourceConfig) -> bool:
+    """Whether a problem bears on the chosen episodes."""
+    if problem.episodes:
+        return any(map(config.takes, problem.episodes))
+    # An unreadable file of unknown episodes cannot be one that holds those that were chosen.
+    unknown = problem.blocking and problem.file != dataset.metadata
+    return not (unknown and config.episodes is not None)
+
+
+def chosen_episodes(dataset: Dataset, config: SourceConfig) -> Sequence[RecordedEpisode]:
     present = [episode.index for episode in dataset.episodes]
     known = {*present, *(i for each in dataset.problems if each.blocking for i in each.episodes)}
     has = f"{dataset.root} has episodes {as_ranges(present, most=20)}"

@@ -42,7 +42,7 @@ def after_a_move(stored: Config, stored_in: str, config: Config) -> Config:
     """`stored`, with the new value of each path that has only moved along with the run."""
     old, new = settings_of(stored), settings_of(config)
     for key, field in leaves(type(config)):
-        if is_path(field) and old[key] and new[key]:
+        if is_path(field) and all(x and isinstance(x, str) for x in (old[key], new[key])):
             before, after = relpath(old[key], stored_in), relpath(new[key], config.storage)
             old[key] = new[key] if before == after else old[key]
     return validate(type(stored), old)

@@ -117,7 +117,7 @@ def _open_one(
         target = Target("the stored model", stored, stored=True) if stored else None
         if factory and spaces:
             target = Target(factory.id, spaces, stored is not None, *timing, offered)
-        other_revision = evaluating and "@" in data.path  # An evaluation may ask the Hub for one.
+        other_revision = evaluating and "@" in str(data.path)  # It may ask the Hub for one.
         dataset = prepare_transitions(
             data,
             target,

@@ -31,7 +31,11 @@ class MixedReplay(Replay):
             held_out[start:stop] = True
         self._held_out = np.flatnonzero(held_out & self._trained_on) - self._size
         self._trained_on[held_out] = False
-        self._stored_priority = Priorities(self._size, self._priority.alpha)
+        weights = None
+        if len(set(transitions.weights)) > 1:
+            weights = np.repeat(transitions.weights, np.add(transitions.lengths, 1))
+            weights /= weights[self._trained_on].mean()  # Collected episodes keep their share.
+        self._stored_priority = Priorities(self._size, self._priority.alpha, weights)
         self._stored_priority.reserve(self._size)
         self._stored_priority[np.arange(self._size)] = self._trained_on
 
@@ -122,6 +126,12 @@ class MixedReplay(Replay):
             block = rows[start : start + _BLOCK]
             total += np.abs(self._take("action", block + 1) - self._take("action", block)).sum(0)
         return total / len(rows) if len(rows) else total + 2
+
+    def _unweighted(self, rows: np.ndarray, mass: np.ndarray) -> np.ndarray:
+        """The datasets' weights are meant, so the loss must not undo them."""
+        if (weights := self._stored_priority.weights) is None:
+            return mass
+        return mass / np.where(rows < 0, weights[np.minimum(rows, -1)], 1)
 
     def _largest_priority(self) -> float:
         if self._balanced:

@@ -33,8 +33,9 @@ class Priorities:
     tree depends only on the priorities, and a resumed run draws as an uninterrupted one does.
     """
 
-    def __init__(self, capacity: int, alpha: float) -> None:
-        self.capacity, self.alpha = capacity, alpha
+    def __init__(self, capacity: int, alpha: float, weights: np.ndarray | None = None) -> None:
+        """A row's mass is its priority^α, times its entry in `weights` if those are given."""
+        self.capacity, self.alpha, self.weights = capacity, alpha, weights
         self._levels = [_Level()]  # from the leaves to the root
         self.reserve(1)
 
@@ -54,7 +55,10 @@ class Priorities:
             leaves = self._levels[0]
             leaves.largest.reshape(-1)[slots] = values
             priority = leaves.largest.take(slots).astype(np.float64)
-            leaves.mass.reshape(-1)[slots] = np.where(priority == 0, 0, priority**self.alpha)
+            mass = np.where(priority == 0, 0, priority**self.alpha)
+            if self.weights is not None:
+                mass *= self.weights[slots]
+            leaves.mass.reshape(-1)[slots] = mass
             self._add_up(np.sort(slots))
 
     def mass(self, rows: np.ndarray) -> np.ndarray:

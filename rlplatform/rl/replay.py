@@ -241,8 +241,14 @@ class Replay:
     def _draw(self, parts: list[Part], uniform: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Rows [K, B] by priority, and their importance weights."""
         rows, mass = draw(parts, uniform)
-        weight = mass**-self.beta  # ∝ (nP)^-β, and the constant cancels below
+        weight = (
+            self._unweighted(rows, mass) ** -self.beta
+        )  # ∝ (nP)^-β, and the constant cancels below
         return rows, (weight / weight.max(axis=1, keepdims=True)).astype(np.float32)
+
+    def _unweighted(self, rows: np.ndarray, mass: np.ndarray) -> np.ndarray:
+        """The part of the rows' mass that is a bias, for importance weights to correct."""
+        return mass
 
     def _windows(self, row: np.ndarray, weight: np.ndarray) -> dict[str, Any]:
         steps = [row]

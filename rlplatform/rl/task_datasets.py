@@ -45,6 +45,7 @@ def join_datasets(datasets: Mapping[str, Transitions], spaces: Spaces, build: bo
         max(own.return_range for own in parts),
         tuple(length for own in parts for length in own.lengths),
         tasks,
+        tuple(weight for own in parts for weight in own.weights),
     )
 
 

@@ -48,6 +48,7 @@ class Transitions:
     lengths: tuple[int, ...] = ()  # each episode's decisions
     # If it joins the datasets of several tasks: each task's own, and the rows that it has here.
     tasks: dict[str, tuple["Transitions", range]] = field(default_factory=dict)
+    weights: tuple[float, ...] = ()  # each episode's, in drawing
 
     @property
     def origin(self) -> Any:
@@ -139,6 +140,7 @@ def prepare_transitions(
         [(ends[index] - len(kept[index]), ends[index]) for index in held_out],
         float(np.ptp(_returns(stats, mapping, config, outlines))),
         tuple(len(each.steps) - 1 for each in outlines.values()),
+        weights=tuple(each.weight for each in stats.episodes if each.index in outlines),
     )
 
 

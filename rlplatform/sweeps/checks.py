@@ -180,7 +180,8 @@ def _check_values(definition: Definition, anchor: Settings) -> list[tuple[str | 
         if dimension.kind in ("uniform", "log_uniform") and int in types and float not in types:
             raise InputError(f"space: {key} takes whole numbers. Use integer, choice or grid.")
         for value in dimension.values:
-            is_name = isinstance(value, str) and value != anchor[key] and len(configs) < 100
+            is_name = isinstance(value, str) or key == "dataset.path"  # which may be a list
+            is_name = is_name and value != anchor[key] and len(configs) < 100
             try:
                 config = definition.run_config(anchor | {key: value})
                 configs.append((key if is_name else None, config))

@@ -53,6 +53,10 @@ class LabelledConfig(SourceConfig):
             raise ValueError("dataset.labels replaces dataset.label and its threshold. Set one")
         return self
 
+    @property
+    def _needs_the_files_rate(self) -> bool:
+        return False  # A classifier sees one frame at a time.
+
 
 class ClassifierModelConfig(Section):
     backbone: str = setting(

@@ -55,6 +55,7 @@ class Examples:
     files: tuple[str, ...] = ()  # set only for picture files, which have no order in time
     source: str = ""  # where the dataset was found
     samples: Parts | None = None  # a few exact frames of each episode, if `frames` are not exact
+    weight: np.ndarray | None = None  # [N], in drawing. It is None for picture files.
 
     def caption(self, example: int) -> str:
         place = f"episode {self.episode[example]}, frame {self.frame[example]}"
@@ -99,7 +100,7 @@ def open_examples(
         return stats, checked(examples), entries
 
     with eviction.holding():
-        if not has_metadata(location := str(config.dataset.path)):
+        if isinstance(location := config.dataset.path, str) and not has_metadata(location):
             root = local_copy(location)
             if root.is_dir() and not is_dataset(root) and (classes := _class_folders(root)):
                 examples, entries = _from_folders(root, classes, config, known)
@@ -158,6 +159,7 @@ def _from_dataset(
         np.concatenate(list(kept.values())),
         source=str(stats.dataset.root),
         samples=samples,
+        weight=np.concatenate([np.full(len(kept[e.index]), e.weight) for e in stats.episodes]),
     )
     return examples, entries
 

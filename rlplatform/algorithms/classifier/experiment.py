@@ -72,7 +72,9 @@ class RewardClassifier(SupervisedExperiment):
             backbone_lr = config.backbone_lr if data.backbone else config.lr
             rates.append((self.network.backbone, backbone_lr))
         label, views = self.examples.label, config.views if self.shifted else 0
-        self.sampler = BalancedSampler(label, data.split.train, data.boundary, views, config.seed)
+        self.sampler = BalancedSampler(
+            label, data.split.train, data.boundary, views, config.seed, self.examples.weight
+        )
         self.trainer = Trainer(config, context, self.network, rates, self._load, _loss)
         self.threshold = 0.0  # in log-odds, from the latest evaluation
 

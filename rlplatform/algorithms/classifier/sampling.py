@@ -90,11 +90,21 @@ class BalancedSampler:
     """Draws every class equally often, and a quarter of the time from its boundary frames."""
 
     def __init__(
-        self, label: np.ndarray, train: np.ndarray, boundary: np.ndarray, views: int, seed: int
+        self,
+        label: np.ndarray,
+        train: np.ndarray,
+        boundary: np.ndarray,
+        views: int,
+        seed: int,
+        weight: np.ndarray | None = None,
     ) -> None:
+        """Within a class, or within its boundary frames, an example's chance follows `weight`."""
         self._views, self._seed = views, seed
         pools = train, np.intersect1d(train, boundary)
         self._pools = [[pool[label[pool] == k] for pool in pools] for k in range(label.max() + 1)]
+        self._cumulative = None
+        if weight is not None and np.ptp(weight):
+            self._cumulative = [[weight[pool].cumsum() for pool in each] for each in self._pools]
 
     def draw(self, step: int, size: int) -> tuple[np.ndarray, np.ndarray]:
         """Return a global batch's examples and their views. View 0 is the unshifted frame.
@@ -106,6 +116,10 @@ class BalancedSampler:
         classes = generator.integers(len(self._pools), size=size)
         at_boundary = (generator.random(size) < 0.25) & all(len(x) for _, x in self._pools)
         pools = [self._pools[k][int(x)] for k, x in zip(classes, at_boundary, strict=True)]
-        picks = generator.integers([len(pool) for pool in pools])
+        if self._cumulative is None:
+            picks = generator.integers([len(pool) for pool in pools])
+        else:
+            sums = [self._cumulative[k][int(x)] for k, x in zip(classes, at_boundary, strict=True)]
+            picks = np.array([x.searchsorted(generator.random() * x[-1]) for x in sums])
         indices = np.array([pool[pick] for pool, pick in zip(pools, picks, strict=True)])
         return indices, np.where(at_boundary, generator.integers(self._views + 1, size=size), 0)

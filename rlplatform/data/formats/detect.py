@@ -14,6 +14,7 @@ from rlplatform.core.errors import InputError, suggest
 from rlplatform.data.config import SourceConfig
 from rlplatform.data.dataset import Dataset, Unreadable, describe
 from rlplatform.data.formats.files import reading
+from rlplatform.data.formats.joined import BETWEEN_ROOTS, join
 from rlplatform.data.formats.remote import METADATA, fetch
 from rlplatform.data.kinds import apply_picture_ranges, as_column
 from rlplatform.storage import eviction
@@ -34,6 +35,8 @@ def open_dataset(
 ) -> Iterator[Dataset]:
     """Open a dataset that has at least one episode. A local path never uses the network.
 
+    A list of datasets is opened as one, with the episodes of all.
+
     Args:
         trained_on: Where a stored run found its data, which for the Hub includes the commit. It is
             empty if the run did not note that, and so read `main`.
@@ -41,28 +44,43 @@ def open_dataset(
     """
     assert config.path
     with eviction.holding(), ExitStack() as stack:
-        path = fetch(config, trained_on)
-        try:
-            dataset = _open(path, config, stack, former)
-        except Unreadable as error:
-            raise InputError(f"{error}.") from None
-        except OSError as error:
-            raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
-        if not dataset.episodes:
-            found = "".join(f"\n  {line}" for line in describe(dataset.problems, dataset.root)[:10])
-            raise InputError(
-                f"{path} has no episodes that can be read. Copy or download its files again.{found}"
-            )
-        if "://" in config.path and (config.episodes is not None or config.exclude):
-            # The other episodes were not downloaded, so the totals cannot be checked.
-            dataset.problems = [
-                x for x in dataset.problems if not x.cause.startswith("gives total")
-            ]
-        for name, (_, dtype) in dataset.declared.items():
-            if former and name in dataset.cameras and dtype not in ("uint8", "image", "video"):
-                as_column(dataset, name)
+        if isinstance(config.path, str):
+            dataset = _open_one(config, trained_on, former, stack)
+        else:
+            before = (trained_on or "").split(BETWEEN_ROOTS)
+            listed = []
+            for number, entry in enumerate(config.path):
+                own = before[number] if len(before) == len(config.path) else trained_on
+                listed.append(
+                    (entry, _open_one(entry.alone(config), own or trained_on, former, stack))
+                )
+            dataset = join(listed, config)
         apply_picture_ranges(dataset, config)
         yield dataset
+
+
+def _open_one(
+    config: SourceConfig, trained_on: str | None, former: bool, stack: ExitStack
+) -> Dataset:
+    path = fetch(config, trained_on)
+    try:
+        dataset = _open(path, config, stack, former)
+    except Unreadable as error:
+        raise InputError(f"{error}.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
+    if not dataset.episodes:
+        found = "".join(f"\n  {line}" for line in describe(dataset.problems, dataset.root)[:10])
+        raise InputError(
+            f"{path} has no episodes that can be read. Copy or download its files again.{found}"
+        )
+    if "://" in str(config.path) and (config.episodes is not None or config.exclude):
+        # The other episodes were not downloaded, so the totals cannot be checked.
+        dataset.problems = [x for x in dataset.problems if not x.cause.startswith("gives total")]
+    for name, (_, dtype) in dataset.declared.items():
+        if former and name in dataset.cameras and dtype not in ("uint8", "image", "video"):
+            as_column(dataset, name)
+    return dataset
 
 
 @contextmanager
@@ -75,7 +93,7 @@ def open_as_trained(
         try:
             found = check(dataset)
         except InputError as error:
-            if trained_on is None:
+            if trained_on is None or isinstance(config.path, list):  # Lists are newer than that.
                 raise
             try:
                 found = check(stack.enter_context(open_dataset(config, trained_on, former=True)))
@@ -157,6 +175,8 @@ def _is_hdf5(path: Path) -> bool:
 
 
 def _hint_for_missing(path: Path) -> str:
+    if re.search(r",|[:=*][\d.]+$", str(path)):
+        return " Write several as 'dataset.path=[old, new]', and a weight as in '[old, new: 3]'."
     if path.parent.is_dir():
         return suggest(path.name, [each.name for each in islice(path.parent.iterdir(), 5000)])
     name = os.path.relpath(path)
