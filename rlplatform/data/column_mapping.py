@@ -32,6 +32,7 @@ from rlplatform.data.stats import (
     DatasetStats,
     named,
 )
+from rlplatform.data.success import final_successes
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -46,7 +47,7 @@ class ColumnMapping:
     action: Sources
     action_low: tuple[float, ...]  # the values in the data that become -1 and 1
     action_high: tuple[float, ...]
-    reward: str | None  # None if a classifier gives it
+    reward: str | None  # None if a classifier gives it, or if every episode ends in success
     terminal: str | None  # If there is none, a first success in the last row is a termination.
     success: str | None
 
@@ -70,14 +71,7 @@ def map_columns(
     inputs, sources = _observations(stats, config, target, misfits)
     action = find_action(stats, config)
     bounds = _action_bounds(stats, config, action, target, misfits)
-    reward = None if relabelled else find_scalar(stats, config.reward, "dataset.reward", REWARDS)
-    if reward is None and not relabelled:
-        label = stats.first(SUCCESSES)
-        example = f", as in dataset.reward={label}" if label else " as dataset.reward"
-        misfits.append(
-            f"It has no reward, which the agent learns from. Name its column{example}, or give a "
-            f"classifier as classifier.run."
-        )
+    reward = None if relabelled else _find_reward(stats, config, misfits)
     pace = config.fps or stats.dataset.fps, config.stride
     if target and target.action_repeat:
         late = check_pace(*pace, target.name, target.rates, target.action_repeat)
@@ -100,6 +94,27 @@ def map_columns(
     terminal = find_scalar(stats, config.terminal, "dataset.terminal", TERMINALS)
     success = reward and (find_scalar(stats, None, "", SUCCESSES) or reward)
     return ColumnMapping(spaces, sources, action, *bounds, reward, terminal, success)
+
+
+def _find_reward(stats: DatasetStats, config: DatasetConfig, misfits: list[str]) -> str | None:
+    if final_successes(stats, config.reward, config.success_frames):
+        if config.terminal:
+            raise InputError(
+                "With dataset.reward=success, every episode terminates at its success. Leave "
+                "dataset.terminal out."
+            )
+        return None
+    reward = find_scalar(stats, config.reward, "dataset.reward", REWARDS)
+    if reward is None:
+        label = stats.first(SUCCESSES)
+        example = f", as in dataset.reward={label}" if label else " as dataset.reward"
+        frames = " and dataset.success_frames=1" if label else ""
+        misfits.append(
+            "It has no reward, which the agent learns from. If every episode ends in success, set "
+            f"dataset.reward=success{frames}. Otherwise name the reward's column{example}, or give "
+            "a classifier as classifier.run. The preset imitation needs no reward."
+        )
+    return reward
 
 
 def find_action(stats: DatasetStats, config: DatasetConfig) -> Sources:

@@ -118,6 +118,17 @@ class ListedDataset(Entry):
         return self.path  # Messages show a list as it was typed.
 
 
+SUCCESS_FRAMES = (
+    "With `dataset.reward=success`, how many frames at the end of every episode are a success. The "
+    "default is 1. If it is set, no column called `success` is read."
+)
+
+
+def check_success_frames(reward: str | None, frames: int | None) -> None:
+    if frames and (reward or "").lower() != "success":
+        raise ValueError("dataset.success_frames needs dataset.reward=success. Add that")
+
+
 class SourceConfig(Section):
     """Which frames to read, whatever they are for."""
 
@@ -197,7 +208,12 @@ class DatasetConfig(SourceConfig):
         "listed are matched by name, and then by shape.",
     )
     action: Names = setting(None, "The action's column, or a list of columns and slices to join.")
-    reward: str | None = setting(None, "The reward's column, if it does not have a standard name.")
+    reward: str | None = setting(
+        None,
+        "The reward's column, if it does not have a standard name. `success`, unless a column is "
+        "called so, says that every episode ends in success.",
+    )
+    success_frames: int | None = setting(None, SUCCESS_FRAMES, ge=1, le=10**6)
     terminal: str | None = setting(
         None, "The column that is true in an episode's last row if it terminated, not timed out."
     )
@@ -221,4 +237,9 @@ class DatasetConfig(SourceConfig):
     def _both_bounds(self) -> Self:
         if (self.action_low is None) != (self.action_high is None):
             raise ValueError("dataset.action_low and dataset.action_high go together. Set both")
+        return self
+
+    @model_validator(mode="after")
+    def _success_is_declared(self) -> Self:
+        check_success_frames(self.reward, self.success_frames)
         return self

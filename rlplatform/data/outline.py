@@ -10,7 +10,7 @@ class Outline:
     steps: np.ndarray  # the frames at which decisions start, and where the last one ends
     frames: np.ndarray  # the observation that stands for each of those
     terminated: bool
-    rewards: np.ndarray | None = None  # for each decision, if they are a classifier's
+    rewards: np.ndarray | None = None  # for each decision, if no column has them
 
     def relabelled(self, successes: np.ndarray, reward: float, terminate: bool) -> "Outline":
         """Add a classifier's rewards. As online, each is for the frame that a decision leads to."""
@@ -21,6 +21,12 @@ class Outline:
         return Outline(
             self.steps[: count + 1], self.frames[: count + 1], True, reward * successes[:count]
         )
+
+    def succeeding(self, reward: float, shift: float) -> "Outline":
+        """The last decision earns `reward`, and each one earns `shift` for each of its frames."""
+        rewards = shift * np.diff(self.steps).astype(np.float64)
+        rewards[-1] += reward
+        return replace(self, rewards=rewards)
 
 
 def outline(frames: int, observations: int, terminated: bool, stride: int) -> Outline:

@@ -23,6 +23,7 @@ from rlplatform.data.kinds import read_as
 from rlplatform.data.outline import Outline, outline
 from rlplatform.data.sources import Target, joined
 from rlplatform.data.stats import DatasetStats
+from rlplatform.data.success import final_successes
 from rlplatform.nn.prepare import as_tensor, prepare_state, prepared_shapes
 from rlplatform.rl.relabelling import Relabeller
 from rlplatform.rl.replay import Episode, as_rows
@@ -107,7 +108,8 @@ def prepare_transitions(
 
     with open_as_trained(config, trained_on, check) as checked:
         stats, mapping, cameras, relabeller, fingerprint = checked
-        outlines = _outlines(stats, mapping, cameras, config.stride)
+        final = 0 if relabeller else final_successes(stats, config.reward, config.success_frames)
+        outlines = _outlines(stats, mapping, cameras, config, final)
         if relabeller and build:
             outlines = relabeller.relabel(outlines)
         kept = {index: each.frames for index, each in outlines.items()}
@@ -129,7 +131,7 @@ def prepare_transitions(
 
     has_env = bool(target and target.action_repeat)
     held_out = hold_out(list(outlines), config.holdout, has_env)
-    _report(stats, mapping, outlines, held_out)
+    _report(stats, mapping, outlines, held_out, final)
     ends = dict(zip(kept, accumulate(map(len, kept.values())), strict=True))
     return Transitions(
         fingerprint,
@@ -164,21 +166,23 @@ def _each_episode(
 
 
 def _outlines(
-    stats: DatasetStats, mapping: ColumnMapping, cameras: list[CameraFrames], stride: int
+    stats: DatasetStats,
+    mapping: ColumnMapping,
+    cameras: list[CameraFrames],
+    config: DatasetConfig,
+    final: int,
 ) -> dict[int, Outline]:
-    outlines = {}
+    """If the `final` frames of every episode are a success, it ends with the first of them."""
+    outlines, stride = {}, config.stride
     names = {source.name for sources in mapping.inputs.values() for source in sources}
     for episode, columns in _each_episode(stats, mapping):
         counts = [len(columns[name]) for name in names if name in columns]
         counts += [camera.counts[episode.index] for camera in cameras]
-        if mapping.terminal:
-            terminated = columns[mapping.terminal].ravel()[-1] != 0
-        elif not mapping.success:
-            terminated = False
-        else:  # `next.done` cannot tell, as it is also set when time runs out.
-            success = columns[mapping.success].ravel()
-            terminated = success[-1] != 0 and not success[:-1].any()
-        each = outline(episode.frames, min(counts), bool(terminated), stride)
+        if final:
+            each = outline(episode.frames - final + 1, min(counts), True, stride)
+            each = each.succeeding(config.reward_scale, config.reward_shift)
+        else:
+            each = outline(episode.frames, min(counts), _terminates(mapping, columns), stride)
         if len(each.steps) > 1:
             outlines[episode.index] = each
     if not outlines:
@@ -188,6 +192,15 @@ def _outlines(
             "longer episodes."
         )
     return outlines
+
+
+def _terminates(mapping: ColumnMapping, columns: Columns) -> bool:
+    if mapping.terminal:
+        return bool(columns[mapping.terminal].ravel()[-1] != 0)
+    if not mapping.success:  # `next.done` cannot tell, as it is also set when time runs out.
+        return False
+    success = columns[mapping.success].ravel()
+    return bool(success[-1] != 0 and not success[:-1].any())
 
 
 def table_layout(count: int, actions: int, states: tuple[int, ...] | None) -> cache.Layout:
@@ -270,13 +283,23 @@ def _returns(
 
 
 def _report(
-    stats: DatasetStats, mapping: ColumnMapping, outlines: dict[int, Outline], held_out: list[int]
+    stats: DatasetStats,
+    mapping: ColumnMapping,
+    outlines: dict[int, Outline],
+    held_out: list[int],
+    final: int,
 ) -> None:
     unread = set(stats.dataset.cameras) - set(stats.cameras)
     stats.warn(mapping.columns | unread)
     if mapping.reward and (reward := stats.columns[mapping.reward]).low == reward.high:
-        log.warning(f"{mapping.reward} is {reward.low.item():g} throughout, so it shows no goal.")
-    if paid := [each.rewards.any() for each in outlines.values() if each.rewards is not None]:
+        warning = f"{mapping.reward} is {reward.low.item():g} throughout, so it shows no goal."
+        if reward.high == 0:
+            warning += " If every episode ends in success, set dataset.reward=success and "
+            warning += "dataset.success_frames=1."
+        log.warning("%s", warning)
+    if final:
+        log.info(f"Every episode is taken to end in success, in its last {final} frame(s).")
+    elif paid := [each.rewards.any() for each in outlines.values() if each.rewards is not None]:
         level = logging.INFO if any(paid) else logging.WARNING
         log.log(level, f"The classifier finds a success in {sum(paid)} of {len(paid)} episodes.")
     pairs = {key: " + ".join(map(str, sources)) for key, sources in mapping.inputs.items()}

@@ -147,7 +147,7 @@ def test_another_resolution_fits_once_both_are_resized(root):
 
 
 def test_a_dataset_with_no_reward_is_refused():
-    with pytest.raises(InputError, match="no reward"):
+    with pytest.raises(InputError, match=r"no reward.*dataset.reward=success\. .*preset imitation"):
         prepared(files.d4rl("set.h5", rewards=None, timeouts=[4]))
 
 

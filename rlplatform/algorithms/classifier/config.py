@@ -1,16 +1,22 @@
 """The classifier's settings."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 
 from rlplatform.config.base import Section, setting
-from rlplatform.data.config import Names, SourceConfig
+from rlplatform.data.config import SUCCESS_FRAMES, Names, SourceConfig, check_success_frames
 from rlplatform.supervised.config import SMALL_CNN, SupervisedConfig
 
 
 def _as_text(value: object) -> object:
     return str(value).lower() if isinstance(value, bool | int | float) else value
+
+
+def _only_success(value: object) -> object:
+    if value is not None and str(value).lower() != "success":
+        raise ValueError("use success, or name a column of labels as dataset.label")
+    return value and "success"
 
 
 class LabelledConfig(SourceConfig):
@@ -32,6 +38,19 @@ class LabelledConfig(SourceConfig):
         path=True,
         min_length=1,
     )
+    reward: Annotated[Literal["success"] | None, BeforeValidator(_only_success)] = setting(
+        None,
+        "`success` says that every episode ends in success, so that no labels are needed. If a "
+        "column is called so, it gives the labels.",
+    )
+    success_frames: int | None = setting(None, SUCCESS_FRAMES, ge=1, le=10**6)
+    unlabelled_share: float = setting(
+        0.25,
+        "With `dataset.reward=success`, the share of each episode's earlier frames that is left "
+        "out, just before those, because the task may already be done.",
+        ge=0,
+        lt=1,
+    )
     success: Annotated[str | None, BeforeValidator(_as_text)] = setting(
         None,
         "The success class. By default, the highest label, or a folder with a name like `success`.",
@@ -51,6 +70,13 @@ class LabelledConfig(SourceConfig):
             )
         if self.labels and (self.label or self.label_threshold is not None):
             raise ValueError("dataset.labels replaces dataset.label and its threshold. Set one")
+        labelled = self.label or self.labels or self.label_threshold is not None or self.label_shift
+        if self.reward and labelled:
+            raise ValueError(
+                "dataset.reward=success replaces dataset.labels and dataset.label, with their "
+                "threshold and shift. Leave those out, or set dataset.reward=null"
+            )
+        check_success_frames(self.reward, self.success_frames)
         return self
 
     @property

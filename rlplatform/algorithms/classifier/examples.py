@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 PICTURE = "image"  # the camera's name, for a folder of pictures
 _RECORDING_KEYS = (
     "episodes exclude crop picture_range cache cameras stride label label_threshold label_shift "
-    "labels"
+    "labels reward unlabelled_share"
 )
 
 
@@ -132,6 +132,7 @@ def _from_dataset(
 
     # The stride counts back from the last frame, which is often an episode's only success.
     kept = {index: np.arange(len(x))[:: -settings.stride][::-1] for index, x in values.items()}
+    kept = {index: frames[~np.isnan(values[index][frames])] for index, frames in kept.items()}
     kept_values = np.concatenate([values[index][kept[index]] for index in kept])
     found, label = np.unique(kept_values, return_inverse=True)
     classes = tuple(f"{value:g}" for value in found)
@@ -139,7 +140,8 @@ def _from_dataset(
         raise InputError(
             f"The labels have one class: {source} is {classes[0]} in every frame. Record both "
             "successes and failures, name another column as dataset.label, or give each episode's "
-            "first successful frame in a CSV file, as dataset.labels."
+            "first successful frame in a CSV file, as dataset.labels. If every episode ends in "
+            "success, set dataset.reward=success and dataset.success_frames=1."
         )
     classes, success, label = order_classes(classes, label, known, settings, numbers=True)
     entries = [c.entry(e, e.size or (), kept) for c, e in zip(cameras, inputs, strict=True)]

@@ -14,6 +14,7 @@ from rlplatform.data import stats as roles
 from rlplatform.data.dataset import name_episodes
 from rlplatform.data.sheets import read_sheet, whole_number
 from rlplatform.data.stats import DatasetStats, named
+from rlplatform.data.success import final_successes
 from rlplatform.storage.downloads import local_copy
 
 log = logging.getLogger(__name__)
@@ -34,7 +35,12 @@ class Unlabelled(InputError):
 
 
 def read_labels(stats: DatasetStats, config: LabelledConfig) -> tuple[dict[int, np.ndarray], str]:
-    """Return each labelled episode's values, one for each frame, and the name of their source."""
+    """Return each labelled episode's values, one for each frame, and the name of their source.
+
+    A frame whose label is not known has NaN.
+    """
+    if final := final_successes(stats, config.reward, config.success_frames):
+        return _from_endings(stats, final, config.unlabelled_share), "dataset.reward=success"
     if config.labels:
         values, source = _from_sheet(stats, local_copy(config.labels)), config.labels
     else:
@@ -56,14 +62,31 @@ def read_labels(stats: DatasetStats, config: LabelledConfig) -> tuple[dict[int, 
     return shifted, source
 
 
+def _from_endings(stats: DatasetStats, final: int, share: float) -> dict[int, np.ndarray]:
+    """People record on for a moment after a success, so the frames just before may show it too."""
+    values = {}
+    for episode in stats.episodes:
+        earlier = episode.frames - final
+        unknown = int(share * earlier)
+        values[episode.index] = np.repeat([0, np.nan, 1], [earlier - unknown, unknown, final])
+    log.info(
+        f"The last {final} frame(s) of every episode are taken for a success. Of the earlier "
+        f"frames, the last {share:.0%} are left out, and the rest are taken for failures."
+    )
+    return values
+
+
 def _from_column(stats: DatasetStats, config: LabelledConfig) -> tuple[dict[int, np.ndarray], str]:
     scalars = [name for name, column in stats.columns.items() if math.prod(column.shape) == 1]
     if config.label:
         name = named(config.label, scalars, "dataset.label")
+    elif config.reward:
+        name = named(config.reward, scalars, "dataset.reward")
     elif (name := stats.first((*roles.REWARDS, *roles.SUCCESSES)) or "") not in scalars:
         raise Unlabelled(
-            "The dataset has no next.reward or success column. Name a column as dataset.label, or "
-            "give each episode's first successful frame in a CSV file, as dataset.labels."
+            "The dataset has no next.reward or success column. If every episode ends in success, "
+            "set dataset.reward=success. Otherwise name a column as dataset.label, or give each "
+            "episode's first successful frame in a CSV file, as dataset.labels."
         )
     stats.refuse_faults([name])
     values = {e.index: e.read()[name].ravel()[-e.frames :].astype(float) for e in stats.episodes}
