@@ -7,7 +7,7 @@ from itertools import combinations
 
 from rlplatform.analysis.reading import ComparedRun
 from rlplatform.config.settings import Settings
-from rlplatform.runs.metrics import Row
+from rlplatform.runs.metrics import Row, offline_rows
 
 NOTE = "Each task of a run with env.tasks counts as a run, with that task's share of the steps."
 
@@ -24,7 +24,7 @@ def split(run: ComparedRun, metric: str) -> list[ComparedRun]:
     settings = {name: _settings_of(run, name) for name in run.entries}
     # Every environment makes as many decisions, so its share of the steps follows its repeat.
     repeats = {name: x["env.action_repeat"] * bool(x["env.id"]) for name, x in settings.items()}
-    offline = max((row["step"] for row in run.rows if row.get("phase") == "offline"), default=0)
+    offline = max((row["step"] for row in offline_rows(run.rows)), default=0)
     runs = []
     for name in names:
         own, share = f"{group}/{name}/{figure}", repeats[name] / (sum(repeats.values()) or 1) or 1

@@ -46,7 +46,7 @@ class Progress:
         worth_a_line = self._metric in row or time.monotonic() - self._printed_at > 5
         if worth_a_line:
             self._printed_at = time.monotonic()
-        phase = row["phase"] if row["phase"] in ("offline", "oracle") else ""
+        phase = row["phase"] if row["phase"] in ("offline", "cloning", "warmup", "oracle") else ""
         self._bar.set_description(phase)
         log.info(
             f"step {row['step']}/{self._steps} {phase} {row['seconds']:.0f} s{figures}",

@@ -163,5 +163,9 @@ class OffPolicyConfig(Config):
     def largest_image_side(self) -> int | None:
         return self.model.image_size
 
+    def _is_past_warmup(self, step: int) -> bool:
+        """Whether the updates on collected episodes have begun, once a run has reached `step`."""
+        return step > self.offline_steps and step - self.offline_steps >= self.warmup_steps
+
     def phase_end_steps(self) -> tuple[int, ...]:
         return self.offline_steps, self.offline_steps + (self.steps if self.env._is_set else 0)

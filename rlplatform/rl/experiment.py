@@ -255,7 +255,7 @@ class OffPolicyExperiment(LedExperiment):
         """Returns False if a stop cut it short. Episodes under way are then played again later."""
         if self._collected == self.step and not self._collect():
             return False
-        if self._collected - self.config.offline_steps >= self.config.warmup_steps:
+        if self.config._is_past_warmup(self._collected):
             self._calibrate()
             if not self._learner.train_online(self._collected, self._means):
                 return False

@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from rlplatform.runs.metrics import offline_rows
+
 
 def learning_curve(rows: Sequence[dict[str, Any]], metric: str, title: str) -> bytes:
     """Plot `metric`, and any matching `train/` metric, as a PNG. An offline phase is shaded."""
@@ -19,8 +21,9 @@ def learning_curve(rows: Sequence[dict[str, Any]], metric: str, title: str) -> b
     for name, style in styles.items():
         if points := [(row["step"], row[name]) for row in rows if row.get(name) is not None]:
             axes.plot(*zip(*points, strict=True), label=literal(name), **style)
-    if offline := [row["step"] for row in rows if row.get("phase") == "offline"]:
-        axes.axvspan(0, max(offline), color="tab:orange", alpha=0.12, linewidth=0, label="offline")
+    if offline := offline_rows(rows):
+        end, phase = offline[-1]["step"], offline[-1]["phase"]
+        axes.axvspan(0, end, color="tab:orange", alpha=0.12, linewidth=0, label=phase)
     axes.set(title=literal(title), xlabel="step", ylabel=literal(metric.rpartition("/")[2]))
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)

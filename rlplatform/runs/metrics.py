@@ -21,6 +21,11 @@ Row = dict[str, Any]
 VIEW = "metrics.jsonl"
 
 
+def offline_rows(rows: Iterable[Row]) -> list[Row]:
+    """The rows whose steps are updates on a dataset, before any step of an environment."""
+    return [row for row in rows if row.get("phase") in ("offline", "cloning")]
+
+
 def read_rows(run: Store) -> list[Row]:
     """Read a run's metrics, even if a superseded attempt has overwritten `metrics.jsonl`."""
     newest, rows = next(checkpoint_manager.readable(run), None), list[Row]()

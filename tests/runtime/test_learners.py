@@ -77,8 +77,9 @@ def assert_close(one, other):
         DEMANDING | {"offline_steps": 20},
         {"variant": "fowm", "model.image_size": 42, "steps": 40, "utd": 0.2, **PIXELS},
         NOISY | {"policy_std": 0},
+        {"clone_first": True, "offline_steps": 20},
     ],
-    ids=["original", "fowm-on-three", "tdmpc2-subclass", "pixels", "rescaled-rewards"],
+    ids=["original", "fowm-on-three", "tdmpc2-subclass", "pixels", "rescaled-rewards", "cloning"],
 )
 def test_several_learners_match_one(settings, monkeypatch):
     monkeypatch.setattr("os.cpu_count", lambda: 4)

@@ -92,6 +92,11 @@ class TDMPCAgent(Agent):
         }
         self.target_q = self.targets["q"]
         self.model_optimizer, self.policy_optimizer = self._optimizers()
+        self.cloning_optimizer = None
+        if config.clone_first:
+            cloned = nn.ModuleList([self.model.encoder, self.model.policy, self.model.tasks])
+            trained = (p for p in cloned.parameters() if p.requires_grad)
+            self.cloning_optimizer = Adam((trained, config.lr))
         self.rho = config.loss.rho ** torch.arange(config.horizon + 1, device=self.device)[:, None]
         self.applied = torch.zeros((), dtype=torch.int64, device=self.device)  # updates not skipped
         self._graphs = Graphs()
@@ -99,6 +104,8 @@ class TDMPCAgent(Agent):
     def update(self, batch: Batch, step: int, seed: int) -> TwoStepUpdate:
         draws = share_of_draws(lambda x: self.draw(x, step, seed, True), batch, self.learners)
         with tf32_if(self.config.precision, self.device):
+            if self.config.clone_first and step < self.config.offline_steps:
+                return self._clone(batch, draws)
             if self._compiled:
                 results = self._graphs.run(self._update, batch, draws)
             else:
@@ -138,6 +145,24 @@ class TDMPCAgent(Agent):
             "policy_metrics": metrics,
         }
 
+    def _clone(self, batch: Batch, draws: Draws) -> TwoStepUpdate:
+        """MoDem's first phase (Hansen et al., 2023): a step for the encoder and policy alone."""
+        assert self.cloning_optimizer
+        with bf16_if(self.config.precision):
+            loss = self._cloning_loss(batch, draws)
+        applied, norm = self.cloning_optimizer.minimise(
+            loss, self.config.grad_clip, learners=self.learners
+        )
+        if "encoder" in self.targets:  # Or the dynamics would first learn untrained latents.
+            ema_update(self.targets["encoder"], self.model.encoder, 1.0)
+        metrics = {"cloning_loss": loss.detach(), "loss": loss.detach(), "grad_norm": norm}
+        return TwoStepUpdate(metrics, applied=applied)
+
+    def _cloning_loss(self, batch: Batch, draws: Draws) -> Tensor:
+        """The mean of (μ(h(s)) − a)², at the first decision of each window."""
+        first = {key: x[0] for key, x in stack_frames(batch, draws.offsets).items()}
+        return (self.model.mean_action(self.model.encode(first)) - batch.action[0]).square().mean()
+
     def _whole_model_loss(self, batch: Batch, draws: Draws) -> ModelLoss:
         """With the extra losses, and with latents through which the policy sends no gradient."""
         batch = absorb(batch, draws.absorbing_actions)
@@ -163,6 +188,8 @@ class TDMPCAgent(Agent):
     def held_out_losses(self, batch: Batch, step: int, seed: int) -> dict[str, float]:
         """What an update would minimise, with no shift of the images and no dropout."""
         draws = self.draw(batch, step, seed, training=False)
+        if self.config.clone_first and not self.config._is_past_warmup(step):
+            return dict.fromkeys(("cloning_loss", "loss"), float(self._cloning_loss(batch, draws)))
         model = self._whole_model_loss(batch, draws)
         first = {key: x[0] for key, x in batch.observations.items()}
         action = self.model.mean_action(model.z[0])
@@ -209,12 +236,15 @@ class TDMPCAgent(Agent):
                 parameter.mul_(factor)
 
     def state_dict(self) -> dict[str, Any]:
-        return {
+        state = {
             **{f"target_{name}": target.state_dict() for name, target in self.targets.items()},
             "model_optimizer": self.model_optimizer.state,
             "policy_optimizer": self.policy_optimizer.state,
             "applied": int(self.applied),
         }
+        if self.cloning_optimizer:
+            state["cloning_optimizer"] = self.cloning_optimizer.state
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, target in self.targets.items():
@@ -222,6 +252,8 @@ class TDMPCAgent(Agent):
         self.model_optimizer.restore(state["model_optimizer"])
         self.policy_optimizer.restore(state["policy_optimizer"])
         self.applied.fill_(state["applied"])
+        if self.cloning_optimizer:
+            self.cloning_optimizer.restore(state["cloning_optimizer"])
 
     def _optimizers(self) -> tuple[Adam, Adam]:
         rest, policy = self._parameters_outside("policy"), self.model.policy.parameters()

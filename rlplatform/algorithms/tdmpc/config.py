@@ -140,6 +140,11 @@ class TDMPCConfig(OffPolicyConfig):
     variant: Literal["fowm", "original", "tdmpc2"] = setting(
         "fowm", "Which paper's agent to train: FOWM, the original TD-MPC, or TD-MPC2."
     )
+    clone_first: bool = setting(
+        False,
+        "Start as MoDem does. The `offline_steps` updates only teach the encoder and the policy "
+        "the dataset's actions, and that policy plays the warm-up without the planner.",
+    )
     horizon: int = setting(5, "Decisions H in a training window.", ge=1, le=100)
     discount: Discount = setting(
         0.9,

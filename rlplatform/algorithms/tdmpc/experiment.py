@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from torch.nn import Module
 
+from rlplatform import Checkpoint
 from rlplatform.algorithms.tdmpc.agent import TDMPCAgent
 from rlplatform.algorithms.tdmpc.config import TDMPCConfig
 from rlplatform.algorithms.tdmpc.fowm_agent import FOWMAgent
@@ -64,6 +65,17 @@ class TDMPC(OffPolicyExperiment):
                 "reward_scale is return_range, and every episode of the dataset has the same "
                 "return. Use a number, or auto."
             )
+
+    @property
+    def phase(self) -> str:  # type: ignore[override]
+        if not self.config.clone_first or self.config._is_past_warmup(self.step):
+            return super().phase
+        return "cloning" if super().phase == "offline" else "warmup"
+
+    def load_weights(self, checkpoint: Checkpoint) -> None:
+        super().load_weights(checkpoint)
+        if self.config.clone_first:  # The other run's step must not decide whether this one plans.
+            self.policy.set_step(0)
 
     def parameter_counts(self) -> Mapping[str, int]:
         parts = {"total": self.policy.model, **dict(self.policy.model.named_children())}

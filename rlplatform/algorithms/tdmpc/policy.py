@@ -81,6 +81,8 @@ class PlanningPolicy(Policy):
     def set_step(self, step: int) -> None:
         self.step.fill_(step)
         self._horizon = int(schedule.value_at(self._horizons, step))
+        if self.config.clone_first and not self.config._is_past_warmup(step):
+            self._horizon = 0  # There is no model to plan with yet.
         self._min_std.fill_(schedule.value_at(self.config.planner.min_std, step))
 
     def adapt_weights(self, weights: dict[str, Tensor], stored: Spaces) -> dict[str, Tensor]:
@@ -127,7 +129,11 @@ class PlanningPolicy(Policy):
         model, config = self.model, self.config
         with bf16_if("fp32" if scorer else self._precision):
             z = model.encode(observation)
-            if config.planner.enabled:
+            if not horizon:
+                action = model.mean_action(z)
+                if explore:  # The noise is the planner's floor, as TD-MPC2's own σ is untrained.
+                    action = (action + self._min_std * noise[:, : model.action_size]).clamp(-1, 1)
+            elif config.planner.enabled:
                 start = planner.warm_start(mean.unflatten(1, (self._longest, -1)), horizon)
                 action, mean = planner.plan(
                     model, config, z, start, self._min_std, noise, explore, scorer
@@ -144,7 +150,8 @@ class PlanningPolicy(Policy):
         return action, torch.cat([mean, torch.ones_like(started), *history], 1)
 
     def _scorer(self, x: Tensor) -> Scorer | None:
-        usable = self.config.planner.enabled and x.is_cpu and self._min_std.dtype == torch.float32
+        plans = self.config.planner.enabled and self._horizon
+        usable = plans and x.is_cpu and self._min_std.dtype == torch.float32
         wanted = self._int8 or (is_worthwhile(self.config) and self._precision != "bf16")
         if usable and wanted and not exporting():
             return Scorer(self.model, self.config, self._int8)
