@@ -16,3 +16,5 @@ utd: 0.6
 planner:
   iterations: 3
   min_std: linear(0.5, 0.05, 90000)
+replay:
+  alpha: 0

@@ -11,8 +11,11 @@ steps: 200000
 eval_every: 40000
 checkpoint_every: 40000
 discount: auto
-warmup_steps: 8000
+warmup_steps: 16000
 model:
   task_embedding: 16
 planner:
-  min_std: linear(0.5, 0.1, 80000)
+  # With less noise, the gripper learns to rest against the drawer's handle, and never hooks it.
+  min_std: linear(1.0, 0.1, 160000)
+replay:
+  alpha: 0.6
