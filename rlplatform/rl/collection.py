@@ -56,7 +56,7 @@ class Collection:
         self._batched = bool(inputs.spaces.tasks) or any(x.batched for x in inputs.factories)
         # Whether `round_length=auto` has met a long episode. A run that began in a release with
         # only whole episodes has None, and keeps to them.
-        self._long: bool | None = any((x.time_limit or 0) > LONG_EPISODE for x in inputs.factories)
+        self._long: bool | None = False
 
     def collect(self, policy: Policy, step: int, updates: int) -> Collected:
         """Play a round. If it raises, all is as it was, so that the run can still save."""
@@ -131,7 +131,7 @@ class Collection:
 
     @property
     def _cut(self) -> int | None:
-        """The steps after which a whole episode with no time limit is given up."""
+        """The steps after which a whole episode is given up."""
         may_be_endless = self._config.round_length == "auto" and self._long is not None
         patient = self._config.env.exclusive or not (self._by_steps or may_be_endless)
         return None if patient else LONG_EPISODE
@@ -210,7 +210,7 @@ def warn_of_long_evaluations(config: OffPolicyConfig, inputs: TaskInputs) -> Non
     limit = max((each.time_limit or 0 for each in inputs.factories), default=0)
     if config.eval_episodes and limit > max(LONG_EPISODE, min(config.steps, config.eval_every)):
         log.warning(
-            f"Each evaluation plays whole episodes of up to {limit:,} steps, which may take longer "
-            "than the training between two of them. Lower env.max_episode_steps, or set "
-            "eval_episodes=0 and follow train/reward."
+            f"Each evaluation plays whole episodes, of up to {limit:,} steps. If they last that "
+            "long, it takes longer than the training between two of them. Then lower "
+            "env.max_episode_steps, or set eval_episodes=0 and follow train/reward."
         )

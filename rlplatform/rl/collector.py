@@ -74,7 +74,8 @@ class Collector:
     ) -> Round:
         """Play one whole episode of each task for each seed, side by side.
 
-        A video shows each task's first. An episode with no time limit is `cut` after so many steps.
+        A video shows each task's first. An episode that goes on for over `cut` steps is ended
+        there, except in an evaluation that has a time limit.
         """
         assert len(seeds) == 1 or not self._robot
         role, keep = ("evaluation", False) if mode == "evaluate" else ("collection", True)
@@ -101,7 +102,7 @@ class Collector:
                     film.follow(sights)
                 began = time.perf_counter()  # A robot waits for the classifier too.
                 self._judge(sights)
-                _limit_length(sights, cut)
+                _limit_length(sights, cut, mode)
                 policy.observe(sights, keep)
         for film in films:
             film.finish()
@@ -220,13 +221,14 @@ def _advance(simulation: Simulation, begin: Begin | None) -> list[Sight]:
     return sights
 
 
-def _limit_length(sights: list[Sight], cut: int | None) -> None:
+def _limit_length(sights: list[Sight], cut: int | None, mode: Mode) -> None:
     for simulation, _, rollout in (place for sight in sights for place in sight.places):
-        if rollout.done or simulation.factory.time_limit:
+        limited = simulation.factory.time_limit
+        if rollout.done or (limited and mode == "evaluate"):
             continue
         if cut and rollout.result.steps >= cut:
             rollout.done = rollout.result.cut = True
-        elif rollout.result.steps > LONGEST_EPISODE:
+        elif not limited and rollout.result.steps > LONGEST_EPISODE:
             raise InputError(
                 f"An episode of {simulation.factory.id} has not ended after {LONGEST_EPISODE} "
                 "steps. Set env.max_episode_steps."
