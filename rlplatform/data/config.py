@@ -142,6 +142,11 @@ class SourceConfig(Section):
     )
     episodes: Episodes = setting(None, "The episodes to use, such as `0-9,12`. The default is all.")
     exclude: Episodes = setting(None, "The episodes to leave out, such as `3,7-9`.")
+    mask: str | None = setting(
+        None,
+        "A [named set of episodes](../reference/formats.md#masks) to use, such as `train` in a "
+        "robomimic file. The default is every episode.",
+    )
     crop: Annotated[dict[str, Box], BeforeValidator(join_keys)] = setting(
         {}, "The region of each camera to keep, as `[top, left, height, width]` in its own pixels."
     )

@@ -73,6 +73,7 @@ class Dataset:
     tasks: list[str] = field(default_factory=list)
     joints: dict[str, list[str]] = field(default_factory=dict)  # the names of a column's values
     states: list[str] | None = None  # the columns observed by default, if the format says which
+    masks: dict[str, list[int]] = field(default_factory=dict)  # named sets of episodes
     declared: dict[str, tuple[tuple[int, ...], str]] = field(default_factory=dict)  # shape, dtype
     declared_std: dict[str, float] = field(default_factory=dict)  # of a camera, from 0 to 1
     action_bounds: tuple[list[float], list[float]] | None = None

@@ -31,7 +31,7 @@ from rlplatform.data.picture_range import usual_range
 from rlplatform.data.stats import ACTIONS, REWARDS, SUCCESSES, Column, DatasetStats, named
 
 MAX_LINES = 40  # of warnings on the screen
-MAX_LISTED = 8  # tasks, or lists of joints
+MAX_LISTED = 8  # tasks, masks or lists of joints
 ROWS, FRAMES, SIDE, CAPTION = 12, 8, 160, 14  # a contact sheet's layout; the last two in pixels
 
 
@@ -48,6 +48,7 @@ class Report:
     tasks: list[str]
     episodes_by_task: dict[str, list[int]]
     joints: dict[str, list[str]]  # the names of a column's values
+    masks: dict[str, list[int]]
     cameras: list[str]
     columns: dict[str, dict[str, Any]]  # the cameras too
     labels: dict[str, dict[str, int]]
@@ -80,6 +81,7 @@ def inspect(config: DatasetConfig, decode: bool = True, sheet: Path | None = Non
         dataset.tasks,
         _episodes_by_task(stats),
         {name: joints for name, joints in dataset.joints.items() if name in stats.columns},
+        dataset.masks,
         list(stats.cameras),
         {name: _summary(column) for name, column in found.items()},
         {name: {f"{k:g}": n for k, n in sorted(each.items())} for name, each in labels.items()},
@@ -101,6 +103,7 @@ def as_text(report: Report) -> str:
     ]
     lines += _under("Task:" if len(report.episodes_by_task) < 2 else "Tasks:", _task_lines(report))
     lines += _under("Joints:", _joint_lines(report))
+    lines += _under("Masks:", [f"{k} ({name_episodes(v)})" for k, v in report.masks.items() if v])
     if report.returns:
         low, mean, high = (number(report.returns[key]) for key in ("min", "mean", "max"))
         column = report.returns["column"]

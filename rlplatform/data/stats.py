@@ -310,6 +310,8 @@ def _fault_in(name: str, values: np.ndarray, finite: np.ndarray, frames: int) ->
 
 def _signs_of_a_reset(columns: Columns, format: str) -> Iterator[str]:
     """Other formats number their episodes, so only D4RL's reader may cut one in two."""
+    if "robomimic" in format or "maniskill" in format:
+        return  # Their flags show success, which may come and go within an episode.
     joined = "as if two episodes were joined. If they are, leave it out with dataset.exclude"
     for name, values in columns.items():
         if name in (*TERMINALS, *ENDINGS, "dones") and (format, name) != ("d4rl", "terminals"):

@@ -83,7 +83,8 @@ def _arrays(handle: h5py.File, file: Path, problems: list[Problem], former: bool
         raise Unreadable(
             file,
             f"holds {', '.join(sorted(tops)[:8]) or 'nothing'}. A D4RL file holds the arrays "
-            "observations, actions, rewards and terminals",
+            "observations, actions, rewards and terminals. robomimic's holds data/demo_N, ALOHA's "
+            "action and observations, and ManiSkill's traj_N",
         )
     found = {}
     for name, array in hdf5.arrays_in(handle, file).items():

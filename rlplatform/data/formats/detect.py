@@ -6,17 +6,19 @@ import re
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
-from rlplatform.core.errors import InputError, suggest
+from rlplatform.core.errors import InputError, brief, suggest
 from rlplatform.data.config import SourceConfig
 from rlplatform.data.dataset import Dataset, Unreadable, describe
 from rlplatform.data.formats.files import reading
 from rlplatform.data.formats.joined import BETWEEN_ROOTS, join
 from rlplatform.data.formats.remote import METADATA, fetch
 from rlplatform.data.kinds import apply_picture_ranges, as_column
+from rlplatform.data.pictures import natural_order
 from rlplatform.storage import eviction
 from rlplatform.storage.downloads import local_copy
 
@@ -25,7 +27,8 @@ T = TypeVar("T")
 _HDF5 = (".h5", ".hdf5", ".hdf")
 _FORMATS = (
     "A dataset is a LeRobot folder (with meta/info.json), a Minari folder (with "
-    "data/metadata.json), or a D4RL-style HDF5 file."
+    "data/metadata.json), a zarr folder or zip (with meta/episode_ends), or HDF5 in the layout of "
+    "D4RL, robomimic, ALOHA or ManiSkill."
 )
 
 
@@ -126,6 +129,13 @@ def _has_metadata(path: Path) -> bool:
 
 
 def _open(path: Path, config: SourceConfig, stack: ExitStack, former: bool) -> Dataset:
+    dataset = _detect(path, config, stack, former)
+    if config.mask is not None:
+        _apply_mask(dataset, config.mask)
+    return dataset
+
+
+def _detect(path: Path, config: SourceConfig, stack: ExitStack, former: bool) -> Dataset:
     if not path.exists():
         raise InputError(f"There is no dataset at {path}.{_hint_for_missing(path)}")
     if path.name in ("info.json", "metadata.json", "main_data.hdf5") and path.is_file():
@@ -144,12 +154,47 @@ def _open(path: Path, config: SourceConfig, stack: ExitStack, former: bool) -> D
         from rlplatform.data.formats.zarr import open_zarr
 
         return open_zarr(path, groups[0], stack)
-    files = [path] if path.is_file() else sorted(path.glob("[!.]*"))
-    if len(found := [file for file in files if _is_hdf5(file)]) == 1:
-        from rlplatform.data.formats.d4rl import open_d4rl
-
-        return open_d4rl(found[0], stack, config.max_episode_steps, former)
+    files = [path] if path.is_file() else path.glob("[!.]*")
+    found = sorted(filter(_is_hdf5, files), key=lambda file: natural_order(file.name))
+    if found and (dataset := _open_hdf5(found, config, stack, former)):
+        return dataset
     raise InputError(f"{path} is not a dataset. {_hint_for_unknown(path, found)}")
+
+
+def _open_hdf5(
+    files: list[Path], config: SourceConfig, stack: ExitStack, former: bool
+) -> Dataset | None:
+    """None if they are several datasets. Only ALOHA and LIBERO spread one over several files."""
+    from rlplatform.data.formats import aloha, d4rl, hdf5, maniskill, robomimic
+
+    layouts = list(map(hdf5.layout_of, files))
+    known = set(layouts) - {None}  # The readers say what is wrong with the other files.
+    if known == {"aloha"}:
+        return aloha.open_aloha(files, stack)
+    if known == {"libero"} or layouts == ["robomimic"]:
+        return robomimic.open_robomimic(files, stack)
+    if layouts == ["maniskill"]:
+        return maniskill.open_maniskill(files[0], stack)
+    if len(files) == 1:
+        return d4rl.open_d4rl(files[0], stack, config.max_episode_steps, former)
+    return None
+
+
+def _apply_mask(dataset: Dataset, mask: str) -> None:
+    if not dataset.masks.get(mask):
+        choices = [name for name, indices in dataset.masks.items() if indices]
+        raise InputError(
+            f"dataset.mask is {brief(mask)}, and the masks with episodes in {dataset.metadata} "
+            f"are: {', '.join(choices) or 'none'}.{suggest(mask, choices)} Name one, or choose "
+            "with dataset.episodes."
+        )
+    kept = set(dataset.masks[mask])
+    dataset.episodes = [episode for episode in dataset.episodes if episode.index in kept]
+    dataset.problems = [
+        replace(problem, episodes=tuple(index for index in problem.episodes if index in kept))
+        for problem in dataset.problems
+        if not problem.episodes or kept.intersection(problem.episodes)
+    ]
 
 
 def _is_minari(folder: Path) -> bool:
@@ -185,14 +230,16 @@ def _hint_for_missing(path: Path) -> str:
 
 
 def _hint_for_unknown(path: Path, hdf5_files: list[Path]) -> str:
-    if above := next((p for p in path.parents if (p / "meta/info.json").exists()), None):
+    markers = "meta/info.json", "meta/episode_ends"
+    if above := next((p for p in path.parents for m in markers if (p / m).exists()), None):
         return f"It lies inside one: give {above}."
     below = hdf5_files + [
         marker.parent.parent
         for depth in ("*", "*/*", "*/*/*")
-        for name in ("meta/info.json", "data/metadata.json")
+        for name in ("meta/info.json", "data/metadata.json", "meta/episode_ends")
         for marker in islice(path.glob(f"{depth}/{name}"), 5)
     ]
+    below += [*path.glob("*.zarr.zip"), *(x.parent for x in path.glob("*/episode_0.hdf5"))]
     if below:
         return f"Give one of those in it, such as {', '.join(map(str, below[:5]))}."
     if any(path.glob("*.tfrecord*")) or any(path.glob("*/*.tfrecord*")):

@@ -1,8 +1,8 @@
-"""Reading HDF5 files safely, for the D4RL and Minari readers."""
+"""Reading HDF5 files safely, whatever their layout."""
 
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import h5py
@@ -18,6 +18,22 @@ _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG\r\n")
 def open_hdf5(path: Path, stack: ExitStack) -> h5py.File:
     with reading(path, "HDF5"):
         return stack.enter_context(h5py.File(path, "r", locking=False))
+
+
+def layout_of(path: Path) -> str | None:
+    """Whose layout a file has, by the names at its top. None if it is damaged or unknown."""
+    with suppress(Unreadable), reading(path, "HDF5"), h5py.File(path, "r", locking=False) as file:
+        names = set(file)
+        if {"observations", "actions"} <= names:
+            return "d4rl"
+        if {"observations", "action"} <= names:
+            return "aloha"
+        if any(name.startswith("traj_") for name in names):
+            return "maniskill"
+        data = child(file, "data", path) if "data" in names else None
+        if isinstance(data, h5py.Group) and any(name.startswith("demo_") for name in data):
+            return "libero" if "problem_info" in data.attrs else "robomimic"
+    return None
 
 
 def child(group: h5py.Group, name: str, file: Path) -> h5py.Group | h5py.Dataset:

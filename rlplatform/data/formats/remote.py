@@ -169,6 +169,8 @@ class _Repository:
 
         prefix = f"{glob.escape(inner)}/" if inner else ""
         single_file = [glob.escape(inner)] if inner else []
+        if inner.endswith(".h5"):  # ManiSkill describes its trajectories in a file beside them.
+            single_file.append(glob.escape(inner.removesuffix(".h5") + ".json"))
         # The Hub's library complains if no file matches, and every repository has this one.
         allowed = [*(prefix + pattern for pattern in only), *single_file, ".gitattributes"]
         return Path(

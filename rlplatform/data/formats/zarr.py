@@ -16,7 +16,6 @@ from pathlib import Path
 
 import numpy as np
 import zarr
-from zarr.core.sync import sync
 from zarr.storage import LocalStore, ZipStore
 
 from rlplatform.data.dataset import (
@@ -33,15 +32,18 @@ from rlplatform.data.formats.files import MAX_EPISODE_BYTES, MAX_EPISODES, readi
 MAX_CHUNK_BYTES = 2**30
 MAX_CHUNKS = 10_000_000  # of one array
 ENDS = "meta/episode_ends"
+_BLOCK_BYTES = 2**21
 _HEADERS = (".zarray", "zarr.json")  # of an array, in versions 2 and 3 of the format
+_GAP = "lacks chunks, which are read as zeros. Unless they were zeros, copy or download it again"
 _UMI_POSE = {"eef_pos": "xyz", "eef_rot_axis_angle": "xyz", "gripper_width": ""}
 
 
 def open_zarr(path: Path, within: str, stack: ExitStack) -> Dataset:
     """`within` is the group's folder in a zip, with its last slash, or else empty."""
-    store = _Store(path, within, stack)
+    store = _Store(path, within)
     dataset = Dataset(path, "zarr", store.header(ENDS))
-    ends = _episode_ends(store)
+    ends = _episode_ends(cuts := store.array(ENDS))
+    stack.callback(store.close)
     arrays, faults = _open_arrays(store, ends[-1] if ends else 0, dataset)
     numbers = {name: array for name, array in arrays.items() if name not in dataset.cameras}
     pose = [] if "action" in arrays else _umi_pose(numbers)
@@ -65,9 +67,10 @@ def open_zarr(path: Path, within: str, stack: ExitStack) -> Dataset:
         def decode() -> Iterator[np.ndarray]:
             return chain.from_iterable(array.pieces(start, stop))
 
-        return Clip(files, stop - start, decode, "array", f"{start}-{stop}", () if whole else _GAP)
+        gaps = () if whole else (_GAP,)
+        return Clip(files, stop - start, decode, "array", f"{start}-{stop}", gaps)
 
-    shared = [store.header("data"), *store.array(ENDS).files(0, len(ends))[0]]
+    shared = [store.header("data"), *cuts.files(0, len(ends))[0]]
     for index, (start, stop) in enumerate(pairwise([0, *ends])):
         if start == stop:
             dataset.problems.append(Problem(dataset.metadata, "gives it no rows", (index,)))
@@ -77,22 +80,17 @@ def open_zarr(path: Path, within: str, stack: ExitStack) -> Dataset:
             chunks, whole = array.files(start, stop)
             files += chunks
             if not whole:
-                dataset.problems.append(Problem(array.file, _GAP[0], (index,), name))
+                dataset.problems.append(Problem(array.file, _GAP, (index,), name))
         reads = partial(read, start, stop), partial(clip, start, stop)
         episode = RecordedEpisode(index, stop - start, tuple(dict.fromkeys(files)), *reads, start)
         dataset.episodes.append(episode)
     return dataset
 
 
-_GAP = (
-    "lacks chunks, which are read as zeros. Unless the values were zero, copy or download it again",
-)
-
-
 class _Store:
     """A folder or a zip, and the files in it."""
 
-    def __init__(self, path: Path, within: str, stack: ExitStack) -> None:
+    def __init__(self, path: Path, within: str) -> None:
         self.path, self.zipped, self._prefix = path, path.is_file(), within
         self._store: LocalStore | ZipStore
         if not self.zipped:
@@ -101,7 +99,10 @@ class _Store:
         with reading(path, "a zip"), zipfile.ZipFile(path) as archive:
             inner = (key for key in archive.namelist() if key.startswith(within))
             self._keys = {key.removeprefix(within) for key in inner}
-            self._store = stack.enter_context(sync(ZipStore.open(path, mode="r")))
+        self._store = ZipStore(path, mode="r")
+
+    def close(self) -> None:
+        self._store.close()
 
     def has(self, key: str) -> bool:
         return key in self._keys if self.zipped else (self.path / key).is_file()
@@ -154,12 +155,12 @@ def _register_imagecodecs(file: Path) -> None:
 
 
 class _Array:
-    """It keeps its latest chunk, so that reading episodes in order decodes each chunk once."""
+    """It keeps its latest rows, so that episodes that share a large chunk decode it once."""
 
     def __init__(self, store: _Store, name: str, array: zarr.Array) -> None:
         self._store, self._name, self._array = store, name, array
         self.file, self.shape, self.dtype = store.header(name), array.shape, array.dtype
-        self._chunk = lru_cache(1)(self._decode)
+        self._block = lru_cache(1)(self._decode)
         codecs = (*array.filters, *array.compressors)
         if any(getattr(codec, "codec_id", None) == "pickle" for codec in codecs):
             raise Unreadable(self.file, f"has {name} pickled, which could run any code when read")
@@ -173,9 +174,12 @@ class _Array:
             raise Unreadable(self.file, f"has {name} in over {MAX_CHUNKS:,} chunks, the limit")
 
     def pieces(self, start: int, stop: int) -> Iterator[np.ndarray]:
-        size = self._array.chunks[0]
-        for first in range(start - start % size, stop, size):
-            yield self._chunk(first)[max(start - first, 0) : stop - first]
+        """Small chunks are read several at a time, and none that lies outside the range."""
+        rows = self._array.chunks[0]
+        size = rows * max(1, _BLOCK_BYTES // (rows * self._row_bytes))
+        end = math.ceil(stop / rows) * rows
+        for first in range(start - start % rows, stop, size):
+            yield self._block(first, min(first + size, end))[max(start - first, 0) : stop - first]
 
     def read(self, start: int, stop: int) -> np.ndarray:
         if (stop - start) * self._row_bytes > MAX_EPISODE_BYTES:
@@ -191,14 +195,13 @@ class _Array:
         present = [self._store.file(key) for key in keys if self._store.has(key)]
         return tuple(dict.fromkeys([self.file, *present])), len(present) == len(keys)
 
-    def _decode(self, first: int) -> np.ndarray:
+    def _decode(self, start: int, stop: int) -> np.ndarray:
         with reading(self.file, f"zarr, in the chunks of {self._name}"):
-            rows = self._array[first : first + self._array.chunks[0]]
+            rows = self._array[start:stop]
         return np.asarray(rows, self.dtype.newbyteorder("="))
 
 
-def _episode_ends(store: _Store) -> list[int]:
-    array = store.array(ENDS)
+def _episode_ends(array: _Array) -> list[int]:
     if len(array.shape) != 1 or array.dtype.kind not in "iu" or array.shape[0] > MAX_EPISODES:
         raise Unreadable(array.file, f"needs up to {MAX_EPISODES:,} whole numbers in {ENDS}")
     if not array.files(0, array.shape[0])[1]:
