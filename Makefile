@@ -30,7 +30,7 @@ test-newest test-lowest: $(BIN)/uv
 	$(PYTHON) -m venv --clear --without-pip build/$@
 	trap 'rm -rf build/$@' EXIT && export UV_PYTHON=build/$@/bin/python && \
 	$(BIN)/uv pip install --quiet --only-binary :all: --resolution $(RESOLUTION) \
-		-r pyproject.toml --extra onnx && \
+		-r pyproject.toml --extra onnx --extra umi && \
 	$(BIN)/uv pip install --quiet pytest hypothesis -e . && \
 	PYTHONDONTWRITEBYTECODE= build/$@/bin/pytest tests/smoke.py
 
@@ -38,7 +38,7 @@ test-newest test-lowest: $(BIN)/uv
 test-lerobot: $(BIN)/uv
 	echo 'lerobot[dataset,training,transformers-dep,pusht]>=0.6,<0.7' | $(BIN)/uv pip compile --quiet \
 		--python-version 3.12 --extra mujoco --extra dmcontrol --extra pusht --extra onnx \
-		--extra envpool pyproject.toml - >/dev/null
+		--extra envpool --extra umi pyproject.toml - >/dev/null
 
 # Meta-World pins another MuJoCo, so the two go into a folder that comes first on Python's path.
 test-metaworld: bytecode

@@ -11,7 +11,7 @@ import torch
 
 import rlplatform
 from tests.algorithms.classifier.samples import backbone
-from tests.data import files
+from tests.data import files, layouts
 from tests.helpers import PATIENCE, ROOT, TINY
 from tests.sweeps.samples import hill
 
@@ -80,6 +80,8 @@ def test_datasets_are_read_and_recorded(answer):
     assert examples["cameras"] and examples["episodes"] >= 30
     assert answer("data", "inspect", files.lerobot("pictures", camera="png"))["frames"] == 18
     assert answer("data", "inspect", files.minari("minari"))["episodes"] == 11
+    assert answer("data", "inspect", layouts.robomimic("lift.hdf5"))["masks"]["valid"] == [2]
+    assert answer("data", "inspect", layouts.zipped(layouts.jpeg_xl("umi")))["cameras"] == ["img"]
     answer("data", "record", "random", "recorded", "env.camera=16", "--config", TINY)
     assert answer("data", "inspect", "recorded")["cameras"]
 

@@ -4,6 +4,7 @@ As in `files`, frame f of episode e has the number 64e + f, in its state and in 
 """
 
 import json
+import shutil
 from pathlib import Path
 
 import h5py
@@ -43,6 +44,22 @@ def buffer(path, lengths=LENGTHS, version=2, chunk=4, options=None, **arrays):
             own = {"chunks": (chunk, *rows.shape[1:])} | (options or {}).get(name, {})
             data.create_array(name, data=rows, **own)
     return Path(path)
+
+
+def jpeg_xl(path, **arrays):
+    """A buffer whose pictures are compressed as UMI's are. The codec is not left registered."""
+    from imagecodecs.numcodecs import Jpegxl
+    from numcodecs.registry import codec_registry
+
+    codec = Jpegxl(effort=1, numthreads=1)
+    codec_registry[codec.codec_id] = Jpegxl
+    buffer(path, options={"img": {"chunks": (1, 48, 64, 3), "compressors": codec}}, **arrays)
+    del codec_registry[codec.codec_id]
+    return Path(path)
+
+
+def zipped(folder):
+    return Path(shutil.make_archive(f"{folder}.zarr", "zip", folder))
 
 
 def robomimic(path, lengths=LENGTHS, camera=True, observed=True, instruction=None):

@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from tests.data import files
+from tests.data import files, layouts
 from tests.helpers import TINY, cli
 
 pytestmark = pytest.mark.integration
@@ -99,6 +99,15 @@ def test_only_what_is_needed_is_fetched_once_and_then_works_offline(hub):
     hub.shutdown()
     hub.server_close()
     assert inspected("hf://lab/arm") == whole
+
+
+def test_a_zarr_folder_and_a_maniskill_file_come_with_all_that_describes_them(hub):
+    layouts.maniskill("more/demos.h5"), layouts.buffer("more/set.zarr")
+    hub.commits[FIRST] = content_of(Path("more"))
+    assert inspected("hf://lab/arm/demos.h5")["tasks"] == ["PickCube-v1"]
+    assert sorted(hub.fetched) == ["demos.h5", "demos.json"]
+    found = inspected("hf://lab/arm/set.zarr")
+    assert (found["frames"], found["cameras"], found["warnings"]) == (18, ["img"], [])
 
 
 @pytest.mark.parametrize(

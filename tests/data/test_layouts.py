@@ -12,6 +12,7 @@ from rlplatform import InputError
 from rlplatform.data.config import DatasetConfig
 from rlplatform.data.formats.detect import open_dataset
 from rlplatform.data.inspection import as_text
+from rlplatform.rl.transitions import prepare_transitions
 from tests.data import files, layouts
 from tests.data.files import assert_aligned, numbers, prepared, report, shown
 
@@ -78,6 +79,13 @@ def test_versions_of_the_same_demonstrations_are_not_joined(write):
     write("set/raw.h5"), write("set/image.h5")
     with pytest.raises(InputError, match=r"Give one of those in it, such as .*image\.h5"):
         report("set")
+
+
+def test_a_list_of_files_is_observed_as_one_of_them_is():
+    paths = [str(layouts.robomimic(name, camera=False)) for name in ("a.hdf5", "b.hdf5")]
+    listed = prepare_transitions(DatasetConfig(path=paths, mask="train"), None, None, 0)
+    assert [each.name for each in listed.spaces.inputs] == inputs(paths[0])
+    assert listed.lengths == (5, 7, 5, 7)
 
 
 def test_a_raw_file_is_observed_through_the_simulators_state_with_a_warning():

@@ -102,3 +102,14 @@ def test_every_success_of_a_real_recording_survives_as_a_termination():
     rows = prepared(FOLDER / "hilserl_gamepad_v30", image_size=16).load()
     assert rows["terminated"].sum() == rows["reward"][rows["terminated"]].sum() == 29
     assert (rows["remaining"] > 0).sum() == 1417 - 1  # Episode 0 ran out of time.
+
+
+def test_the_demonstrations_of_pusht_have_their_known_figures():
+    config = DatasetConfig(path=str(FOLDER / "pusht_human.zarr"))
+    found = inspect(config, decode=False)
+    assert (found.episodes, found.frames, found.warnings) == (206, 25650, [])
+    means = [found.columns[name]["mean"] for name in ("action", "state")]
+    assert means == pytest.approx([261.114366, 208.620015], abs=1e-3)
+    with open_dataset(config) as dataset:
+        first = next(dataset.episodes[0].clip("img").decode())
+    assert (first.shape, first.mean()) == ((96, 96, 3), pytest.approx(249.051, abs=1e-3))

@@ -72,10 +72,10 @@ def test_the_fingerprint_follows_the_values_and_not_the_place():
     assert len(set(fingerprints)) == 3
 
 
-def umi(**more):
+def umi():
     pose = {"eef_pos": 3, "eef_rot_axis_angle": 3, "gripper_width": 1, "demo_end_pose": 6}
     arrays = {f"robot0_{name}": layouts.states(ALL, size) for name, size in pose.items()}
-    return layouts.buffer("umi", state=None, action=None, reward=REWARD, **arrays, **more)
+    return layouts.buffer("umi", state=None, action=None, reward=REWARD, **arrays)
 
 
 def test_umi_has_no_actions_so_each_is_the_next_pose():
@@ -86,13 +86,8 @@ def test_umi_has_no_actions_so_each_is_the_next_pose():
 
 
 def test_jpeg_xl_is_read_and_without_its_library_only_the_camera_is_lost(monkeypatch):
-    codecs = pytest.importorskip("imagecodecs.numcodecs")
-    from numcodecs.registry import codec_registry
-
-    monkeypatch.setitem(codec_registry, "imagecodecs_jpegxl", codecs.Jpegxl)
-    codec = {"id": "imagecodecs_jpegxl", "effort": 1, "numthreads": 1}
-    path = umi(options={"img": {"chunks": (1, 48, 64, 3), "compressors": codec}})
-    del codec_registry["imagecodecs_jpegxl"]
+    pytest.importorskip("imagecodecs")
+    path = layouts.jpeg_xl("set", reward=REWARD)
     with monkeypatch.context() as patch:
         patch.setattr("rlplatform.data.formats.zarr.find_spec", lambda name: None)
         assert not prepared(path, observations={"img": None}).images
@@ -160,7 +155,7 @@ def test_what_cannot_be_cut_into_episodes_is_refused():
 
 
 def test_a_zip_that_was_cut_short_is_refused():
-    path = Path(shutil.make_archive("set.zarr", "zip", layouts.buffer("set")))
+    path = layouts.zipped(layouts.buffer("set"))
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(InputError, match="cannot be read as a zip"):
         report(path)

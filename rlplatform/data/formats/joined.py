@@ -66,6 +66,7 @@ def join(listed: Sequence[tuple[ListedDataset, Dataset]], config: SourceConfig) 
         cameras=list(dict.fromkeys(camera for each in datasets for camera in each.cameras)),
         fps=next((each.fps for each in datasets if each.fps), None),
         tasks=list(dict.fromkeys(task for each in datasets for task in each.tasks)),
+        states=datasets[0].states,
         discrete=any(each.discrete for each in datasets),
     )
     for dataset in datasets:  # The first that says anything of a column is believed.
