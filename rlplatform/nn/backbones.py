@@ -62,6 +62,38 @@ class Pretrained(nn.Module):
         return self.network(x, output_hidden_states=True, **self._options)
 
 
+class FoldedConvolution(nn.Module):
+    """A convolution and the frozen batch norm after it, which scales its weights, not its output.
+
+    The weights keep their own scale, so they learn just as they would with the two layers.
+    """
+
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, convolution: nn.Conv2d, norm: nn.BatchNorm2d) -> None:
+        super().__init__()
+        assert convolution.bias is None and norm.running_var is not None
+        self.weight, self._steps = convolution.weight, (convolution.stride, convolution.padding)
+        scale = norm.weight.detach() / (norm.running_var + norm.eps).sqrt()
+        self.register_buffer("scale", scale[:, None, None, None])
+        self.register_buffer("shift", norm.bias.detach() - norm.running_mean * scale)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.conv2d(x, self.weight * self.scale, self.shift, *self._steps)
+
+
+def fold_batch_norms(backbones: nn.Module) -> None:
+    """Freeze the batch norms of any ResNets in there, as ACT does, and spare memory traffic."""
+    layers: list[Any] = list(backbones.modules())
+    for layer in layers:
+        if isinstance(getattr(layer, "normalization", None), nn.BatchNorm2d):
+            layer.convolution = FoldedConvolution(layer.convolution, layer.normalization)
+            layer.normalization = nn.Identity()
+        if isinstance(layer, nn.ReLU):
+            layer.inplace = True
+
+
 class SmallCNN(nn.Module):
     """An encoder to train from scratch. It uses group norm, which ranks do not affect."""
 

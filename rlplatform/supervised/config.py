@@ -1,12 +1,13 @@
 """The settings of supervised training."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from rlplatform.config.base import Config, Section, setting
 
 SMALL_CNN = "cnn"  # as `model.backbone`
+Share = Annotated[float, Field(ge=0, lt=1)]
 
 
 class EMAConfig(Section):
@@ -31,6 +32,12 @@ class SupervisedConfig(Config):
     )
     lr: float = setting(1e-4, "AdamW's learning rate.", resume="tunable", gt=0)
     weight_decay: float = setting(0.01, "AdamW's weight decay.", resume="tunable", ge=0)
+    betas: tuple[Share, Share] = setting(
+        (0.9, 0.999),
+        "The shares that AdamW keeps, at each update, of its averages of the gradient and of its "
+        "square.",
+        resume="tunable",
+    )
     grad_clip: float = setting(1.0, "Largest norm of a gradient.", resume="tunable", gt=0)
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
         "auto",

@@ -28,6 +28,14 @@ def choose_precision(setting: str, device: torch.device) -> torch.dtype:
     return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(setting, torch.float32)
 
 
+def _clip_gradients(parameters: list[nn.Parameter], most: float) -> float:
+    """Return their norm before clipping. Small ones are spared a pass that multiplies by 1."""
+    norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
+    if most / (norm + 1e-6) < 1:  # torch's own factor
+        nn.utils.clip_grads_with_norm_(parameters, most, norm)
+    return float(norm)
+
+
 class Trainer:
     def __init__(
         self,
@@ -50,7 +58,9 @@ class Trainer:
         self._wrapped, self._load, self._loss = context.wrap(model), load, loss
         self._rates = [rate for _, rate in rates]
         groups = [{"params": list(part.parameters())} for part, _ in rates]
-        self._optimizer = torch.optim.AdamW(groups, weight_decay=config.weight_decay, fused=True)
+        self._optimizer = torch.optim.AdamW(
+            groups, betas=config.betas, weight_decay=config.weight_decay, fused=True
+        )
         self._dtype = choose_precision(config.precision, context.device)
         self._scaler = torch.GradScaler(context.device.type, enabled=self._dtype == torch.float16)
         if context.device.type == "cuda":
@@ -79,7 +89,7 @@ class Trainer:
                 self._scaler.scale(share * context.world_size).backward()
             total += share.detach()
         self._scaler.unscale_(self._optimizer)
-        norm = float(nn.utils.clip_grad_norm_(self.model.parameters(), config.grad_clip))
+        norm = _clip_gradients(list(self.model.parameters()), config.grad_clip)
         loss = sum(context.gather(float(total)))
         # With fp16, an overflowing gradient is normal, and the scaler skips that step.
         if not np.isfinite(loss + (0 if self._scaler.is_enabled() else norm)):

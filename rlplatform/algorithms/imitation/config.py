@@ -54,8 +54,35 @@ class UNetConfig(Section):
         return self
 
 
+class ACTConfig(Section):
+    width: int = setting(128, "The width of ACT's tokens.", ge=4, le=4096, multiple_of=4)
+    heads: int = setting(4, "Its attention heads, which divide that width.", ge=1)
+    feed_forward: int = setting(512, "The width of its feed-forward layers.", ge=1, le=32_768)
+    encoder_layers: int = setting(2, "The layers that read what it sees.", ge=1, le=64)
+    decoder_layers: int = setting(1, "The layers that write the chunk.", ge=1, le=64)
+    latent_layers: int = setting(
+        2, "The layers that sum up a recorded chunk's style in training.", ge=1, le=64
+    )
+    latent: int = setting(32, "The size of that summary.", ge=1, le=4096)
+    kl_weight: float = setting(
+        10.0, "The weight of the loss that keeps the summary near 0.", resume="tunable", ge=0
+    )
+    dropout: float = setting(
+        0.1, "The share of values that are dropped in training.", resume="tunable", ge=0, lt=1
+    )
+
+    @model_validator(mode="after")
+    def _heads_divide_the_width(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError(
+                f"width is {self.width}, which {self.heads} heads cannot share equally. Give a "
+                "multiple of heads"
+            )
+        return self
+
+
 class ImitationModelConfig(Section):
-    head: Annotated[Literal["flow", "diffusion", "mse"], AnyCase] = setting(
+    head: Annotated[Literal["flow", "diffusion", "act", "mse"], AnyCase] = setting(
         "flow",
         "How a chunk is predicted: by flow matching, as in Diffusion Policy, as in ACT, or by "
         "plain regression, which is a baseline.",
@@ -109,6 +136,7 @@ class ImitationModelConfig(Section):
     )
     mlp: MLPConfig = MLPConfig()
     unet: UNetConfig = UNetConfig()
+    act: ACTConfig = ACTConfig()
 
     @property
     def frozen(self) -> bool:

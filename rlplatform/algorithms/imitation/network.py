@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from rlplatform.algorithms.imitation.act import ACTHead
 from rlplatform.algorithms.imitation.condition import Condition
 from rlplatform.algorithms.imitation.coordinates import Coordinates
 from rlplatform.algorithms.imitation.diffusion import DiffusionHead
@@ -16,7 +17,7 @@ from rlplatform.algorithms.imitation.flow import FlowHead, RegressionHead
 from rlplatform.algorithms.imitation.head import Head, Seen, Sizes
 from rlplatform.algorithms.imitation.mlp import ResidualMLP
 from rlplatform.algorithms.imitation.unet import UNet
-from rlplatform.nn.backbones import Pretrained, SmallCNN
+from rlplatform.nn.backbones import Pretrained, SmallCNN, fold_batch_norms
 from rlplatform.nn.layers import feature_scales
 from rlplatform.supervised.draws import ShardedNoise
 
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 
 
 def make_head(config: ImitationModelConfig, sizes: Sizes) -> Head:
+    if config.head == "act":
+        return ACTHead(sizes, config.act)
     condition = Condition(sizes, config.keypoints)
     denoiser: nn.Module
     if config.denoiser == "unet":
@@ -49,6 +52,7 @@ class TrainedCameras(nn.Module):
     ) -> None:
         super().__init__()
         self.backbones = nn.ModuleList(make() for _ in (shapes[:1] if share else shapes))
+        fold_batch_norms(self.backbones)
         maps = self([torch.zeros(1, *shape) for shape in shapes])
         self.shapes = tuple(tuple(each.shape[1:]) for each in maps)
         # Freeze the parameters that go unused, or DDP would wait for their gradients forever.

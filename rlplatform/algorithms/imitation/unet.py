@@ -6,17 +6,37 @@ from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import torch
+from einops import rearrange
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from rlplatform.nn.diffusion import LevelEmbedding
+from rlplatform.nn.portable import exporting
 
 if TYPE_CHECKING:
     from rlplatform.algorithms.imitation.config import UNetConfig
 
 
+class Convolution(nn.Conv1d):
+    """On a CPU, wide layers are three times as fast as one matrix product.
+
+    Torch's convolution first copies the weights, which are then far larger than the activations.
+    """
+
+    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int = 1) -> None:
+        super().__init__(inputs, outputs, kernel, stride, padding=kernel // 2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if exporting() or not x.is_cpu or len(x) * x.shape[2] > self.out_channels:
+            return super().forward(x)
+        (kernel,), (stride,) = self.kernel_size, self.stride
+        windows = F.pad(x, (kernel // 2, kernel // 2)).unfold(2, kernel, stride)
+        rows = rearrange(windows, "b c t k -> b t (c k)").contiguous()
+        return F.linear(rows, self.weight.flatten(1), self.bias).transpose(1, 2)
+
+
 def unit(inputs: int, outputs: int, config: UNetConfig) -> nn.Sequential:
-    convolution = nn.Conv1d(inputs, outputs, config.kernel, padding=config.kernel // 2)
+    convolution = Convolution(inputs, outputs, config.kernel)
     return nn.Sequential(convolution, nn.GroupNorm(config.groups, outputs), nn.Mish())
 
 
@@ -28,7 +48,7 @@ class Block(nn.Module):
         self.first = unit(inputs, outputs, config)
         self.film = nn.Linear(condition, 2 * outputs)
         self.second = unit(outputs, outputs, config)
-        self.shortcut = nn.Conv1d(inputs, outputs, 1) if inputs != outputs else nn.Identity()
+        self.shortcut = Convolution(inputs, outputs, 1) if inputs != outputs else nn.Identity()
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
         scale, shift = self.film(condition)[:, :, None].chunk(2, 1)
@@ -52,7 +72,7 @@ class UNet(nn.Module):
         rising = list(pairwise(reversed(widths)))
         self.level = LevelEmbedding(config.embedding)
         self.first = Stage(action, widths[0], condition, config)
-        self.shorten = nn.ModuleList(nn.Conv1d(w, w, 3, 2, 1) for w in widths[:-1])
+        self.shorten = nn.ModuleList(Convolution(w, w, 3, 2) for w in widths[:-1])
         self.down = nn.ModuleList(Stage(a, b, condition, config) for a, b in pairwise(widths))
         self.middle = Stage(widths[-1], widths[-1], condition, config)
         self.up = nn.ModuleList(Stage(2 * a, b, condition, config) for a, b in rising)
