@@ -10,7 +10,7 @@ import numpy as np
 
 from rlplatform.core.errors import InputError, brief, suggest
 from rlplatform.core.spaces import Input, Spaces, rounded, to_unit_range
-from rlplatform.data.config import DatasetConfig
+from rlplatform.data.config import BehaviourConfig, DatasetConfig
 from rlplatform.data.matching import beyond, check_pace, fits, match, warn_of_other_axes
 from rlplatform.data.sources import (
     Source,
@@ -59,7 +59,7 @@ class ColumnMapping:
 
 
 def map_columns(
-    stats: DatasetStats, config: DatasetConfig, target: Target | None, relabelled: bool
+    stats: DatasetStats, config: BehaviourConfig, target: Target | None, relabelled: bool = False
 ) -> ColumnMapping:
     """Choose the columns. With no `target`, the agent's inputs and actions are the dataset's.
 
@@ -71,7 +71,8 @@ def map_columns(
     inputs, sources = _observations(stats, config, target, misfits)
     action = find_action(stats, config)
     bounds = _action_bounds(stats, config, action, target, misfits)
-    reward = None if relabelled else _find_reward(stats, config, misfits)
+    outcomes = config if isinstance(config, DatasetConfig) else None  # Imitation reads none.
+    reward = _find_reward(stats, outcomes, misfits) if outcomes and not relabelled else None
     pace = config.fps or stats.dataset.fps, config.stride
     if target and target.action_repeat:
         late = check_pace(*pace, target.name, target.rates, target.action_repeat)
@@ -91,7 +92,7 @@ def map_columns(
     for each in inputs:
         if each.kind == "state":
             _warn_of_state(stats, each, sources[each.name], target)
-    terminal = find_scalar(stats, config.terminal, "dataset.terminal", TERMINALS)
+    terminal = outcomes and find_scalar(stats, outcomes.terminal, "dataset.terminal", TERMINALS)
     success = reward and (find_scalar(stats, None, "", SUCCESSES) or reward)
     return ColumnMapping(spaces, sources, action, *bounds, reward, terminal, success)
 
@@ -117,7 +118,7 @@ def _find_reward(stats: DatasetStats, config: DatasetConfig, misfits: list[str])
     return reward
 
 
-def find_action(stats: DatasetStats, config: DatasetConfig) -> Sources:
+def find_action(stats: DatasetStats, config: BehaviourConfig) -> Sources:
     names = {*stats.columns, *stats.dataset.declared}
     usual = [name for name in ACTIONS if name in names][:1]
     if not (config.action or usual):
@@ -134,7 +135,7 @@ def find_action(stats: DatasetStats, config: DatasetConfig) -> Sources:
 
 def _action_bounds(
     stats: DatasetStats,
-    config: DatasetConfig,
+    config: BehaviourConfig,
     action: Sources,
     target: Target | None,
     misfits: list[str],
@@ -188,7 +189,7 @@ def _action_bounds(
 
 
 def _observations(
-    stats: DatasetStats, config: DatasetConfig, target: Target | None, misfits: list[str]
+    stats: DatasetStats, config: BehaviourConfig, target: Target | None, misfits: list[str]
 ) -> tuple[tuple[Input, ...], dict[str, Sources]]:
     given = {
         key: find_sources(stats, texts, f"dataset.observations.{key}")
@@ -268,7 +269,7 @@ def _usual_states(stats: DatasetStats) -> list[str]:
 
 
 def _with_crops_and_sizes(
-    inputs: Sequence[Input], sources: Mapping[str, Sources], config: DatasetConfig
+    inputs: Sequence[Input], sources: Mapping[str, Sources], config: BehaviourConfig
 ) -> list[Input]:
     """A crop or a size may be given under a camera's name, or under its input's."""
     keys = [each.name for each in inputs if each.kind == "image"]

@@ -196,8 +196,8 @@ class SourceConfig(Section):
         return (self.episodes is None or among(self.episodes)) and not among(self.exclude or "")
 
 
-class DatasetConfig(SourceConfig):
-    """Which frames to read, and how they become an agent's transitions."""
+class BehaviourConfig(SourceConfig):
+    """Which frames to read, and how they become a policy's observations and actions."""
 
     holdout: float | None = setting(
         None,
@@ -213,18 +213,9 @@ class DatasetConfig(SourceConfig):
         "listed are matched by name, and then by shape.",
     )
     action: Names = setting(None, "The action's column, or a list of columns and slices to join.")
-    reward: str | None = setting(
-        None,
-        "The reward's column, if it does not have a standard name. `success`, unless a column is "
-        "called so, says that every episode ends in success.",
-    )
-    success_frames: int | None = setting(None, SUCCESS_FRAMES, ge=1, le=10**6)
-    terminal: str | None = setting(
-        None, "The column that is true in an episode's last row if it terminated, not timed out."
-    )
     stride: int = setting(
         1,
-        "Every nth frame is kept. The actions in between are averaged, and the rewards summed.",
+        "Every nth frame is kept. The actions in between are averaged, and any rewards summed.",
         ge=1,
         le=10**6,
     )
@@ -235,14 +226,28 @@ class DatasetConfig(SourceConfig):
         "dimension. Lower values are clipped.",
     )
     action_high: Bound = setting(None, "The value in the data that stands for the highest action.")
-    reward_scale: float = setting(1.0, "The factor that puts rewards in the environment's unit.")
-    reward_shift: float = setting(0.0, "The amount added to each frame's reward after scaling.")
 
     @model_validator(mode="after")
     def _both_bounds(self) -> Self:
         if (self.action_low is None) != (self.action_high is None):
             raise ValueError("dataset.action_low and dataset.action_high go together. Set both")
         return self
+
+
+class DatasetConfig(BehaviourConfig):
+    """With rewards and endings too, they become an agent's transitions."""
+
+    reward: str | None = setting(
+        None,
+        "The reward's column, if it does not have a standard name. `success`, unless a column is "
+        "called so, says that every episode ends in success.",
+    )
+    success_frames: int | None = setting(None, SUCCESS_FRAMES, ge=1, le=10**6)
+    terminal: str | None = setting(
+        None, "The column that is true in an episode's last row if it terminated, not timed out."
+    )
+    reward_scale: float = setting(1.0, "The factor that puts rewards in the environment's unit.")
+    reward_shift: float = setting(0.0, "The amount added to each frame's reward after scaling.")
 
     @model_validator(mode="after")
     def _success_is_declared(self) -> Self:

@@ -14,7 +14,7 @@ import numpy as np
 
 from rlplatform.core.errors import InputError
 from rlplatform.core.spaces import Input, image_axes
-from rlplatform.data.config import DatasetConfig, SourceConfig
+from rlplatform.data.config import BehaviourConfig, SourceConfig
 from rlplatform.data.dataset import Clip, Columns, Dataset, RecordedEpisode, Unreadable
 from rlplatform.data.matching import counterpart
 from rlplatform.data.stats import named
@@ -34,7 +34,7 @@ def apply_picture_ranges(dataset: Dataset, config: SourceConfig) -> None:
             as_camera(dataset, name)
 
 
-def read_as(dataset: Dataset, config: DatasetConfig, wanted: Sequence[Input] | None) -> None:
+def read_as(dataset: Dataset, config: BehaviourConfig, wanted: Sequence[Input] | None) -> None:
     """Make each array the kind of input that it stands for. None means that any inputs will do."""
     given = _given_columns(dataset, config)
     for name, (shape, dtype) in dataset.declared.items():
@@ -55,7 +55,7 @@ def read_as(dataset: Dataset, config: DatasetConfig, wanted: Sequence[Input] | N
             as_camera(dataset, name)
 
 
-def _given_columns(dataset: Dataset, config: DatasetConfig) -> Mapping[str, str | None]:
+def _given_columns(dataset: Dataset, config: BehaviourConfig) -> Mapping[str, str | None]:
     """The key that each named column is given to, or None if it is sliced or joined."""
     given = {}
     for key, texts in config.observations.items():

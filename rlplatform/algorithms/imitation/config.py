@@ -5,13 +5,13 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from rlplatform.config.base import AnyCase, Section, operational, setting
-from rlplatform.data.config import CacheKind, DatasetConfig, Names
+from rlplatform.data.config import BehaviourConfig, CacheKind, Names
 from rlplatform.envs.config import EnvConfig
 from rlplatform.supervised.config import SMALL_CNN, EMAConfig, SupervisedConfig
 
 
-class DemonstrationConfig(DatasetConfig):
-    cache: CacheKind = setting("auto", str(DatasetConfig.model_fields["cache"].description))
+class DemonstrationConfig(BehaviourConfig):
+    cache: CacheKind = setting("auto", str(BehaviourConfig.model_fields["cache"].description))
     relative_to: Names = setting(
         None,
         "Predict actions as differences from these values of the present state, such as "

@@ -40,7 +40,7 @@ class Reader:
         self.stats = stats = DatasetStats(dataset, config.dataset)
         if target and not target.whole and config.dataset.action_low is None:
             target = _widened(target, extremes(stats, find_action(stats, config.dataset)))
-        self._mapping = mapping = map_columns(stats, config.dataset, target, relabelled=True)
+        self._mapping = mapping = map_columns(stats, config.dataset, target)
         self._conventions = find_conventions(stats, mapping, config.dataset)
         self._images = [each for each in mapping.spaces.inputs if each.kind == "image"]
         names = [mapping.inputs[each.name][0].name for each in self._images]
