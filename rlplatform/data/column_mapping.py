@@ -111,9 +111,9 @@ def _find_reward(stats: DatasetStats, config: DatasetConfig, misfits: list[str])
         example = f", as in dataset.reward={label}" if label else " as dataset.reward"
         frames = " and dataset.success_frames=1" if label else ""
         misfits.append(
-            "It has no reward, which the agent learns from. If every episode ends in success, set "
-            f"dataset.reward=success{frames}. Otherwise name the reward's column{example}, or give "
-            "a classifier as classifier.run. The preset imitation needs no reward."
+            f"It has no reward, which the agent learns from. Name its column{example}, or give a "
+            "classifier as classifier.run. If every episode ends in success, set "
+            f"dataset.reward=success{frames}. The preset imitation needs no reward."
         )
     return reward
 

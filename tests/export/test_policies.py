@@ -176,3 +176,13 @@ def test_a_baseline_has_the_same_call_with_an_empty_state(actions):
     assert_close(module(observation, state), expected, rtol=0, atol=0)
     found = session({"observation": observation, "state": state})
     assert_close(tuple(found), expected, rtol=0, atol=1e-5)
+
+
+def test_a_policy_that_has_only_cloned_is_exported_without_its_planner():
+    record("set", 2)
+    settings = {"dataset.path": "set", "clone_first": True, "offline_steps": 5, "steps": 0}
+    policy = rlplatform.load(rlplatform.run(TINY, eval_episodes=0, **settings))
+    model, _ = converted(policy)
+    observation, state = policy.example_inputs()
+    cloned = policy.model.mean_action(policy.model.encode(policy.prepare(observation)))
+    assert_close(model(observation, state)[0], policy.to_environment(cloned))

@@ -149,7 +149,8 @@ class TDMPCAgent(Agent):
         """MoDem's first phase (Hansen et al., 2023): a step for the encoder and policy alone."""
         assert self.cloning_optimizer
         with bf16_if(self.config.precision):
-            loss = self._cloning_loss(batch, draws)
+            _, action = self._first_decision(batch, draws)
+            loss = (action - batch.action[0]).square().mean()
         applied, norm = self.cloning_optimizer.minimise(
             loss, self.config.grad_clip, learners=self.learners
         )
@@ -158,10 +159,10 @@ class TDMPCAgent(Agent):
         metrics = {"cloning_loss": loss.detach(), "loss": loss.detach(), "grad_norm": norm}
         return TwoStepUpdate(metrics, applied=applied)
 
-    def _cloning_loss(self, batch: Batch, draws: Draws) -> Tensor:
-        """The mean of (μ(h(s)) − a)², at the first decision of each window."""
+    def _first_decision(self, batch: Batch, draws: Draws) -> tuple[dict[str, Tensor], Tensor]:
+        """Each window's first observation s, and the policy's mean action μ(h(s)) as [B, A]."""
         first = {key: x[0] for key, x in stack_frames(batch, draws.offsets).items()}
-        return (self.model.mean_action(self.model.encode(first)) - batch.action[0]).square().mean()
+        return first, self.model.mean_action(self.model.encode(first))
 
     def _whole_model_loss(self, batch: Batch, draws: Draws) -> ModelLoss:
         """With the extra losses, and with latents through which the policy sends no gradient."""
@@ -189,7 +190,8 @@ class TDMPCAgent(Agent):
         """What an update would minimise, with no shift of the images and no dropout."""
         draws = self.draw(batch, step, seed, training=False)
         if self.config.clone_first and not self.config._is_past_warmup(step):
-            return dict.fromkeys(("cloning_loss", "loss"), float(self._cloning_loss(batch, draws)))
+            error = self.policy._action_error(*self._first_decision(batch, draws), batch.action[0])
+            return dict.fromkeys(("action_error", "loss"), float(error))
         model = self._whole_model_loss(batch, draws)
         first = {key: x[0] for key, x in batch.observations.items()}
         action = self.model.mean_action(model.z[0])

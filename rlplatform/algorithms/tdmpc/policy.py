@@ -129,10 +129,9 @@ class PlanningPolicy(Policy):
         model, config = self.model, self.config
         with bf16_if("fp32" if scorer else self._precision):
             z = model.encode(observation)
-            if not horizon:
-                action = model.mean_action(z)
-                if explore:  # The noise is the planner's floor, as TD-MPC2's own σ is untrained.
-                    action = (action + self._min_std * noise[:, : model.action_size]).clamp(-1, 1)
+            if not horizon:  # The noise is the planner's floor, as TD-MPC2's own σ is untrained.
+                std = self._min_std if explore else 0.0
+                action = (model.mean_action(z) + std * noise[:, : model.action_size]).clamp(-1, 1)
             elif config.planner.enabled:
                 start = planner.warm_start(mean.unflatten(1, (self._longest, -1)), horizon)
                 action, mean = planner.plan(

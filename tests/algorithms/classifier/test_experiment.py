@@ -87,6 +87,13 @@ def test_resumed_equals_uninterrupted_and_keeps_its_best(kind, no_plots):
     assert len(list(Path(result).glob("replay/*"))) == (kind != "cnn")
 
 
+def test_the_ends_of_episodes_stand_in_for_labels(no_plots):
+    dataset(label=lambda frame: 0)
+    result = train(steps=60, eval_every=60, checkpoint_every=60, **{"dataset.reward": "success"})
+    assert result.metrics["test/accuracy"] == 1
+    assert evaluate(result, {}).metrics["eval/accuracy"] == 1
+
+
 def test_a_resume_refuses_other_settings_and_other_labels(no_plots):
     dataset()
     train(steps=0)

@@ -2,17 +2,20 @@
 
 import itertools
 import signal
+from pathlib import Path
 
 import pytest
 import torch
 
 import rlplatform
+from benchmarks.demonstrations import COMMON, CONFIG, demonstrations, successes
 from rlplatform.algorithms.tdmpc import planner
 from rlplatform.algorithms.tdmpc.agent import TDMPCAgent
 from rlplatform.rl.collection import Collection
 from rlplatform.runs import checkpoint_manager
 from rlplatform.storage.store import Store
-from tests.helpers import LIGHT, assert_same_run, record, rows
+from tests.helpers import LIGHT, ROOT, assert_same_run, record, rows
+from tests.rl import task_samples
 
 VARIANTS = ["fowm", "original", "tdmpc2"]
 # Every episode has 20 steps, so the warm-up is the two rounds from step 20 to step 60.
@@ -99,6 +102,31 @@ def test_stopped_in_every_phase_equals_uninterrupted(variant, monkeypatch):
 def test_a_cloned_run_starts_others_whose_first_round_is_never_planned(plans):
     record("set", 2)
     source = train(name="source", steps=0, **{"dataset.holdout": 0.5})
-    assert rows(source)[-1]["eval/loss"] == rows(source)[-1]["eval/cloning_loss"] > 0
+    assert rows(source)[-1]["eval/loss"] == rows(source)[-1]["eval/action_error"] > 0
     train(init_from=source, offline_steps=0, warmup_steps=0, steps=40, eval_episodes=0)
     assert len(plans) == 20
+
+
+@pytest.mark.integration
+def test_stacked_pictures_are_cloned_and_played_in_low_precision():
+    record("set", 2, **{"env.camera": 24})
+    result = train(steps=40, precision="bf16", **{"env.camera": 24, "model.frames": 2})
+    assert [row["phase"] for row in rows(result)[-3:]] == ["cloning", "warmup", "online"]
+    assert rows(result)[-1]["total/skipped_updates"] == 0
+
+
+def test_the_tasks_embeddings_are_cloned_too():
+    entries = [task_samples.LEFT, task_samples.RIGHT]
+    entries = [task_samples.with_dataset(each, each["name"], episodes=1) for each in entries]
+    settings = {"clone_first": True, "steps": 0, "eval_episodes": 0}
+    runs = [task_samples.train(f"{n}", entries, offline_steps=n, **settings) for n in (1, 3)]
+    before, after = (rlplatform.load(run).model.tasks.embeddings for run in runs)
+    assert (before != after).any(1).all()
+
+
+@pytest.mark.learning
+def test_five_demonstrations_and_a_sparse_reward_go_further_than_cloning():
+    settings = {"dataset.path": demonstrations(Path(), 0), "steps": 1000, "eval_every": 500}
+    curve = successes(Path(rlplatform.run(ROOT / CONFIG, **settings | COMMON)), 500)
+    cloned, *_, learned = curve.values()
+    assert cloned < 0.5 < 0.7 < learned
