@@ -39,6 +39,7 @@ class TaskInputs:
     robot: RobotEnv | None
     dataset: "Transitions | None"
     reward_model: RewardModel | None
+    evaluating: bool = False  # True in `rlplatform eval`, which loads weights as `init_from` does
 
     @property
     def factory(self) -> EnvFactory | None:
@@ -76,7 +77,7 @@ def open_task(config: OffPolicyConfig, start: StartInfo) -> Iterator[TaskInputs]
             _warn_of_budget(config)
         elif inputs.dataset and not (inputs.dataset.held_out or inputs.factories):
             raise InputError("This run has no held-out episodes. Evaluate it with an env.id.")
-        yield inputs
+        yield replace(inputs, evaluating=evaluating)
 
 
 def _open_one(

@@ -74,8 +74,8 @@ class TDMPC(OffPolicyExperiment):
 
     def load_weights(self, checkpoint: Checkpoint) -> None:
         super().load_weights(checkpoint)
-        if self.config.clone_first:  # The other run's step must not decide whether this one plans.
-            self.policy.set_step(0)
+        if self.config.clone_first and not self._inputs.evaluating:
+            self.policy.set_step(0)  # The other run's step must not decide whether this one plans.
 
     def parameter_counts(self) -> Mapping[str, int]:
         parts = {"total": self.policy.model, **dict(self.policy.model.named_children())}

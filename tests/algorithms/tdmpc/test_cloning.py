@@ -11,6 +11,7 @@ import rlplatform
 from benchmarks.demonstrations import COMMON, CONFIG, demonstrations, successes
 from rlplatform.algorithms.tdmpc import planner
 from rlplatform.algorithms.tdmpc.agent import TDMPCAgent
+from rlplatform.launch.evaluation import evaluate
 from rlplatform.rl.collection import Collection
 from rlplatform.runs import checkpoint_manager
 from rlplatform.storage.store import Store
@@ -52,7 +53,7 @@ def plans(monkeypatch):
 
 def test_the_planner_takes_over_when_the_warm_up_has_been_learned_from(plans):
     record("set", 2)
-    train(steps=20, eval_every=10)
+    evaluate(train(steps=20, eval_every=10), {})
     assert not plans
     result = train(eval_episodes=0)
     assert len(plans) == 20  # the decisions of the last round
@@ -61,6 +62,8 @@ def test_the_planner_takes_over_when_the_warm_up_has_been_learned_from(plans):
     assert logged == [*cloning, (40, "warmup", None), (60, "online", 4), (80, "online", 4)]
     assert [row["step"] for row in rows(result) if "train/cloning_loss" in row] == [10, 20]
     assert [row["step"] for row in rows(result) if "train/q_loss" in row] == [60, 80]
+    evaluate(result, {"eval_episodes": 1})
+    assert len(plans) == 40
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
