@@ -1,8 +1,8 @@
 """Pictures in the cache as compressed packets, one for each, which are read in any order.
 
 `h264` is lossy, and for colour. It has a keyframe every few pictures, so that reaching any of them
-is cheap. It stays in RGB, because conversions of colour round differently from one processor to
-another. `zlib` is exact, and takes any number of channels.
+is cheap. It stays in RGB, so it takes pictures of any size, keeps colour at full resolution, and
+decodes straight to channels. `zlib` is exact, and takes any number of channels.
 """
 
 import json
