@@ -32,19 +32,23 @@ CASES = {  # the settings, and the key of the state
 }
 
 
+def read_in_lerobot(python: str, root: str, scratch: str) -> dict[str, np.ndarray]:
+    """Every frame of a dataset, as LeRobot gives it to a policy."""
+    arrays = f"{scratch}/read.npz"
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(Path(scratch, "hub"))}
+    subprocess.run([python, "-W", "ignore", "-c", READ, root, arrays], env=offline, check=True)
+    return dict(np.load(arrays))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("python")
     python = parser.parse_args().python
     for state, settings in CASES.items():
         with tempfile.TemporaryDirectory() as scratch:
-            root, arrays = f"{scratch}/set", f"{scratch}/read.npz"
+            root = f"{scratch}/set"
             made = command("data", "record", "random", root, "--episodes", "3", *settings)
-            offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(Path(scratch, "hub"))}
-            subprocess.run(
-                [python, "-W", "ignore", "-c", READ, root, arrays], env=offline, check=True
-            )
-            read = dict(np.load(arrays))
+            read = read_in_lerobot(python, root, scratch)
         env = EnvFactory.resolve(
             resolve("tdmpc", dict(map(parse_override, settings))).config.env
         ).make()

@@ -130,7 +130,7 @@ def _add_tasks(command: argparse.ArgumentParser, verb: str) -> None:
 
 
 def _add_data(commands: Any) -> None:
-    summary = "Inspect, record or embed a dataset, or look after the cache."
+    summary = "Inspect, record, convert or embed a dataset, or look after the cache."
     data = commands.add_parser("data", help=summary, description=summary)
     add = partial(_add, data.add_subparsers(dest="verb", metavar="COMMAND", required=True))
     command = add(
@@ -155,6 +155,19 @@ def _add_data(commands: Any) -> None:
     record("--checkpoint", choices=["best", "last"], default="best", help="default: best")
     record("--config", help="unless POLICY is a run: a preset or YAML to take `env` from")
     record("--task", metavar="TEXT", help="what the episodes show, or which of env.tasks to play")
+    command = add(
+        "convert",
+        "Write datasets of any format as one LeRobot v3.0 dataset.",
+        "SOURCE: a dataset, which others may follow",
+        "OUT: a new folder",
+        example="dataset.episodes=0-9",
+    )
+    command.usage = "%(prog)s [options] SOURCE [SOURCE ...] OUT [KEY=VALUE ...]"
+    command.set_defaults(more_paths=[])
+    convert = command.add_argument
+    convert("--fps", type=float, metavar="RATE", help="if the files omit it or get it wrong")
+    convert("--task", metavar="TEXT", help="for episodes that name none; default: OUT's name")
+    convert("--lossy", action="store_true", help="far smaller videos, which are not exact")
     add(
         "embed",
         "Compute features now, for the classifiers or planners that follow.",

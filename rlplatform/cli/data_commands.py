@@ -3,7 +3,7 @@
 import argparse
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,6 @@ from rlplatform.storage import eviction
 
 _MOST_LINES = 40
 _INSPECT_KEYS = (
-    "path",
     "episodes",
     "exclude",
     "reward",
@@ -28,9 +27,10 @@ _INSPECT_KEYS = (
     "picture_range",
     "max_episode_steps",
 )
+_CONVERT_KEYS = ("episodes", "exclude", "observations", "picture_range", "max_episode_steps", "fps")
 
 
-class _InspectConfig(Section):
+class _DatasetOnly(Section):
     dataset: DatasetConfig = DatasetConfig()
 
 
@@ -45,14 +45,28 @@ def inspect(arguments: argparse.Namespace, overrides: Mapping[str, Any]) -> Answ
             f"{path} holds procedures, and not episodes. Check them with `rlplatform run "
             f"diffusion dataset.path={path} --dry-run`."
         )
-    layer = read_layer(_InspectConfig, {**overrides, "dataset.path": path}, Path.cwd())
-    if unused := [key for key in layer if key.removeprefix("dataset.") not in _INSPECT_KEYS]:
-        known = ", ".join(f"dataset.{key}" for key in _INSPECT_KEYS[1:])
-        raise InputError(f"{unused[0]} applies to training alone. Here, you can set {known}.")
-    config = validate(_InspectConfig, layer).dataset
+    config = _dataset_config(path, overrides, _INSPECT_KEYS)
     sheet = Path(arguments.sheet).expanduser() if arguments.sheet else None
     report = inspection.inspect(config, not arguments.quick, sheet)
     return asdict(report), inspection.as_text(report), 0
+
+
+def convert(arguments: argparse.Namespace, overrides: Mapping[str, Any]) -> Answer:
+    *sources, out = arguments.source, arguments.out, *arguments.more_paths
+    if "://" in out:
+        raise InputError("OUT is an address. Convert into a folder, and then upload that.")
+    if "=" in arguments.out.partition("/")[0]:
+        raise InputError(f"OUT is {arguments.out}. Give the new dataset's folder before settings.")
+    if arguments.fps is not None:
+        overrides = {**overrides, "dataset.fps": arguments.fps}
+    config = _dataset_config(_as_dataset_path(sources), overrides, _CONVERT_KEYS)
+    from rlplatform.data import conversion
+
+    with Stop(at_once=True).listening():  # SIGTERM must still remove what is half written.
+        made = conversion.convert(config, Path(out).expanduser(), arguments.task, arguments.lossy)
+    text = "Wrote {episodes} episode(s) and {frames} frames, at {fps:g} fps, in {dataset}."
+    names = printable(", ".join([*made["columns"], *made["cameras"]]))
+    return made, f"{text.format(**made)}\nIt has {names}.", 0
 
 
 def record(arguments: argparse.Namespace, overrides: Mapping[str, Any]) -> Answer:
@@ -149,6 +163,15 @@ def cache(arguments: argparse.Namespace, overrides: Mapping[str, Any]) -> Answer
     lines.append(f"{root} holds {_size(total)}. Its bound, RLPLATFORM_CACHE_GB, is {_size(limit)}.")
     answer = {"cache": str(root), "bytes": total, "limit_bytes": limit, "entries": entries}
     return answer | {"removed": [item.name for item in removed]}, "\n".join(lines), 0
+
+
+def _dataset_config(path: Any, overrides: Mapping[str, Any], keys: Sequence[str]) -> DatasetConfig:
+    """The settings of a command that takes only `keys` of a dataset's."""
+    layer = read_layer(_DatasetOnly, {**overrides, "dataset.path": path}, Path.cwd())
+    if unused := [key for key in layer if key.removeprefix("dataset.") not in ("path", *keys)]:
+        known = ", ".join(f"dataset.{key}" for key in keys)
+        raise InputError(f"{unused[0]} applies to training alone. Here, you can set {known}.")
+    return validate(_DatasetOnly, layer).dataset
 
 
 def _as_dataset_path(words: list[str]) -> Any:

@@ -197,7 +197,7 @@ def _observations(
         if texts
     }
     dropped = [key for key, texts in config.observations.items() if not texts]
-    states = _usual_states(stats)
+    states = usual_states(stats)
     if target:
         names = [each.name for each in target.spaces.inputs]
         for key in list(given) if target.stored else [*given, *dropped]:
@@ -254,7 +254,7 @@ def _observations(
     return tuple(cropped), sources
 
 
-def _usual_states(stats: DatasetStats) -> list[str]:
+def usual_states(stats: DatasetStats) -> list[str]:
     """The columns that are observations by convention, or else all that could be."""
     if stats.dataset.states is not None:
         return [name for name in stats.dataset.states if name in stats.columns]

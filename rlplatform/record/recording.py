@@ -136,7 +136,7 @@ def record(
                 if each.kind == "category"
             },
         }
-        writer = LeRobotWriter(out, round((*env_info.rates, 30)[0], 6), task or factory.id, origin)
+        writer = LeRobotWriter(out, round((*env_info.rates, 30)[0], 6), origin)
         on_exit.callback(writer.close)
         for number in progress_bar(range(episodes), "Recording", "episode"):
             seed, total, success = derive_seed(source.config.seed, "recording", number), 0.0, False
@@ -150,7 +150,8 @@ def record(
                     total += float(frame["next.reward"])
                     success = success or bool(frame["next.success"])
                 else:
-                    writer.end_episode()
+                    writer.end_episode(task or factory.id)
+                    writer.save()  # A kill then loses only the episode in progress.
                     returns.append(total)
                     successes.append(success)
             if stop.requested:

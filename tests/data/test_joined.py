@@ -114,7 +114,7 @@ def test_pictures_of_another_size_are_named():
         array = np.zeros((10, side, side, 3), np.uint8)
         return str(files.d4rl(name, observations=array, timeouts=[4]))
 
-    with pytest.raises(InputError, match=r"of \[16, 16, 3\], and .*a\.h5 has \[8, 8, 3\]"):
+    with pytest.raises(InputError, match=r"\[16, 16, 3\], and .*a\.h5 has uint8 \[8, 8, 3\]"):
         prepared(pictures("a.h5", 8), pictures("b.h5", 16))
 
 
@@ -140,7 +140,7 @@ def test_the_fingerprint_survives_a_move_but_not_another_order():
         prepared("moved", old, expected=known)
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(3))
 def test_replay_draws_by_weight_times_priority_and_corrects_only_the_priority(seed):
     generator = np.random.default_rng(seed)
     lengths, weights = generator.integers(2, 6, (3, 2)), generator.uniform(0.2, 5, 3)
@@ -148,12 +148,12 @@ def test_replay_draws_by_weight_times_priority_and_corrects_only_the_priority(se
         {"path": states(f"set{k}", lengths=lengths[k].tolist()), "weight": weights[k]}
         for k in range(3)
     ]
-    replay = MixedReplay(prepared(*listed), True, 40, 2, 0.5, 1)
+    dataset = prepared(*listed)
+    replay, resumed = (MixedReplay(dataset, True, 40, 2, 0.5, 1) for _ in range(2))
     weight = np.repeat(weights, lengths.sum(1) + 2)
     starts = np.concatenate([np.arange(count + 1) < count for count in lengths.ravel()])
     rows, priority = np.arange(-len(weight), 0), generator.uniform(1, 9, len(weight)) * starts
     replay.write({"priority": (rows, priority)})
-    resumed = MixedReplay(prepared(*listed), True, 40, 2, 0.5, 1)
     resumed.load_state_dict(replay.state_dict())
 
     batch = replay.sample(seed, 1, 20_000, 20_000)

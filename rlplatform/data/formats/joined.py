@@ -42,7 +42,8 @@ class _Member:
     episodes: list[RecordedEpisode]
     problems: list[Problem]
     columns: Shapes = field(default_factory=dict)
-    cameras: Shapes = field(default_factory=dict)
+    types: dict[str, np.dtype] = field(default_factory=dict)  # of its columns
+    cameras: dict[str, str] = field(default_factory=dict)  # each one's type and shape, in words
     orders: dict[str, list[int]] = field(default_factory=dict)  # of joints, to match the first's
     described_by: set[Path] = field(default_factory=set)  # the files that those orders follow from
 
@@ -57,7 +58,7 @@ def join(listed: Sequence[tuple[ListedDataset, Dataset]], config: SourceConfig) 
     used = [each for each in members if any(config.takes(e.index) for e in each.episodes)]
     used = used or members
     for member in used:
-        member.columns, member.cameras = _probe(member)
+        _probe(member)
     datasets = [each.dataset for each in used]
     joined = Dataset(
         Path(BETWEEN_ROOTS.join(str(each.dataset.root) for each in members)),
@@ -73,6 +74,8 @@ def join(listed: Sequence[tuple[ListedDataset, Dataset]], config: SourceConfig) 
         joined.joints = dataset.joints | joined.joints
         joined.declared = dataset.declared | joined.declared
         joined.ranges = dataset.ranges | joined.ranges
+        if dataset.states is not None:
+            joined.states = list(dict.fromkeys([*(joined.states or ()), *dataset.states]))
         for name, (first, last) in dataset.categories.items():
             low, high = joined.categories.get(name, (first, last))
             joined.categories[name] = min(low, first), max(high, last)
@@ -84,10 +87,17 @@ def join(listed: Sequence[tuple[ListedDataset, Dataset]], config: SourceConfig) 
         joined.action_bounds = datasets[0].action_bounds
     # Some formats count rows and episodes in columns. A count that only some keep is no difference.
     dropped = {name for name in BOOKKEEPING if any(name not in each.columns for each in used)}
-    joined.declared = {name: x for name, x in joined.declared.items() if name not in dropped}
+    types: dict[str, np.dtype] = {}  # A column has one, which holds every dataset's values.
+    for member in used:
+        types |= {k: np.promote_types(x, types.get(k, x)) for k, x in member.types.items()}
+    joined.declared = {
+        name: (shape, types[name].name if name in types else dtype)
+        for name, (shape, dtype) in joined.declared.items()
+        if name not in dropped
+    }
     for member in members:
         for episode in member.episodes:
-            read = partial(_read, member, used[0].columns, dropped, episode)
+            read = partial(_read, member, used[0].columns, types, dropped, episode)
             clip = partial(_clip, member, joined, episode)
             files = (*episode.files, *sorted(member.described_by))  # for the fingerprint
             joined.episodes.append(replace(episode, files=files, read=read, clip=clip))
@@ -146,20 +156,19 @@ def _refuse_repeats(listed: Sequence[tuple[ListedDataset, Dataset]]) -> None:
         seen |= taken
 
 
-def _probe(member: _Member) -> tuple[Shapes, Shapes]:
-    """The shapes of its columns and its pictures, from the first episodes that can be read."""
-    columns: Shapes = {}
-    cameras: Shapes = {}
+def _probe(member: _Member) -> None:
+    """Describe its columns and its pictures, from the first episodes that can be read."""
     for episode in member.episodes:
         with suppress(Unreadable):
-            columns = {name: values.shape[1:] for name, values in episode.read().items()}
+            for name, values in episode.read().items():
+                member.columns[name], member.types[name] = values.shape[1:], values.dtype
             break
     for camera in member.dataset.cameras:
         for episode in member.episodes:
             with suppress(Unreadable, StopIteration):
-                cameras[camera] = next(episode.clip(camera).decode()).shape
+                picture = next(episode.clip(camera).decode())
+                member.cameras[camera] = f"{picture.dtype.name} {list(picture.shape)}"
                 break
-    return columns, cameras
 
 
 def _rates(members: list[_Member], config: SourceConfig) -> Iterator[Problem]:
@@ -202,9 +211,9 @@ def _cameras(members: list[_Member]) -> Iterator[Problem]:
                 own = ", ".join(member.dataset.cameras) or "none"
                 cause = f"lacks this camera, which {first.name} has. It has {own}"
                 yield member.differs(name, cause)
-            elif (shape := member.cameras.get(name)) and shape != first.cameras[name]:
-                cause = f"has pictures of {list(shape)}, and {first.name} has "
-                yield member.differs(name, f"{cause}{list(first.cameras[name])}")
+            elif (kind := member.cameras.get(name)) and kind != first.cameras[name]:
+                cause = f"has pictures of {kind}, and {first.name} has {first.cameras[name]}"
+                yield member.differs(name, cause)
             elif (own_ends := member.dataset.ranges.get(name)) and (
                 own_ends != (ends := first.dataset.ranges.get(name, own_ends))
             ):
@@ -230,13 +239,21 @@ def _joints(members: list[_Member]) -> Iterator[Problem]:
                 yield member.differs(name, cause + ", ".join(wanted))
 
 
-def _read(member: _Member, shapes: Shapes, dropped: set[str], episode: RecordedEpisode) -> Columns:
+def _read(
+    member: _Member,
+    shapes: Shapes,
+    types: dict[str, np.dtype],
+    dropped: set[str],
+    episode: RecordedEpisode,
+) -> Columns:
     columns = {name: values for name, values in episode.read().items() if name not in dropped}
     for name, values in columns.items():
         if (order := member.orders.get(name)) and values.shape[1:] == (len(order),):
-            columns[name] = np.take(values, order, axis=1)
+            values = np.take(values, order, axis=1)
         elif {values.shape[1:], shapes.get(name)} == {(), (1,)}:  # two ways to store one number
-            columns[name] = values.reshape(-1, *shapes[name])
+            values = values.reshape(-1, *shapes[name])
+        wide = np.promote_types(values.dtype, types.get(name, values.dtype))
+        columns[name] = values.astype(wide, copy=False)
     return columns
 
 

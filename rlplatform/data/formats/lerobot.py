@@ -82,6 +82,8 @@ def open_lerobot(root: Path, stack: ExitStack) -> Dataset:
     ]
     dataset.declared_std = meta.camera_deviations(set(dataset.cameras))
     recording = meta.recording()
+    if recording.get("fps_assumed"):  # It was converted from a format that gives no rate.
+        dataset.fps = None
     with suppress(KeyError, TypeError, ValueError):
         low, high = (list(map(float, recording[key])) for key in ("action_low", "action_high"))
         dataset.action_bounds = low, high

@@ -1,4 +1,4 @@
-"""Writing LeRobot v3.0. The folder is valid after each episode, so a kill loses at most one."""
+"""Writing LeRobot v3.0. The folder is a dataset after each `save`, and not before the first."""
 
 import json
 import os
@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from rlplatform.data.formats import lerobot_metadata as metadata
 
 CHUNK_FILES = 1000
-FILE_BYTES = 2**20  # A table is written again after each episode, until it is this large.
+FILE_BYTES = 2**20  # A table is written again at each save, until it is this large.
 # LeRobot reads the tasks with pandas, and takes their text from the index.
 _TASK_INDEX = {
     "index_columns": ["task"],
@@ -29,9 +29,19 @@ _TASK_INDEX = {
 
 
 class LeRobotWriter:
-    def __init__(self, root: Path, fps: float, task: str, origin: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        root: Path,
+        fps: float,
+        origin: Mapping[str, Any],
+        joints: Mapping[str, list[str]] | None = None,
+        robot_type: str | None = None,
+        lossy: bool = False,
+    ) -> None:
         """`origin` says how the episodes were made. Nothing is written before the first frame."""
-        self._root, self._task, self._origin = root, task, origin
+        self._root, self._origin, self._lossy = root, origin, lossy
+        self._joints, self._robot_type = joints or {}, robot_type
+        self._tasks: dict[str, int] = {}  # each one's `task_index`
         self._fps = int(fps) if fps == int(fps) else fps
         self.episodes = self.frames = 0
         self._features: dict[str, dict[str, Any]] = {}
@@ -47,40 +57,72 @@ class LeRobotWriter:
             if value.dtype == np.uint8 and value.shape[2:] == (3,):
                 if name not in self._videos:
                     file = metadata.V3_VIDEO.format(video_key=name, **_place(self.episodes))
-                    self._videos[name] = _VideoFile(self._root / file, self._fps, value.shape)
+                    self._videos[name] = _VideoFile(
+                        self._root / file, self._fps, value.shape, self._lossy
+                    )
+                    self._features[name] = self._videos[name].feature
                 self._videos[name].add(value)
                 self._moments[name].add(value[::4, ::4].reshape(-1, 3, 1, 1) / 255, frames=1)
-                self._features.setdefault(name, _video_feature(value.shape, self._fps))
             else:
                 self._rows[name].append(value)
 
-    def end_episode(self) -> None:
-        """Videos are written first and totals last, so that nothing names what is not there."""
+    def end_episode(self, task: str, whole: Mapping[str, np.ndarray] | None = None) -> None:
+        """`whole` has the columns that were not added frame by frame."""
         for video in self._videos.values():
             video.finish()
-        columns = {name: np.stack(rows) for name, rows in self._rows.items()}
-        count = len(columns["action"])
+        columns = {name: np.stack(rows) for name, rows in self._rows.items()} | dict(whole or {})
+        count = len(next(iter(columns.values())))
         columns |= {
             "timestamp": (np.arange(count) / self._fps).astype(np.float32),
             "frame_index": np.arange(count),
             "episode_index": np.full(count, self.episodes),
             "index": self.frames + np.arange(count),
-            "task_index": np.zeros(count, np.int64),
+            "task_index": np.full(count, self._tasks.setdefault(task, len(self._tasks))),
         }
         for name, values in columns.items():
             shape = list(values.shape[1:]) or [1]
-            self._features[name] = {"dtype": values.dtype.name, "shape": shape, "names": None}
+            names = self._joints.get(name)
+            self._features[name] = {"dtype": values.dtype.name, "shape": shape, "names": names}
             self._moments[name].add(values.reshape(count, *shape), frames=count)
         for name, moments in self._moments.items():
             self._totals[name].merge(moments)
 
         if sum(table.nbytes for table in self._tables) > FILE_BYTES or len(self._listed) >= 100:
+            self._write_tables()
             self._file, self._tables, self._listed = self._file + 1, [], []
         self._tables.append(pa.table({name: _as_arrow(x) for name, x in columns.items()}))
-        self._listed.append(self._listing(count))
+        self._listed.append(self._listing(count, task))
         self.episodes, self.frames = self.episodes + 1, self.frames + count
-        self._write_all()
         self._begin()
+
+    def save(self) -> None:
+        """Totals are written last, so that nothing names what is not there."""
+        self._write_tables()
+        tasks = {"task_index": list(self._tasks.values()), "task": list(self._tasks)}
+        self._put(
+            "meta/tasks.parquet", pa.table(tasks, metadata={"pandas": json.dumps(_TASK_INDEX)})
+        )
+        self._put(
+            metadata.RECORDING, {"format_version": metadata.RECORDING_VERSION, **self._origin}
+        )
+        self._put("meta/stats.json", {name: each.stats() for name, each in self._totals.items()})
+        has_videos = any(each["dtype"] == "video" for each in self._features.values())
+        info = {
+            "codebase_version": "v3.0",
+            "robot_type": self._robot_type,
+            "total_episodes": self.episodes,
+            "total_frames": self.frames,
+            "total_tasks": len(self._tasks),
+            "chunks_size": CHUNK_FILES,
+            "data_files_size_in_mb": 100,
+            "video_files_size_in_mb": 200,
+            "fps": self._fps,
+            "splits": {"train": f"0:{self.episodes}"},
+            "data_path": metadata.V3_DATA,
+            "video_path": metadata.V3_VIDEO if has_videos else None,
+            "features": self._features,
+        }
+        self._put("meta/info.json", info)
 
     def close(self) -> None:
         """Drop the episode in progress."""
@@ -93,8 +135,8 @@ class LeRobotWriter:
         self._rows: dict[str, list[np.ndarray]] = defaultdict(list)
         self._moments: dict[str, _Moments] = defaultdict(_Moments)
 
-    def _listing(self, count: int) -> dict[str, Any]:
-        row = {"episode_index": self.episodes, "tasks": [self._task], "length": count}
+    def _listing(self, count: int, task: str) -> dict[str, Any]:
+        row = {"episode_index": self.episodes, "tasks": [task], "length": count}
         row |= _place(self._file, "data/")
         row |= {"dataset_from_index": self.frames, "dataset_to_index": self.frames + count}
         for camera in self._videos:
@@ -105,33 +147,10 @@ class LeRobotWriter:
             row |= {f"stats/{name}/{key}": value for key, value in moments.stats().items()}
         return row | _place(self._file, "meta/episodes/")
 
-    def _write_all(self) -> None:
+    def _write_tables(self) -> None:
         data = metadata.V3_DATA.format(**_place(self._file))
         self._put(data, pa.concat_tables(self._tables))
         self._put(data.replace("data", "meta/episodes", 1), pa.Table.from_pylist(self._listed))
-        if self.episodes == 1:
-            pandas = {"pandas": json.dumps(_TASK_INDEX)}
-            tasks = pa.table({"task_index": [0], "task": [self._task]}, metadata=pandas)
-            self._put("meta/tasks.parquet", tasks)
-            version = {"format_version": metadata.RECORDING_VERSION}
-            self._put(metadata.RECORDING, {**version, **self._origin})
-        self._put("meta/stats.json", {name: each.stats() for name, each in self._totals.items()})
-        info = {
-            "codebase_version": "v3.0",
-            "robot_type": None,
-            "total_episodes": self.episodes,
-            "total_frames": self.frames,
-            "total_tasks": 1,
-            "chunks_size": CHUNK_FILES,
-            "data_files_size_in_mb": 100,
-            "video_files_size_in_mb": 200,
-            "fps": self._fps,
-            "splits": {"train": f"0:{self.episodes}"},
-            "data_path": metadata.V3_DATA,
-            "video_path": metadata.V3_VIDEO if self._videos else None,
-            "features": self._features,
-        }
-        self._put("meta/info.json", info)
 
     def _put(self, name: str, content: pa.Table | Mapping[str, Any]) -> None:
         path = self._root / name
@@ -144,16 +163,21 @@ class LeRobotWriter:
 
 
 class _VideoFile:
-    """Lossless, so that an agent sees in the dataset exactly what it sees in the environment."""
+    """Unless it is `lossy`, an agent sees in the dataset exactly the pictures that were added."""
 
-    def __init__(self, path: Path, fps: float, shape: tuple[int, ...]) -> None:
+    def __init__(self, path: Path, fps: float, shape: tuple[int, ...], lossy: bool) -> None:
         self._path, self._draft = path, _draft_of(path)
         self._container = av.open(f"file:{self._draft}", "w", format="mp4")
-        options = {"qp": "0", "preset": "veryfast", "g": "10"}
+        codec, quality, pixels = "libx264rgb", {"qp": "0"}, "rgb24"
+        if lossy:  # Colour at half the resolution, which every player shows, needs even sides.
+            odd = shape[0] % 2 or shape[1] % 2
+            codec, quality, pixels = "libx264", {"crf": "18"}, "yuv444p" if odd else "yuv420p"
+        options = quality | {"preset": "veryfast", "g": "10"}
         rate = Fraction(fps).limit_denominator(1001)
-        self._stream: Any = self._container.add_stream("libx264rgb", rate, options)
+        self._stream: Any = self._container.add_stream(codec, rate, options)
         self._stream.height, self._stream.width, _ = shape
-        self._stream.pix_fmt, self._stream.thread_count = "rgb24", 1
+        self._stream.pix_fmt, self._stream.thread_count = pixels, 1
+        self.feature = _video_feature(shape, fps, pixels if lossy else "gbrp")
 
     def add(self, picture: np.ndarray) -> None:
         frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), format="rgb24")
@@ -200,9 +224,9 @@ def _place(number: int, prefix: str = "") -> dict[str, int]:
     return {f"{prefix}chunk_index": chunk, f"{prefix}file_index": file}
 
 
-def _video_feature(shape: tuple[int, ...], fps: float) -> dict[str, Any]:
+def _video_feature(shape: tuple[int, ...], fps: float, pixels: str) -> dict[str, Any]:
     video = {"height": shape[0], "width": shape[1], "channels": 3, "fps": fps}
-    info: dict[str, Any] = video | {"codec": "h264", "pix_fmt": "gbrp", "is_depth_map": False}
+    info: dict[str, Any] = video | {"codec": "h264", "pix_fmt": pixels, "is_depth_map": False}
     return {
         "dtype": "video",
         "shape": list(shape),
