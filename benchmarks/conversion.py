@@ -42,9 +42,13 @@ def compare(read: dict[str, np.ndarray], source: str, episodes: int) -> None:
             same = np.array_equal(read[name].ravel(), values.ravel().astype(read[name].dtype))
             print(f"{name}: {'equal' if same else 'DIFFERENT'}")
         for camera in dataset.cameras:
-            ours = np.stack([x for each in chosen for x in list(each.clip(camera).decode())[: each.frames]])
+            ours = np.stack(
+                [x for each in chosen for x in list(each.clip(camera).decode())[: each.frames]]
+            )
             error = np.abs((255 * read[camera]).round().transpose(0, 2, 3, 1) - ours)
-            print(f"{camera}: differs by {error.mean():.2f} on average, and {error.max():g} at most")
+            print(
+                f"{camera}: differs by {error.mean():.2f} on average, and {error.max():g} at most"
+            )
 
 
 def main() -> None:

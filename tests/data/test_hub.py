@@ -151,3 +151,15 @@ def test_a_failure_of_the_hub_is_not_taken_for_an_absence(hub, status, message):
     assert (done.returncode, "The copy from before is used" in done.stderr) == (0, True)
     done = cli("data", "inspect", "hf://lab/arm")
     assert (done.returncode, message in done.stderr) == (2, True), done.stderr
+
+
+def test_each_entry_of_a_list_fetches_its_own_episodes_and_keeps_its_commit(hub):
+    hub.refs = {"main": FIRST, "v2": SECOND}
+    listed = "dataset.path=[hf://lab/arm@v2: 2, {path: hf://lab/arm, episodes: 2}]"
+    command = ["run", TINY, "env.id=null", listed, "dataset.observations.top=null", "steps=0"]
+    done = cli(*command, "offline_steps=1")
+    assert "14 transitions in 3 episodes" in done.stderr
+    assert not [name for name in hub.fetched if name.endswith("episode_000000.mp4")]
+    hub.refs = {"main": SECOND, "v2": FIRST}
+    done = cli(*command, "offline_steps=2")
+    assert done.returncode == 0, done.stderr
