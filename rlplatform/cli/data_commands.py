@@ -19,15 +19,9 @@ from rlplatform.data.config import DatasetConfig
 from rlplatform.storage import eviction
 
 _MOST_LINES = 40
-_INSPECT_KEYS = (
-    "episodes",
-    "exclude",
-    "reward",
-    "crop",
-    "picture_range",
-    "max_episode_steps",
-)
-_CONVERT_KEYS = ("episodes", "exclude", "observations", "picture_range", "max_episode_steps", "fps")
+_READING_KEYS = ("episodes", "exclude", "mask", "picture_range", "max_episode_steps")
+_INSPECT_KEYS = (*_READING_KEYS, "reward", "crop")
+_CONVERT_KEYS = (*_READING_KEYS, "observations", "fps")
 
 
 class _DatasetOnly(Section):

@@ -11,6 +11,7 @@ from typing import Any
 
 from rlplatform import __version__
 from rlplatform.core.console import progress_bar
+from rlplatform.core.devices import torch_threads
 from rlplatform.core.errors import Failure, InputError, first_line
 from rlplatform.data.config import DatasetConfig, SourceConfig
 from rlplatform.data.dataset import Dataset, RecordedEpisode, Unreadable
@@ -38,7 +39,7 @@ def convert(
         lossy: Whether videos may differ slightly from the pictures, to be far smaller.
     """
     _refuse_bad_request(config, out := out.resolve())
-    with ExitStack() as stack:
+    with torch_threads(1), ExitStack() as stack:  # One picture is too little work to share.
         sources, dataset = _open(config, stack)
         stats = DatasetStats(dataset, config)
         columns, cameras = _choose(stats, config)

@@ -23,7 +23,6 @@ _FLAGS = {
     "next.success": SUCCESSES,
     "next.terminated": TERMINALS,
     "next.truncated": ("truncations", "timeouts", "truncated"),
-    "next.done": ("dones", "done", "episode_terminals"),
 }
 _OBSERVED = r"^(observations?|obs)([./]|$)(images[./])?"
 
@@ -53,7 +52,7 @@ def with_lerobot_names(stats: DatasetStats) -> Dataset:
             for new, old in parts.items()
             if found.keys() >= set(old)
         }
-        return columns if own else _with_usual_types(columns)
+        return columns if own else _as_usual(columns, episode.frames)
 
     def clip(episode: RecordedEpisode, camera: str) -> Clip:
         stored = episode.clip(cameras[camera])
@@ -128,18 +127,19 @@ def _joined(columns: list[np.ndarray]) -> np.ndarray:
     return np.concatenate([each[:rows].reshape(rows, -1) for each in columns], axis=1)
 
 
-def _with_usual_types(columns: Columns) -> Columns:
+def _as_usual(columns: Columns, frames: int) -> Columns:
+    """Some formats play on after a termination. As in training, only the last row's counts."""
+    last = np.arange(frames) == frames - 1
     for name, values in columns.items():
         if name in _FLAGS:
             columns[name] = values.ravel() != 0
+            columns[name][:-1] &= name == "next.success"
         elif name in (STATE, "action", "next.reward"):
             whole = values.dtype.kind in "iu" and name != "next.reward"
             columns[name] = values.reshape(len(values), -1).astype(
                 np.int64 if whole else np.float32
             )
-    if ends := [columns[name] for name in ("next.terminated", "next.truncated") if name in columns]:
-        columns.setdefault("next.done", np.arange(len(ends[0])) == len(ends[0]) - 1)
-    return columns
+    return columns | {"next.done": last}
 
 
 def _as_rgb(clip: Clip, image: Input) -> Iterator[np.ndarray]:

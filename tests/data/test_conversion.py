@@ -12,7 +12,7 @@ import pytest
 from rlplatform.data.config import DatasetConfig
 from rlplatform.data.formats import lerobot_writer
 from rlplatform.data.formats.detect import open_dataset
-from tests.data import files
+from tests.data import files, layouts
 from tests.data.test_joined import describe_feature
 from tests.helpers import ROOT, snapshot
 
@@ -82,6 +82,27 @@ def test_formats_with_other_names_are_joined_and_a_column_that_some_lack_is_left
     assert made["columns"] == ["action", "next.reward", "observation.state", "next.done"]
     assert "Left out, as not every episode has good values: next.terminated" in made["log"]
     assert list(files.report("out").lengths.values()) == [4, 6, 5, 7, 6]
+
+
+@pytest.mark.parametrize(
+    ("write", "name"),
+    [
+        (layouts.buffer, "set.zarr"),
+        (layouts.robomimic, "set.hdf5"),
+        (layouts.aloha, "set"),
+        (layouts.maniskill, "set.h5"),
+    ],
+)
+def test_demonstrations_keep_each_picture_with_its_state_and_action(convert, write, name):
+    made = convert(source := write(Path(name)), "out")
+    assert not files.report("out").bad_episodes
+    for number, (ours, theirs) in enumerate(zip(content("out"), content(source), strict=True)):
+        shown = files.numbers(number, len(ours["action"]))
+        assert np.array_equal(
+            ours["action"], np.float32(theirs.get("action", theirs.get("actions")))
+        )
+        assert ours["observation.state"][:, 0].tolist() == shown
+        assert list(map(files.number_in, ours[made["cameras"][0]])) == shown
 
 
 def test_a_rate_that_is_only_assumed_is_not_passed_on_to_training(convert):

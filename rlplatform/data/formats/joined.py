@@ -61,7 +61,7 @@ def join(listed: Sequence[tuple[ListedDataset, Dataset]], config: SourceConfig) 
         _probe(member)
     datasets = [each.dataset for each in used]
     joined = Dataset(
-        Path(BETWEEN_ROOTS.join(str(each.dataset.root) for each in members)),
+        Path(BETWEEN_ROOTS.join(str(each.name) for each in members)),
         ", ".join(dict.fromkeys(each.format for each in datasets)),
         datasets[0].metadata,
         cameras=list(dict.fromkeys(camera for each in datasets for camera in each.cameras)),
