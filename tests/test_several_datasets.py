@@ -20,7 +20,7 @@ from tests.algorithms.classifier import samples
 from tests.data import files
 from tests.helpers import LIGHT, assert_same_run, rows
 
-OFFLINE = LIGHT | {"env": {}, "steps": 0, "log_every": 4, "eval_every": 4, "eval_episodes": 0}
+OFFLINE = LIGHT | {"env": {}, "steps": 0, "log_every": 4, "eval_every": 4}
 
 
 @pytest.fixture
