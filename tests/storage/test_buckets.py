@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,7 @@ from rlplatform.storage.downloads import local_copy
 from rlplatform.storage.store import Store
 from tests import servers
 from tests.algorithms.classifier import samples as classifier
-from tests.data import files
+from tests.data import files, layouts
 from tests.helpers import (
     SINE,
     TINY,
@@ -168,6 +169,12 @@ def test_a_dataset_is_downloaded_once_and_then_only_where_it_has_changed(s3, cal
     }
     assert local_copy(f"{address}/meta/stats.json").read_text() == "{}"
     assert "There is nothing at" in call("data", "inspect", "s3://lab/data/none")[2]
+
+
+@pytest.mark.parametrize("write", [layouts.buffer, layouts.aloha])
+def test_a_folder_of_zarr_or_of_aloha_is_read_as_it_is_here(s3, write):
+    address = s3.upload(write("set"), f"data/{write.__name__}")
+    assert replace(files.report(address), path="") == replace(files.report("set"), path="")
 
 
 @pytest.mark.parametrize("format", ["lerobot", "minari"])
