@@ -102,7 +102,7 @@ class Metadata:
         file = self.root / "meta" / ("tasks.parquet" if self.shared_files else "tasks.jsonl")
         with self._optional("Training needs no tasks"):
             rows = read_parquet(file) if self.shared_files else read_json_lines(file)
-            indices = [row.get("task_index") for row in rows]
+            indices: list[Any] = [row.get("task_index") for row in rows]
             numbered = all(isinstance(index, int) for index in indices)
             words = [str(row.get("task", row.get("__index_level_0__"))) for row in rows]
             return dict(zip(indices, words, strict=True) if numbered else enumerate(words))
@@ -205,7 +205,7 @@ class Metadata:
 def _names(names: Any, shape: tuple[int, ...]) -> tuple[str, ...]:
     """Writers give a list, a list in a list, lists by group, or each name's position."""
     if isinstance(names, dict) and all(isinstance(each, int) for each in names.values()):
-        names = sorted(names, key=names.get)
+        names = sorted(names, key=names.__getitem__)
     groups = list(names.values()) if isinstance(names, dict) else names
     if not isinstance(groups, list):
         return ()

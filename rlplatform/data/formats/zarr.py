@@ -13,6 +13,7 @@ from functools import lru_cache, partial
 from importlib.util import find_spec
 from itertools import chain, pairwise, product
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import zarr
@@ -129,7 +130,7 @@ class _Store:
 
     def array(self, name: str) -> "_Array":
         file = self.header(name)
-        version = 2 if self.has(f"{name}/.zarray") else 3
+        version: Literal[2, 3] = 2 if self.has(f"{name}/.zarray") else 3
         opening = partial(zarr.open_array, self._store, path=self._prefix + name, mode="r")
         with reading(file, "a zarr array"), warnings.catch_warnings(action="ignore"):
             try:
