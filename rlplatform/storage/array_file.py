@@ -24,7 +24,8 @@ class ArrayFile:
 
     def read(self, start: int, out: np.ndarray) -> np.ndarray:
         """Fill `out` with the rows from `start` on, and return it."""
-        if os.preadv(self._descriptor, [out], self._offset + start * self._row_bytes) < out.nbytes:
+        position = self._offset + start * self._row_bytes
+        if os.preadv(self._descriptor, [out.data], position) < out.nbytes:
             raise InputError(DAMAGED)
         return out
 
