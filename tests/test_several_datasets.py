@@ -92,6 +92,7 @@ def test_a_classifier_learns_from_a_list_at_any_rates_and_resumes_from_its_folde
 def test_a_sweep_may_vary_the_list_and_opens_each_option(two):
     def planned(*options):
         sweep = {"name": "mix", "base": OFFLINE | {"offline_steps": 4}}
+        sweep["metric"] = {"name": "eval/loss", "mode": "min"}
         return dry_run(plan_sweep(sweep | {"space": {"dataset.path": list(options)}}, {}))[0]
 
     old, new = (str(Path(name).absolute()) for name in ("old", "new"))
