@@ -96,7 +96,7 @@ def test_a_sweep_may_vary_the_list_and_opens_each_option(two):
         return dry_run(plan_sweep(sweep | {"space": {"dataset.path": list(options)}}, {}))[0]
 
     old, new = (str(Path(name).absolute()) for name in ("old", "new"))
-    paths = [each.params["dataset.path"] for each in planned("old", ["old", {"new": 3}]).trials]
+    paths = [each["params"]["dataset.path"] for each in planned("old", ["old", {"new": 3}]).trials]
     assert paths == [old, [old, {"path": new, "weight": 3}]]
     with pytest.raises(InputError, match=r"There is no dataset at .*gone"):
         planned("old", ["old", "gone"])
