@@ -2,6 +2,9 @@
 
 The peers are installed once, into the cache. Each side of a row has a process and one thread, and
 the two take turns. A ratio is the peer's median CPU time over ours.
+
+The rows of imitation also need `--dataset`, a LeRobot v3.0 dataset with videos, and `--lerobot`,
+the Python of an environment with `lerobot[training,diffusion]==0.6.0`.
 """
 
 import argparse
@@ -32,7 +35,10 @@ GROUPS = [
     ("lerobot", "update", 5, {"update_vs_lerobot": "update"}),
     ("torchrl", "plan2", 7, {"plan_vs_torchrl": "plan2"}),
     ("sb3", "solve", 3, {"solve_vs_sb3": "solve"}),
+    ("lerobot", "act", 5, {"act_step_vs_lerobot": "act"}),
+    ("lerobot", "diffusion", 3, {"diffusion_policy_step_vs_lerobot": "diffusion"}),
 ]
+IMITATION = {"act", "diffusion"}
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 
@@ -47,12 +53,17 @@ def installed(peer: str) -> Path:
 
 
 class Contestant:
-    def __init__(self, stack: ExitStack, who: str, case: str) -> None:
-        paths = [installed(who)] if who in PEERS else []
+    def __init__(self, stack: ExitStack, who: str, case: str, options: argparse.Namespace) -> None:
+        python, script, paths = sys.executable, ["contestants.py", who, case], []
+        if case in IMITATION:
+            python = options.lerobot if who == "lerobot" else python
+            script = ["imitators.py", who, case, options.dataset, str(options.batch)]
+        elif who in PEERS:
+            paths.append(installed(who))
         environment = os.environ | ONE_THREAD | {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "true"}
         paths += filter(None, [os.environ.get("PYTHONPATH")])
         environment["PYTHONPATH"] = os.pathsep.join(map(str, paths))
-        command = [sys.executable, "-P", Path(__file__).with_name("contestants.py"), who, case]
+        command = [python, "-P", Path(__file__).with_name(script[0]), *script[1:]]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self.process = stack.enter_context(subprocess.Popen(command, env=environment, **pipes))
         self.name, self.times = f"{who} {case}", []
@@ -86,18 +97,26 @@ def main() -> None:
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--only", nargs="+", metavar="CASE", choices=[group[1] for group in GROUPS])
     parser.add_argument("--install", action="store_true", help="install the peers, and stop")
+    parser.add_argument("--dataset", metavar="FOLDER", help="for the rows of imitation")
+    parser.add_argument("--lerobot", metavar="PYTHON", help="for the rows of imitation")
+    parser.add_argument("--batch", type=int, default=8, help="for the rows of imitation")
     arguments = parser.parse_args()
-    for peer in PEERS:
-        installed(peer)
     if arguments.install:
+        for peer in PEERS:
+            installed(peer)
         return
+    cases = set(arguments.only or [group[1] for group in GROUPS])
+    if not (arguments.dataset and arguments.lerobot):
+        if arguments.only and cases & IMITATION:
+            parser.error("act and diffusion need --dataset and --lerobot")
+        cases -= IMITATION
     ratios, sides = {}, {}
     for peer, case, turns, rows in GROUPS:
-        if arguments.only and case not in arguments.only:
+        if case not in cases:
             continue
         with ExitStack() as stack:
-            theirs = Contestant(stack, peer, case)
-            ours = {row: Contestant(stack, "ours", each) for row, each in rows.items()}
+            theirs = Contestant(stack, peer, case, arguments)
+            ours = {row: Contestant(stack, "ours", each, arguments) for row, each in rows.items()}
             for _ in range(turns):
                 for each in (theirs, *ours.values()):
                     each.take_turn()
@@ -114,6 +133,8 @@ def main() -> None:
             mode: round(x["first_call_seconds"], 1) for mode, x in side.get("tried", {}).items()
         }
         print("{}, {mode}: {median:.3g} s ({least:.3g} to {most:.3g})".format(name, **side), end="")
+        if "caching_seconds" in side:
+            print(f", after {side['caching_seconds']:.1f} s to fill the cache", end="")
         print(f"; first calls, with any compiling: {first}" if first else "")
     print(f"One core's matrix products reach {answer['matmul_peak_gflops']} GFLOP/s.")
 

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import rlplatform
 from tests.algorithms.classifier.samples import backbone
-from tests.algorithms.imitation.samples import dataset, observation, train, two_tasks
+from tests.algorithms.imitation.samples import SMALL_HEADS, dataset, observation, train, two_tasks
 from tests.data import files
 from tests.export.samples import export, seeded
 
@@ -24,7 +24,9 @@ def follow(exported, policy, **more):
         expected, ours = seeded(policy, seen, ours)
         action, theirs = seeded(exported.module, seen, theirs, *more.values())
         inputs = {f"observation/{key}": x for key, x in seen.items()} | more
-        other, onnx = exported.onnx(inputs | {"state": onnx, "noise": seeded(exported.noise, 1)})
+        if policy.noise_size:
+            inputs["noise"] = seeded(exported.noise, 1)
+        other, onnx = exported.onnx(inputs | {"state": onnx})
         assert_close(action, expected)
         assert_close(other, expected, atol=1e-4, rtol=0)
 
@@ -59,3 +61,11 @@ def test_one_export_takes_the_task_as_a_number():
     exported = export(run, "--onnx")
     assert exported.about["tasks"] == ["go left", "go/right"]
     follow(exported, rlplatform.load(run).for_task("go/right"), task=torch.tensor([1]))
+
+
+@pytest.mark.parametrize("head", ["act", "diffusion"])
+def test_the_papers_networks_export(head):
+    dataset(camera="binary")
+    settings = {"model.head": head, "model.denoiser": "unet", "model.sampling_steps": 100}
+    run = train(settings, {f"model.{key}": x for key, x in SMALL_HEADS.items()}, steps=2)
+    follow(export(run, "--onnx"), rlplatform.load(run))

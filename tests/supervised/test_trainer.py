@@ -32,6 +32,14 @@ def test_accumulating_uneven_parts_equals_one_batch():
         torch.testing.assert_close(parted.model.state_dict(), whole.model.state_dict())
 
 
+def test_without_momentum_every_weight_moves_by_the_learning_rate():
+    with trainer(betas=[0, 0], weight_decay=0) as each:
+        for _ in range(3):
+            before = each.model.weight.detach().clone()
+            each.update()
+            torch.testing.assert_close((each.model.weight - before).abs(), torch.full((1, 3), 0.01))
+
+
 def test_gradients_are_unscaled_and_then_clipped():
     with trainer(grad_clip=1e-3) as plain, trainer(grad_clip=1e-3, precision="fp16") as scaled:
         scaled._scaler = torch.GradScaler("cpu", init_scale=256)

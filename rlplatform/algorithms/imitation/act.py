@@ -184,7 +184,7 @@ class FeedForward(nn.Module):
         self.norm = nn.LayerNorm(config.width)
 
     def forward(self, x: Tensor, drop: Dropout) -> Tensor:
-        return self.norm(x + drop(self.second(drop(self.first(x).relu()))))
+        return self.norm(x + drop(self.second(drop(self.first(x)).relu_())))
 
 
 def sinusoids(positions: Tensor, width: int) -> Tensor:

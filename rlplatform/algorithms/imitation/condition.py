@@ -20,9 +20,9 @@ class SpatialSoftmax(nn.Module):
         self.register_buffer("places", torch.stack([x, y], 2).flatten(0, 1), persistent=False)
 
     def forward(self, maps: Tensor) -> Tensor:
-        scores = self.scores(maps).flatten(2)
-        with torch.autocast(maps.device.type, enabled=False):  # A place needs more than 8 bits.
-            return (scores.float().softmax(2) @ self.places).flatten(1)
+        weights = self.scores(maps).flatten(2).float().softmax(2)
+        # Mixed precision would round a matrix product, and a place needs more than 8 bits.
+        return (weights[..., None] * self.places).sum(2).flatten(1)
 
 
 class Condition(nn.Module):

@@ -45,11 +45,11 @@ class UNetConfig(Section):
     @model_validator(mode="after")
     def _layers_fit(self) -> Self:
         if self.kernel % 2 == 0:
-            raise ValueError(f"kernel is {self.kernel}. Give an odd number, such as 5")
+            raise ValueError(f"model.unet.kernel is {self.kernel}. Give an odd number, such as 5")
         if any(width % self.groups or width == self.groups for width in self.widths):
             raise ValueError(
-                f"widths is {list(self.widths)}, and each has to make {self.groups} equal groups "
-                "of at least 2 channels. Change widths or groups"
+                f"model.unet.widths is {list(self.widths)}, and each has to make {self.groups} "
+                "equal groups of at least 2 channels. Change it, or model.unet.groups"
             )
         return self
 
@@ -75,8 +75,8 @@ class ACTConfig(Section):
     def _heads_divide_the_width(self) -> Self:
         if self.width % self.heads:
             raise ValueError(
-                f"width is {self.width}, which {self.heads} heads cannot share equally. Give a "
-                "multiple of heads"
+                f"model.act.width is {self.width}, which {self.heads} heads cannot share equally. "
+                "Give a multiple of model.act.heads"
             )
         return self
 

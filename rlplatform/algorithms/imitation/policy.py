@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
+from inspect import unwrap
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -54,6 +55,11 @@ class ChunkPolicy(Policy):
     def for_task(self, name: str | int) -> Self:
         """A policy that shares these weights, and does the task with that text or number."""
         return self._told(self._layout.task_number(name))
+
+    def forward(self, observation: Any, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        # Under a `no_grad`, torch.export loses a loop inside `torch.cond`, such as diffusion's.
+        forward = unwrap(Policy.forward) if exporting() else Policy.forward
+        return forward(self, observation, state)
 
     def decide(
         self, observation: Observation, state: Tensor, noise: Tensor, explore: bool

@@ -20,6 +20,10 @@ QUICK |= {"model.history": 2, "model.sampling_steps": 2, "model.mlp": {"hidden":
 QUICK |= {"ema": {"start": 3, "every": 1}, "eval_episodes": 3, "eval_video": False}
 LEARNING = {"steps": 150, "lr": 1e-2, "batch_size": 32, "ema": {"decay": 0, "every": 1}}
 LEARNING |= dict.fromkeys(["log_every", "eval_every", "checkpoint_every"], 1000)
+SMALL_HEADS = {
+    "unet": {"widths": [4, 8], "groups": 2, "embedding": 4},
+    "act": {"width": 8, "heads": 2, "feed_forward": 8, "encoder_layers": 1, "latent": 2},
+}
 DETOUR = {"env.id": "examples.detour:Detour-v0"}
 
 
