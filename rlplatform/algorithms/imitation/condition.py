@@ -7,7 +7,7 @@ from rlplatform.algorithms.imitation.head import Seen, Sizes
 
 
 class SpatialSoftmax(nn.Module):
-    """A feature map [N, C, h, w] to the expected places [N, 2K] of K points (Levine et al., 2016)."""
+    """A map [N, C, h, w] to the expected places [N, 2K] of K points (Levine et al., 2016)."""
 
     places: Tensor
 
