@@ -73,8 +73,9 @@ class FoldedConvolution(nn.Module):
 
     def __init__(self, convolution: nn.Conv2d, norm: nn.BatchNorm2d) -> None:
         super().__init__()
-        assert convolution.bias is None and norm.running_var is not None
-        self.weight, self._steps = convolution.weight, (convolution.stride, convolution.padding)
+        assert norm.running_mean is not None and norm.running_var is not None
+        self.weight = convolution.weight  # A ResNet's have no bias.
+        self._steps: tuple[Any, Any] = convolution.stride, convolution.padding
         scale = norm.weight.detach() / (norm.running_var + norm.eps).sqrt()
         self.register_buffer("scale", scale[:, None, None, None])
         self.register_buffer("shift", norm.bias.detach() - norm.running_mean * scale)

@@ -104,7 +104,7 @@ class Network(nn.Module):
         self.coordinates, self.cameras, self._tasks = coordinates, cameras, tasks
         history, state = coordinates.states.centre.shape
         chunk, action = coordinates.chunks.centre.shape
-        self.head = make_head(config, Sizes(history, state + tasks, cameras.shapes, chunk, action))  # type: ignore[arg-type]
+        self.head = make_head(config, Sizes(history, state + tasks, cameras.shapes, chunk, action))
 
     def forward(
         self,
