@@ -46,7 +46,8 @@ def inspect(arguments: argparse.Namespace, overrides: Mapping[str, Any]) -> Answ
 
 
 def convert(arguments: argparse.Namespace, overrides: Mapping[str, Any]) -> Answer:
-    *sources, out = arguments.source, arguments.out, *arguments.more_paths
+    paths: list[str] = [arguments.source, arguments.out, *arguments.more_paths]
+    *sources, out = paths
     if "://" in out:
         raise InputError("OUT is an address. Convert into a folder, and then upload that.")
     if "=" in arguments.out.partition("/")[0]:
@@ -170,7 +171,7 @@ def _dataset_config(path: Any, overrides: Mapping[str, Any], keys: Sequence[str]
 
 def _as_dataset_path(words: list[str]) -> Any:
     """One path, or a list of them. A word in brackets is a list, as it is in `dataset.path`."""
-    entries = []
+    entries: list[Any] = []
     for word in words:
         listed = word.startswith("[") and word.endswith("]") and not os.path.lexists(word)
         entries += parse(word, "PATH") if listed else [word]

@@ -92,7 +92,9 @@ def map_columns(
     for each in inputs:
         if each.kind == "state":
             _warn_of_state(stats, each, sources[each.name], target)
-    terminal = outcomes and find_scalar(stats, outcomes.terminal, "dataset.terminal", TERMINALS)
+    terminal = None
+    if outcomes:
+        terminal = find_scalar(stats, outcomes.terminal, "dataset.terminal", TERMINALS)
     success = reward and (find_scalar(stats, None, "", SUCCESSES) or reward)
     return ColumnMapping(spaces, sources, action, *bounds, reward, terminal, success)
 

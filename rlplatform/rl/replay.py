@@ -241,9 +241,7 @@ class Replay:
     def _draw(self, parts: list[Part], uniform: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Rows [K, B] by priority, and their importance weights."""
         rows, mass = draw(parts, uniform)
-        weight = (
-            self._unweighted(rows, mass) ** -self.beta
-        )  # ∝ (nP)^-β, and the constant cancels below
+        weight = self._unweighted(rows, mass) ** -self.beta  # ∝ (nP)^-β. The constant cancels.
         return rows, (weight / weight.max(axis=1, keepdims=True)).astype(np.float32)
 
     def _unweighted(self, rows: np.ndarray, mass: np.ndarray) -> np.ndarray:

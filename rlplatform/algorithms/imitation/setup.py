@@ -82,7 +82,7 @@ def _open_environment(
 ) -> tuple[EnvFactory | None, bool, Target | None]:
     """The environment, whether it renders, and what the dataset has to fit."""
     if not config.env.id:
-        return None, False, stored and Target("the stored model", stored.spaces, stored=True)
+        return None, False, Target("the stored model", stored.spaces, True) if stored else None
     factory = EnvFactory.resolve(config.env)
     info = factory.check()
     timing, spaces = (info.rates, config.env.action_repeat), info.spaces
@@ -178,7 +178,9 @@ def _cache(
     return demonstrations, tuple(widths)
 
 
-def _other_data(dataset: Dataset, found: str, expected: str, source: str) -> InputError:
+def _other_data(
+    dataset: Dataset, found: str, expected: str | None, source: str | None
+) -> InputError:
     return InputError(
         f"dataset.path: the data in {dataset.root} has the fingerprint {found}, and this run was "
         f"trained on {expected}, then in {source}. Point dataset.path at those files, or start a "

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import av
 import numpy as np
@@ -174,7 +174,7 @@ class _VideoFile:
             codec, quality, pixels = "libx264", {"crf": "18"}, "yuv444p" if odd else "yuv420p"
         options = quality | {"preset": "veryfast", "g": "10"}
         rate = Fraction(fps).limit_denominator(1001)
-        self._stream: Any = self._container.add_stream(codec, rate, options)
+        self._stream = cast(av.VideoStream, self._container.add_stream(codec, rate, options))
         self._stream.height, self._stream.width, _ = shape
         self._stream.pix_fmt, self._stream.thread_count = pixels, 1
         self.feature = _video_feature(shape, fps, pixels if lossy else "gbrp")
