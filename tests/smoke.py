@@ -21,6 +21,7 @@ CAMERA = f"dataset.path={RELEASED / 'recordings/camera'}"
 SMALL = "env.max_episode_steps=20", "warmup_steps=20", "eval_episodes=1", "planner.iterations=1"
 SHALLOW = "horizon=1", "model.layer_norm=false"  # A smaller graph is exported sooner.
 LOOPED = "sampler.method=ddpm", "noise.levels=3"  # Older releases of torch cannot export a loop.
+MIMIC = "runtime=local", "model.backbone=cnn", "model.sampling_steps=1", "model.mlp.blocks=1"
 # Each experiment's config and settings, and the steps that it takes before and after a resume.
 CASES = {
     "tdmpc on ray": ("tdmpc-pendulum", (*SMALL, *SHALLOW), 40, 80),
@@ -34,10 +35,11 @@ CASES = {
     "classifier": (RELEASED / "classifier.yaml", ("sample_pictures=2",), 5, 10),
     "pretrained classifier": (RELEASED / "classifier.yaml", ("model.backbone=./backbone",), 5, 10),
     "diffusion on ray": (RELEASED / "diffusion.yaml", ("runtime=ray", *LOOPED), 5, 10),
+    "imitation": ("imitation", (CAMERA, *MIMIC), 2, 4),
     "sac": (RELEASED / "sac.yaml", (), 60, 120),
     "ppo": (RELEASED / "ppo.yaml", (), 64, 128),
 }
-TO_ONNX = ("tdmpc on ray", "classifier", "diffusion on ray")
+TO_ONNX = ("tdmpc on ray", "classifier", "imitation", "diffusion on ray")
 
 
 @pytest.fixture

@@ -24,6 +24,7 @@ TASKS = [
 TASK_DATA = {"env.kwargs": {}, "dataset.holdout": 0.3, "round_length": 1}
 CLASSIFIER, DIFFUSION = RELEASED / "classifier.yaml", RELEASED / "diffusion.yaml"
 UNET = {"model.width": 32, "model.multipliers": [1, 2]}
+MIMIC = {"dataset.path": CAMERA["dataset.path"], "model.backbone": "cnn"}
 CASES = {
     "fowm": (TINY, CAMERA | {"model.frames": 2, "dataset.holdout": 0.3}),
     "original": (TINY, OFFLINE | {"variant": "original", "collector_device": "learner"}),
@@ -38,6 +39,12 @@ CASES = {
     "cnn": (CLASSIFIER, {"sample_pictures": 2, "latency": True}),
     "frozen backbone": (CLASSIFIER, {"model.backbone": backbone}),
     "tuned backbone": (CLASSIFIER, {"model.backbone": backbone, "model.fine_tune": True}),
+    "flow": ("imitation", MIMIC | {"model.backbone": backbone}),
+    "act": ("imitation", MIMIC | {"model.head": "act"}),
+    "diffusion policy": (
+        "imitation",
+        MIMIC | {"model.head": "diffusion", "model.denoiser": "unet"},
+    ),
     "mlp planner": (DIFFUSION, {}),
     "pdpp": (DIFFUSION, UNET | {"model.denoiser": "pdpp"}),
     "actiondiffusion": (DIFFUSION, UNET | {"model.denoiser": "actiondiffusion"}),
