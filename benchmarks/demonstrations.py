@@ -19,10 +19,9 @@ CONFIG, ENV = "examples/doorway.yaml", "examples.doorway:Doorway-v0"
 DEMONSTRATIONS, GOAL, FRESH_EPISODES = 5, 0.8, 100
 COMMON = {"runtime": "local", "device": "cpu", "tracking.uri": "off", "eval_video": False}
 METHODS: dict[str, dict[str, Any]] = {
-    "modem": {"offline_steps": 500, "steps": 1500},
-    "scratch": {"offline_steps": 0, "steps": 3500, "dataset.path": None},
-    "cloning": {"offline_steps": 2000, "steps": 0},  # as many updates as `modem` makes in all
-    "mixing": {"offline_steps": 0, "steps": 1500},  # They are in each batch, but are not cloned.
+    "modem": {"offline_steps": 500, "steps": 1750},
+    "scratch": {"offline_steps": 0, "steps": 3750, "dataset.path": None},
+    "cloning": {"offline_steps": 2250, "steps": 0},  # as many updates as `modem` makes in all
 }
 
 
@@ -49,19 +48,20 @@ def measure(folder: Path, method: str, seed: int) -> str:
     seconds = time.process_time() - began
     curve = successes(Path(run), settings["offline_steps"])
     reached = min((steps for steps, rate in curve.items() if rate >= GOAL), default=None)
-    needed = f"more than {settings['steps']}" if reached is None else reached
+    needed = f"more than {max(curve)}" if reached is None else reached
+    speed = f" It needs {needed} steps to reach {GOAL:.0%}." if settings["steps"] else ""
     fresh = evaluate(run, {"eval_episodes": FRESH_EPISODES}).metrics["eval/success"]
     listed = ", ".join(f"{rate:.0%} at {steps}" for steps, rate in curve.items())
     return (
-        f"{method}, seed {seed}: {needed} steps to {GOAL:.0%}. The best checkpoint succeeds in "
-        f"{fresh:.0%} of fresh episodes. {seconds:.0f} CPU seconds. Evaluations: {listed}."
+        f"{method}, seed {seed}: the best checkpoint succeeds in {fresh:.0%} of fresh episodes."
+        f"{speed} The run took {seconds:.0f} CPU seconds. Evaluations: {listed}."
     )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[4, 5, 6])
     parser.add_argument("--methods", choices=METHODS, nargs="+", default=list(METHODS))
     arguments = parser.parse_args()
     for method in arguments.methods:

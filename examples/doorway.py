@@ -1,4 +1,4 @@
-"""A task with a sparse reward: steer a puck through a doorway to a goal. The task is synthetic.
+"""A task with a sparse reward: steer a puck uphill, through a doorway, to a goal. It is synthetic.
 
 rlplatform data record examples.doorway:scripted data/doorway env.id=examples.doorway:Doorway-v0
 """
@@ -7,7 +7,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-SPEED = 0.15  # the furthest that one step moves along each axis
+SPEED = 0.15  # the furthest that one step moves uphill, which is along x, or sideways
+SLOPE = 0.5  # With no push, the puck slides back at this share of that speed.
 DOOR = 0.2  # A wall runs along x = 0, and is open where y is within this distance of 0.
 RADIUS = 0.15  # of the goal
 
@@ -31,7 +32,8 @@ class Doorway(gym.Env):
         return self.observe(), {}
 
     def step(self, action):
-        moved = np.clip(self.position + SPEED * np.asarray(action), -1, 1)
+        push = np.asarray(action) * [1 + SLOPE, 1] - [SLOPE, 0]
+        moved = np.clip(self.position + SPEED * push, -1, 1)
         crosses = (moved[0] > 0) != (self.position[0] > 0)
         if crosses and abs(moved[1]) > DOOR:
             moved[0] = self.position[0]  # It slides along the wall.
@@ -56,7 +58,8 @@ def scripted(observation):
     position = observation["position"]
     target = observation["goal"] if position[0] > 0 else np.array([0.05, 0.0])
     way = (target - position) / SPEED
-    return way / max(1, np.abs(way).max())
+    push = way / max(1, np.abs(way).max())
+    return np.array([(push[0] + SLOPE) / (1 + SLOPE), push[1]])
 
 
 gym.register("Doorway-v0", entry_point=Doorway, max_episode_steps=30)

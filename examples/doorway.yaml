@@ -2,7 +2,8 @@
 preset: modem
 env:
   id: examples.doorway:Doorway-v0
-steps: 1500
+steps: 1750
+envs_per_worker: 4
 warmup_steps: 300
 eval_every: 250
 eval_episodes: 30
