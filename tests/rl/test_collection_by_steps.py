@@ -220,7 +220,7 @@ def test_a_run_warns_when_its_evaluations_may_outlast_its_training(impatient, ca
     train("unscored", env, steps=0, eval_episodes=0)
     assert "Each evaluation" not in capsys.readouterr().err
     train("scored", env, steps=0)
-    assert capsys.readouterr().err.count("plays whole episodes of up to 40 steps") == 1
+    assert capsys.readouterr().err.count("plays whole episodes, of up to 40 steps") == 1
 
 
 def test_collection_by_steps_forgets_the_whole_episodes_of_a_cancelled_call():
