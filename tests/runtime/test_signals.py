@@ -67,6 +67,12 @@ def signal_twice(process, number):
     process.send_signal(number)
 
 
+def warnings(run):
+    """All but the one about the time limit, which is so high that an episode can be endless."""
+    lines = Path(run, "log.txt").read_text().splitlines()
+    return [line for line in lines if "WARNING" in line and "Each evaluation" not in line]
+
+
 def names(family):
     return " ".join(" ".join(each.cmdline()) for each in alive(family))
 
@@ -79,7 +85,7 @@ def test_after_sigterm_to_every_process_an_agent_continues_exactly_from_that_ste
             assert name in names(family)
         assert terminate_all(process, family)["step"] == 60
     assert summary("runs/tiny")["mlflow_id"]
-    assert "WARNING" not in Path("runs/tiny/log.txt").read_text()
+    assert not warnings("runs/tiny")
     assert Path("closed").exists()
     assert Path("children").read_text() == f"{-signal.SIGTERM} {-signal.SIGTERM}"
 
@@ -97,7 +103,7 @@ def test_so_do_ranks():
         assert "RayTrainWorker" in names(family)
         step = terminate_all(process, family)["step"]
     assert step == rows("runs/sine")[-1]["step"] > 15
-    assert "WARNING" not in Path("runs/sine/log.txt").read_text()
+    assert not warnings("runs/sine")
 
     Path("trouble").unlink()
     result = rlplatform.run(config, steps=step + 5)
@@ -127,7 +133,7 @@ def test_rllib_saves_the_iteration_in_which_every_process_is_signalled():
     with in_trouble(PPO, ready=has_trained) as (process, family):
         assert "EnvRunner" in names(family)
         assert terminate_all(process, family)["step"] >= rows("runs/tiny")[-1]["step"] > 0
-    assert "WARNING" not in Path("runs/tiny/log.txt").read_text()
+    assert not warnings("runs/tiny")
 
 
 def test_one_signal_leaves_an_endless_episode_or_evaluation_and_saves():
