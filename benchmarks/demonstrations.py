@@ -13,7 +13,7 @@ from typing import Any
 import rlplatform
 from rlplatform.core.stopping import Stop
 from rlplatform.launch.evaluation import evaluate
-from rlplatform.record import recording
+from rlplatform.record import recording, sources
 
 CONFIG, ENV = "examples/doorway.yaml", "examples.doorway:Doorway-v0"
 DEMONSTRATIONS, GOAL, FRESH_EPISODES = 5, 0.8, 100
@@ -29,7 +29,7 @@ def demonstrations(folder: Path, seed: int) -> str:
     dataset = folder.absolute() / f"demonstrations-{seed}"
     if not dataset.exists():
         settings = {"env.id": ENV, "seed": seed}
-        script = recording.untrained_source("examples.doorway:scripted", None, settings)
+        script = sources.untrained_source("examples.doorway:scripted", None, settings)
         recording.record(script, dataset, DEMONSTRATIONS, 0, None, Stop())
     return str(dataset)
 

@@ -16,7 +16,7 @@ import yaml
 
 from rlplatform.core.stopping import Stop
 from rlplatform.experiment.request import resolve
-from rlplatform.record import recording
+from rlplatform.record import recording, sources
 from rlplatform.runs import checkpoint_manager
 from rlplatform.storage.store import Store
 from tests.forking import Forked
@@ -48,7 +48,7 @@ def tdmpc_config(**overrides):
 
 def record(out, episodes=6, config=TINY, **overrides):
     """A dataset of random actions, by default in the environment of `TINY`."""
-    actor = recording.untrained_source("random", config, overrides)
+    actor = sources.untrained_source("random", config, overrides)
     return recording.record(actor, Path(out).absolute(), episodes, 0, None, Stop())["dataset"]
 
 

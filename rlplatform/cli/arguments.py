@@ -32,6 +32,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     evaluate = add("eval", "Score the best checkpoint afresh.", "RUN: a run's folder")
     evaluate.add_argument("--episodes", type=int, metavar="N", help="how many episodes to average")
     _add_tasks(evaluate, "score")
+    _add_deploy(commands)
     predict = add("predict", "Score pictures with a classifier, or plan with a planner.")
     predict.add_argument("run", metavar="RUN", help="a run's folder")
     predict.add_argument(
@@ -98,6 +99,15 @@ def _add(
     return command
 
 
+def _add_deploy(commands: Any) -> None:
+    summary = "Drive a robot with a trained policy in real time, and record what it does."
+    example = "env.id=my_lab.arm:Arm-v0 env.record=corrections"
+    add = _add(commands, "deploy", summary, "RUN: a run's folder", example=example).add_argument
+    add("--episodes", type=int, default=10, metavar="N", help="default: 10")
+    add("--checkpoint", choices=["best", "last"], default="best", help="default: best")
+    add("--task", metavar="TEXT", help="what the episodes show, or which of the policy's tasks")
+
+
 def _add_compare(commands: Any) -> None:
     add = _add(commands, "compare", "Compare runs and sweeps, over seeds.").add_argument
     add("runs", metavar="RUN_OR_SWEEP", nargs="+", help="a folder, or one that holds several")
@@ -130,7 +140,7 @@ def _add_tasks(command: argparse.ArgumentParser, verb: str) -> None:
 
 
 def _add_data(commands: Any) -> None:
-    summary = "Inspect, record, convert or embed a dataset, or look after the cache."
+    summary = "Inspect, record, convert, label or embed a dataset, or look after the cache."
     data = commands.add_parser("data", help=summary, description=summary)
     add = partial(_add, data.add_subparsers(dest="verb", metavar="COMMAND", required=True))
     command = add(
@@ -168,6 +178,14 @@ def _add_data(commands: Any) -> None:
     convert("--fps", type=float, metavar="RATE", help="if the files omit it or get it wrong")
     convert("--task", metavar="TEXT", help="for episodes that name none; default: OUT's name")
     convert("--lossy", action="store_true", help="far smaller videos, which are not exact")
+    label = add(
+        "label",
+        "Mark each episode's first successful frame, on a page served on this machine only.",
+        "PATH: a dataset",
+        example="dataset.episodes=0-9",
+    ).add_argument
+    label("--out", metavar="FILE", help="a CSV file; default: labels.csv in the dataset's folder")
+    label("--port", type=int, default=0, help="default: any that is free")
     add(
         "embed",
         "Compute features now, for the classifiers or planners that follow.",

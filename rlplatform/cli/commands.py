@@ -85,6 +85,14 @@ def eval(arguments: Namespace) -> Answer:
     return _as_json(result), "\n".join(lines), 0
 
 
+def deploy(arguments: Namespace) -> Answer:
+    from rlplatform.record.deployment import deploy
+
+    options = (getattr(arguments, key) for key in ("overrides", "episodes", "checkpoint", "task"))
+    made, text = deploy(arguments.run, *options, stop=(stop := Stop()))
+    return made, text, 0 if made["status"] == "finished" else stop.exit_status
+
+
 def predict(arguments: Namespace) -> Answer:
     from rlplatform.runs import loading
 

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shlex
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -76,19 +77,33 @@ def record(arguments: argparse.Namespace, overrides: Mapping[str, Any]) -> Answe
         )
     if "=" in arguments.out and "/" not in arguments.out.partition("=")[0]:
         raise InputError(f"OUT is {arguments.out}. Give the new dataset's folder before settings.")
-    from rlplatform.record import recording
+    from rlplatform.record import recording, sources
 
     out, stop = Path(arguments.out).expanduser().absolute(), Stop()
     if untrained:
-        source = recording.untrained_source(policy, arguments.config, overrides, arguments.task)
+        source = sources.untrained_source(policy, arguments.config, overrides, arguments.task)
     else:
-        source = recording.trained_source(policy, arguments.checkpoint, overrides, arguments.task)
+        source = sources.trained_source(policy, arguments.checkpoint, overrides, arguments.task)
     made = recording.record(source, out, arguments.episodes, arguments.noise, arguments.task, stop)
     text = (
         f"Recorded {made['episodes']} episode(s) and {made['frames']} frames in {out}. "
         f"Their mean return is {number(made['return'])}."
     )
     return made, text, 0 if made["status"] == "finished" else stop.exit_status
+
+
+@eviction.holding()
+def label(arguments: argparse.Namespace, overrides: Mapping[str, Any]) -> Answer:
+    from rlplatform.record import labelling
+
+    config = _dataset_config(arguments.path, overrides, _READING_KEYS)
+    out = Path(arguments.out).expanduser() if arguments.out else None
+    done = labelling.serve(config, out, arguments.port)
+    text = "{labelled} of {episodes} episodes are labelled.".format(**done)
+    if done["labelled"]:
+        settings = [f"dataset.path={arguments.path}", f"dataset.labels={done['labels']}"]
+        text += f" To train on them:\nrlplatform run classifier {shlex.join(settings)}"
+    return done, text, 0
 
 
 @eviction.holding()

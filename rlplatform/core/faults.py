@@ -1,10 +1,11 @@
 """Telling faults apart: a dead process, which a restart may cure, or an error in the code."""
 
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rlplatform.core.errors import Diverged, Failure, first_line
+from rlplatform.core.errors import Diverged, Failure, InputError, first_line
 
 _INTACT = "rlplatform_state_is_intact"  # the attribute that marks an error
 
@@ -63,6 +64,20 @@ def is_worker_death(error: BaseException) -> bool:
         in_the_code = isinstance(error, ray.RayTaskError | ray.GetTimeoutError)
         return not (in_the_code or getattr(error, "actor_init_failed", False))
     return isinstance(error, WorkerDied)
+
+
+def copy_to_send(error: BaseException, where: str) -> BaseException:
+    """A copy that another process can unpickle and raise, with the traceback here as a note."""
+    import cloudpickle
+
+    try:
+        sent = WorkerDied(cause_of(error)) if is_worker_death(error) else error
+        copy = cloudpickle.loads(cloudpickle.dumps(sent))
+    except Exception:
+        copy = RuntimeError(repr(error))
+    if not isinstance(copy, InputError):
+        copy.add_note(f"In {where}:\n{''.join(traceback.format_exception(error))}")
+    return copy
 
 
 def cause_of(error: BaseException) -> str:

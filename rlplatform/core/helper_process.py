@@ -13,6 +13,7 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from rlplatform.core.stopping import SIGNALS
 
@@ -20,21 +21,29 @@ from rlplatform.core.stopping import SIGNALS
 def start(
     module: str, arguments: list[str], environment: Mapping[str, str], stderr: int | None = None
 ) -> "subprocess.Popen[str]":
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": stderr}
+    return _start(module, arguments, environment, start_new_session=True, **pipes)
+
+
+def start_in_the_foreground(module: str, descriptor: int) -> "subprocess.Popen[str]":
+    """One that shares the terminal, and unblocks the signals once it is ready for them.
+
+    It is given a connection's `descriptor`, and has to end when that is closed.
+    """
+    return _start(module, [str(descriptor)], os.environ, pass_fds=[descriptor])
+
+
+def _start(
+    module: str, arguments: list[str], environment: Mapping[str, str], **options: Any
+) -> "subprocess.Popen[str]":
     environment, root = dict(environment), Path(__file__).parents[2]
     if not root.name.endswith("-packages"):  # A source checkout may not be on the helper's path.
         paths = [*filter(None, [environment.get("PYTHONPATH")]), str(root)]
         environment["PYTHONPATH"] = os.pathsep.join(paths)
     before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     try:
-        return subprocess.Popen(
-            [sys.executable, "-P", "-m", module, *arguments],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=stderr,
-            text=True,
-            env=environment,
-            start_new_session=True,
-        )
+        command = [sys.executable, "-P", "-m", module, *arguments]
+        return subprocess.Popen(command, text=True, env=environment, **options)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 

@@ -24,8 +24,12 @@ class Interrupted(KeyboardInterrupt):
 class Stop:
     """The first signal is a request, and the second raises `Interrupted`."""
 
-    def __init__(self, at_once: bool = False) -> None:
-        """With `at_once`, for work that has nothing to save, the first signal already raises."""
+    def __init__(self, at_once: bool = False, quiet: bool = False) -> None:
+        """With `at_once`, for work that has nothing to save, the first signal already raises.
+
+        A `quiet` one is for a process whose parent tells the user about the signal.
+        """
+        self._quiet = quiet
         self.signal: int | None = None
         self._at_once, self._since, self._pid = at_once, 0.0, os.getpid()
 
@@ -67,6 +71,8 @@ class Stop:
             self.signal, self._since = number, time.monotonic()
             if self._at_once:
                 raise Interrupted(number)
+            if self._quiet:
+                return
             with suppress(OSError):  # Avoid logging here, as its stream may be in mid-write.
                 os.write(2, b"\nSaving, then stopping. Ctrl-C again stops without saving.\n")
         # Wrappers such as `timeout` deliver one signal twice, so a quick repeat is the same one.

@@ -18,7 +18,7 @@ from rlplatform.data.dataset import Dataset, RecordedEpisode, Unreadable
 from rlplatform.data.formats.detect import open_dataset
 from rlplatform.data.formats.files import read_json
 from rlplatform.data.formats.joined import join
-from rlplatform.data.formats.lerobot_writer import LeRobotWriter
+from rlplatform.data.formats.lerobot_writer import LeRobotWriter, Quality
 from rlplatform.data.kinds import read_as
 from rlplatform.data.lerobot_names import with_lerobot_names
 from rlplatform.data.stats import DatasetStats, named
@@ -46,7 +46,8 @@ def convert(
         fps = _rate(config, dataset)
         draft = stack.enter_context(_appearing_whole(out))
         origin = _origin(sources, dataset, rate_known=bool(config.fps or dataset.fps))
-        writer = LeRobotWriter(draft, fps, origin, dataset.joints, _robot_type(sources), lossy)
+        quality: Quality = "lossy" if lossy else "exact"
+        writer = LeRobotWriter(draft, fps, origin, dataset.joints, _robot_type(sources), quality)
         with closing(writer):
             for episode in progress_bar(stats.episodes, "Converting", "episode"):
                 _write(writer, stats, episode, columns, cameras, episode.task or task or out.name)

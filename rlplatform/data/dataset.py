@@ -59,6 +59,7 @@ class RecordedEpisode:
     start: int = 0  # its first row, in a format where its number depends on how a file is cut
     task: str | None = None  # what was being done, in the dataset's words
     weight: float = 1.0  # how likely each of its frames is to be drawn, beside other episodes'
+    by_policy: bool = False  # It is known that a policy acted, wherever no person took over.
 
 
 @dataclass

@@ -32,6 +32,7 @@ SUCCESSES = ("next.success", "success", "is_success", "infos/success", "infos/is
 TERMINALS = ("next.terminated", "terminations", "terminals", "terminated")
 ENDINGS = ("next.done", "done", "next.truncated", "truncations", "timeouts", "episode_terminals")
 BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
+CORRECTED = "is_intervention"
 MAX_LABELS = 10  # distinct values of a column whose balance is counted
 
 

@@ -19,6 +19,7 @@ class Steps(NamedTuple):
     truncated: list[bool]
     success: Sequence[bool | None]  # None if the environment does not say
     executed_action: Sequence[np.ndarray | None]  # likewise
+    corrected: Sequence[bool | None]  # likewise; whether a person chose that action
     # True where the step ignored its action, and `observations` has a new episode's first.
     only_reset: Sequence[bool]
     # The first observations of the episodes that began at once, in the rows of those that ended.

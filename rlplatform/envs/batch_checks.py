@@ -1,7 +1,7 @@
 """The checks of `CheckedEnv`, for a whole batch at once. They copy all that they return."""
 
+from collections import defaultdict
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from rlplatform.core.spaces import Input, Spaces
 from rlplatform.envs.batch import Observations
 from rlplatform.envs.checked import LARGEST, problem_with
 from rlplatform.envs.conventions import to_numpy
+from rlplatform.envs.overrides import KEYS, BadOverride, read_override
 
 _FIX_OBSERVATION = "Correct the observation, or its single_observation_space"
 
@@ -82,20 +83,23 @@ class BatchChecks:
                 verdicts[index] = value in (1, [1])
         return verdicts
 
-    def executed_actions(self, info: Any) -> list[np.ndarray | None]:
+    def overrides(self, info: Any) -> tuple[list[np.ndarray | None], list[bool | None]]:
+        """The action that each environment ran, and whether a person chose it, where it says."""
         actions: list[np.ndarray | None] = [None] * self._size
+        corrected: list[bool | None] = [None] * self._size
+        infos: dict[int, dict[str, Any]] = defaultdict(dict)
+        for key in KEYS:
+            for index, value in self._reported(info, key):
+                infos[index][key] = value
         shape, dtype = self._spaces.action_shape, self._spaces.action_dtype
-        for index, value in self._reported(info, "executed_action"):
-            with suppress(TypeError, ValueError):
-                if np.isfinite(action := np.array(value, dtype).reshape(shape)).all():
-                    actions[index] = action
-                    continue
-            raise InputError(
-                f"env.id: {self._id} gave the executed_action {brief(value)}, "
-                f"{self.moment(index)}. Give finite numbers in the shape {list(shape)} and the "
-                "units of its single_action_space, or leave the key out."
-            )
-        return actions
+        for index, own in infos.items():
+            try:
+                actions[index], corrected[index] = read_override(own, shape, dtype)
+            except BadOverride as error:
+                problem, remedy = error.args
+                where = self.moment(index)
+                raise InputError(f"env.id: {self._id} {problem}, {where}. {remedy}.") from None
+        return actions, corrected
 
     def _reported(self, info: Any, key: str) -> list[tuple[int, Any]]:
         """The index and the value of each environment that has `key` in its info."""

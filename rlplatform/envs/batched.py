@@ -74,8 +74,9 @@ def refuse_settings(spec: EnvSpec, config: EnvConfig) -> None:
     creator, name = creator_of(spec), config.id
     if "num_envs" in config.kwargs:
         raise InputError(f"env.kwargs.num_envs: leave it out. `envs_per_worker` is {name}'s size.")
-    if config.exclusive:
-        raise InputError(f"env.exclusive is for one robot, and {name} is batched. Leave it out.")
+    for key in ("realtime", "record", "exclusive", "max_action_change"):
+        if getattr(config, key):
+            raise InputError(f"env.{key} is for one robot, and {name} is batched. Leave it out.")
     if config.camera:
         raise InputError(
             f"env.camera draws one environment, and {name} is batched. Leave it out, and ask the "

@@ -10,6 +10,7 @@ import numpy as np
 
 from rlplatform.core.errors import Diverged, Failure, InputError, brief
 from rlplatform.core.spaces import Input, Spaces
+from rlplatform.envs.overrides import BadOverride, Override, read_override
 
 LARGEST = float(np.finfo(np.float32).max)  # A larger number would be stored as infinity.
 
@@ -21,6 +22,7 @@ class Step(NamedTuple):
     truncated: bool
     success: bool | None  # None if the environment does not say
     executed_action: np.ndarray | None  # likewise; it has the shape and type of the action sent
+    corrected: bool | None  # likewise; whether a person chose that action
 
 
 class CheckedEnv:
@@ -50,7 +52,7 @@ class CheckedEnv:
             self._ended(terminated, "terminated"),
             self._ended(truncated, "truncated"),
             self._success(info),
-            self._executed_action(info.get("executed_action"), action),
+            *self._override(info, action),
         )
 
     def _observation(self, observation: Any) -> Any:
@@ -82,18 +84,12 @@ class CheckedEnv:
             raise self._error(f"gave {name} as {brief(value)}", remedy)
         return number == 1
 
-    def _executed_action(self, reported: Any, sent: np.ndarray) -> np.ndarray | None:
-        if reported is None:
-            return None
-        with suppress(TypeError, ValueError):
-            action = np.array(reported, sent.dtype).reshape(sent.shape)
-            if np.isfinite(action).all():
-                return action
-        raise InputError(
-            f"env.id: {self._id} gave the executed_action {brief(reported)}, {self._moment()}. "
-            f"Give finite numbers in the shape {list(sent.shape)} and the units of its "
-            "action_space, or leave the key out."
-        )
+    def _override(self, info: Mapping[str, Any], sent: np.ndarray) -> Override:
+        try:
+            return read_override(info, sent.shape, sent.dtype)
+        except BadOverride as error:
+            problem, remedy = error.args
+            raise InputError(f"env.id: {self._id} {problem}, {self._moment()}. {remedy}.") from None
 
     def _error(self, problem: str, remedy: str) -> Failure:
         return Failure(f"{self._id} {problem}, {self._moment()}. {remedy}.")

@@ -2,20 +2,38 @@
 
 import re
 import unicodedata
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import JsonValue, field_serializer, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    JsonValue,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from rlplatform.config.base import Entry, Section, operational, setting
 from rlplatform.core.spaces import find_task
 from rlplatform.data.config import DatasetConfig, Sides
 
+LEROBOT = "lerobot:"  # starts the id of a robot from LeRobot
 _NAME = r"\w([\w.-]{0,98}\w)?"  # It becomes part of metrics' names, and an export's folder.
 # A task called `return` would put the metric `eval/return/success` inside the metric `eval/return`.
 _TAKEN = (
-    r"(classifier_)?(return|success)|return_std|max_reward|length|overridden|q|value|reward|entropy"
+    r"(classifier_)?(return|success)|return_std|max_reward|length|overridden|corrected|q|value|reward|entropy"
     r"|(\w+_)?(loss|action_error)|attempts|model\.(json|pt2|onnx)"
 )
+
+
+def _one_or_a_list(value: Any) -> Any:
+    return value if value is None or isinstance(value, list | tuple) else [value]
+
+
+Limit = Annotated[
+    Annotated[list[Annotated[float, Field(gt=0)]], Field(min_length=1)] | None,
+    BeforeValidator(_one_or_a_list),
+]
 
 
 class Wrapper(Section):
@@ -107,6 +125,56 @@ class EnvConfig(Section):
     exclusive: bool = operational(
         False, "Whether only one instance may exist at a time, as with a physical robot."
     )
+    realtime: bool = operational(
+        False,
+        "Drive a robot in a [control loop](../guides/robot.md) with its own clock, while the "
+        "learner trains in another process. It implies `exclusive`.",
+    )
+    max_action_change: Limit = setting(
+        None,
+        "The most that an action may differ from the last one, and from the arm's position, in the "
+        "action's own units. Give one number, or one for each joint. In real time, the default is "
+        "the largest change in the demonstrations.",
+        resume="tunable",
+    )
+    position: str | None = setting(
+        None,
+        "Where the observation has the arm's position, in the action's units, as `KEY` or "
+        "`KEY[FROM:TO]`.",
+        resume="tunable",
+        min_length=1,
+    )
+    relative_actions: bool = setting(
+        False,
+        "Actions are velocities, steps or forces, so that zero holds the arm still.",
+        resume="tunable",
+    )
+    allow_untrained: bool = operational(
+        False, "In real time, let random actions or an untrained policy move the arm."
+    )
+    pause: bool = operational(
+        False, "In real time, wait for the space bar before every episode, to set up the scene."
+    )
+    record: str | None = operational(
+        None,
+        "A folder in which every episode is saved as it ends, as a LeRobot dataset. It implies "
+        "`exclusive`. In real time, the default is `recording` in the run's folder.",
+        path=True,
+        min_length=1,
+    )
+
+    @model_validator(mode="after")
+    def _a_robot_is_exclusive(self) -> Self:
+        if self.position and self.relative_actions:
+            raise ValueError(
+                "env.position says that actions are positions, and env.relative_actions that they "
+                "are not. Keep one of the two"
+            )
+        if "://" in (self.record or ""):
+            raise ValueError("env.record is an address. Record into a folder, and then upload that")
+        if self.realtime or self.record or (self.id or "").startswith(LEROBOT):
+            vars(self)["exclusive"] = True  # The model is frozen, but has not been handed out yet.
+        return self
 
     @model_validator(mode="after")
     def _camera_has_a_size(self) -> Self:

@@ -24,6 +24,7 @@ from rlplatform.envs import batched, conventions, envpool, metaworld, simulators
 from rlplatform.envs.batch import EnvBatch
 from rlplatform.envs.checked import problem_with
 from rlplatform.envs.config import EnvConfig
+from rlplatform.envs.limits import LimitActions
 from rlplatform.envs.lookup import (
     check_arguments,
     creator_of,
@@ -47,6 +48,8 @@ class EnvInfo:
     spaces: Spaces
     renders: bool
     rates: tuple[float, ...]  # the steps per second that it declares, the most reliable first
+    joints: tuple[str, ...] = ()  # the names of an action's values, if it declares them
+    state_joints: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -185,7 +188,11 @@ class EnvFactory:
         for index, settings in enumerate(self.config.wrappers):
             env = CheckReturns(self._wrap(env, index), f"env.wrappers: {settings.id}")
         with _closed_on_error(env):
-            return Camera(env, camera, self.config.camera_only) if camera else env
+            if camera:
+                env = Camera(env, camera, self.config.camera_only)
+            if self.config.max_action_change or self.config.realtime:
+                env = LimitActions(env, self.config)
+        return env
 
     def _wrap(self, env: Any, index: int) -> Any:
         wrapper, settings = self.wrappers[index], self.config.wrappers[index]
@@ -225,7 +232,9 @@ class EnvFactory:
             float(rate) for rate in rates if isinstance(rate, Real) and 0 < float(rate) < 1e6
         ]
         renders = offered or env.render_mode == "rgb_array"
-        return EnvInfo(spaces, renders, (self.config.fps,) if self.config.fps else tuple(declared))
+        paces = (self.config.fps,) if self.config.fps else tuple(declared)
+        names = (tuple(env.metadata.get(key, ())) for key in ("joints", "state_joints"))
+        return EnvInfo(spaces, renders, paces, *names)
 
     def check(self, discrete: bool = False) -> EnvInfo:
         """Build and describe an instance, and reset it twice to check it. It is never stepped."""

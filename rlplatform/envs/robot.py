@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 
 from rlplatform.core.errors import InputError
 from rlplatform.core.seeding import seeded
+from rlplatform.envs.config import LEROBOT
 from rlplatform.envs.factory import EnvFactory
 from rlplatform.storage.cache import digest
 
@@ -26,7 +27,8 @@ class RobotEnv(gym.Wrapper[Any, Any, Any, Any]):
 
     def __init__(self, factory: EnvFactory, render: bool) -> None:
         config = factory.config
-        name = f"rlplatform-{os.getuid()}-{digest([factory.spec.id, config.kwargs])}.lock"
+        which = config.kwargs.get("robot") if factory.id.startswith(LEROBOT) else config.kwargs
+        name = f"rlplatform-{os.getuid()}-{digest([factory.spec.id, which])}.lock"
         self._lock = FileLock(Path(tempfile.gettempdir(), name))
         try:
             self._lock.acquire(timeout=0)

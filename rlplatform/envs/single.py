@@ -16,8 +16,11 @@ class SingleEnv:
 
     size = 1
 
-    def __init__(self, env: gym.Env[Any, Any], env_id: str, spaces: Spaces) -> None:
-        self._env, self._checked = env, CheckedEnv(env, env_id, spaces)
+    def __init__(
+        self, env: gym.Env[Any, Any], env_id: str, spaces: Spaces, checked: CheckedEnv | None = None
+    ) -> None:
+        """`checked` is for `env`, if it has to do more than the usual checks."""
+        self._env, self._checked = env, checked or CheckedEnv(env, env_id, spaces)
         self._inputs = {each.name: each for each in spaces.inputs}
 
     def reset(self, seed: int) -> Observations:
@@ -32,6 +35,7 @@ class SingleEnv:
             [step.truncated],
             [step.success],
             [step.executed_action],
+            [step.corrected],
             only_reset=[False],
         )
 

@@ -44,7 +44,7 @@ def describe_spaces(
         )
     inputs = _all_inputs(observation, env_id)
     low, high = (tuple(bound.ravel().tolist()) for bound in (action.low, action.high))
-    boxes = {each.name: _space_of(each, observation) for each in inputs if each.kind == "state"}
+    boxes = {each.name: space_of(each, observation) for each in inputs if each.kind == "state"}
     limits = {
         name: np.array([box.low.ravel(), box.high.ravel()], float)
         for name, box in boxes.items()
@@ -54,17 +54,17 @@ def describe_spaces(
     return Spaces(inputs, shape, action.dtype.name, low, high, limits=limits)
 
 
-def _space_of(each: Input, observation: Any) -> Any:
+def space_of(each: Input, observation: Any) -> Any:
     for key in each.path:
         observation = observation[key]
     return observation
 
 
 def _all_inputs(observation: Space[Any], env_id: str) -> tuple[Input, ...]:
-    if not (inputs := tuple(_inputs(observation, (), env_id))):
+    if not (inputs := tuple(inputs_in(observation, (), env_id))):
         raise InputError(f"env.id: {env_id} has an empty observation. Give it something to see.")
     for each in inputs:
-        if doubt := _doubt_about(each, _space_of(each, observation)):
+        if doubt := _doubt_about(each, space_of(each, observation)):
             log.warning(f"In {env_id}, {each.name} is {each.dtype} {list(each.shape)}. {doubt}")
     return inputs
 
@@ -89,12 +89,12 @@ def _doubt_about(each: Input, space: Space[Any]) -> str | None:
     return None
 
 
-def _inputs(space: Space[Any], path: tuple[str | int, ...], env_id: str) -> Iterator[Input]:
+def inputs_in(space: Space[Any], path: tuple[str | int, ...], env_id: str) -> Iterator[Input]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         named: dict[Any, Space[Any]]
         named = space.spaces if isinstance(space, spaces.Dict) else dict(enumerate(space.spaces))
         for key in sorted(named):
-            yield from _inputs(named[key], (*path, key), env_id)
+            yield from inputs_in(named[key], (*path, key), env_id)
         return
     shape, dtype = tuple(map(int, space.shape or ())), str(space.dtype)
     if isinstance(space, spaces.Discrete) and int(space.n) <= _MAX_CATEGORIES:

@@ -34,6 +34,7 @@ class Unbatched(gym.Env[Any, Any]):
                 'and this command needs one. Have it give info["final_obs"].'
             )
         info = {"success": steps.success[0], "executed_action": steps.executed_action[0]}
+        info["is_intervention"] = steps.corrected[0]
         observation = _nested(steps.observations, self.observation_space)
         return observation, steps.reward[0], steps.terminated[0], steps.truncated[0], info
 

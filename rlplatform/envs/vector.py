@@ -65,13 +65,15 @@ class VectorBatch:
         )
         if reward[only_reset].any():
             self._doubt("it gave a reward in a step that should only have reset an environment")
+        executed, corrected = checks.overrides(info)
         steps = Steps(
             observations,
             np.where(stepped, reward, 0.0).tolist(),
             terminated.tolist(),
             (truncated | late).tolist(),
             _where(stepped, checks.success(info), [None] * self.size),
-            _where(stepped, checks.executed_actions(info), [None] * self.size),
+            _where(stepped, executed, [None] * self.size),
+            _where(stepped, corrected, [None] * self.size),
             only_reset.tolist(),
         )
         return self._after_endings(steps, info, ended, late) if (ended | late).any() else steps
@@ -120,10 +122,11 @@ class VectorBatch:
             steps = steps._replace(observations=checks.with_final(steps.observations, final, ended))
         if final_info is None:
             return steps
-        executed = checks.executed_actions(final_info)
+        executed, corrected = checks.overrides(final_info)
         return steps._replace(
             success=_where(ended, checks.success(final_info), steps.success),
             executed_action=_where(ended, executed, steps.executed_action),
+            corrected=_where(ended, corrected, steps.corrected),
         )
 
     def _changed(self, before: Observations, after: Observations, rows: np.ndarray) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, TypeVar
@@ -122,6 +122,7 @@ class StartInfo:
     purpose: Literal["check", "train", "evaluate"]  # `check` builds nothing, as in a dry run.
     checkpoint: Checkpoint | None
     resumed: bool = False  # True if the checkpoint is this run's own, and not from `init_from`
+    _handed_over: Any = None  # on a learner's own node, what the driver's `Setup` has handed over
 
 
 @dataclass(frozen=True)
@@ -133,6 +134,8 @@ class Setup:
     data_fingerprint: str | None = None
     # Warnings that every output repeats beside the figures, each under a word such as `oracle`.
     caveats: Mapping[str, str] = field(default_factory=dict)
+    # Serves what only this machine has, such as a robot, at the given host. See `StartInfo`.
+    _hand_over: Callable[[str], AbstractContextManager[Any]] | None = None
 
 
 class Experiment(ABC):

@@ -105,6 +105,10 @@ def execute(
             log.info("%s: %s", verb, run.root)
             defined = defined_here([attempt.record["config"]]) if remote else {}
             work = Work(config, run, attempt.id, start, pause, None if remote else setup, defined)
+            if remote and setup._hand_over:
+                work = replace(
+                    work, handed_over=stack.enter_context(setup._hand_over(executor.host))
+                )
             status, outcome = run_with_restarts(work, executor, attempt, tracker, stop)
         except BaseException as raised:
             # No signal interrupts a trial, so there a KeyboardInterrupt is an error like any other.

@@ -77,6 +77,7 @@ class Work:
     pause: int | None  # Training stops after the first evaluation at or beyond this step.
     setup: Setup | None  # None for a learner on another node, which opens the inputs itself
     defined: dict[str, Any]  # what a script or a notebook defines, which no import would find
+    handed_over: Any = None  # how a learner on another node reaches what only the driver's has
 
 
 @exits_as_errors()
@@ -86,7 +87,7 @@ def train(work: Work, context: "LocalContext", report: Callable[[Event], None]) 
         config, setup = work.config, work.setup
         if not setup:
             config = _config_on_this_node(work)
-            setup = stack.enter_context(open_inputs(config, "train", work.start))
+            setup = stack.enter_context(open_inputs(config, "train", work.start, work.handed_over))
             context.gather(None)  # Every rank waits until all have their data.
         run: Store = ReadOnlyStore(work.run)
         if context.rank == 0:

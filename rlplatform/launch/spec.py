@@ -111,7 +111,10 @@ def prepare(
 
 
 def open_inputs(
-    config: Config, purpose: Literal["check", "train"], start: StoredCheckpoint | None
+    config: Config,
+    purpose: Literal["check", "train"],
+    start: StoredCheckpoint | None,
+    handed_over: Any = None,
 ) -> AbstractContextManager[Setup]:
     """The part of `prepare` that a learner on another node does again, for its own cache."""
     experiment, weights = registry.experiment_class(config.experiment), start
@@ -125,7 +128,9 @@ def open_inputs(
             raise InputError(f"init_from: {error}") from None
         if (other := folder.summarise(source)["experiment"]) != config.experiment:
             raise InputError(f"init_from is a run of {other}. Give one of {config.experiment}.")
-    return experiment.open_inputs(config, StartInfo(purpose, weights, resumed=start is not None))
+    return experiment.open_inputs(
+        config, StartInfo(purpose, weights, start is not None, handed_over)
+    )
 
 
 def _refuse_unwritable(run: Store) -> None:

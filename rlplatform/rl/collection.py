@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -24,19 +24,12 @@ from rlplatform.rl.config import OffPolicyConfig
 from rlplatform.rl.inputs import TaskInputs
 from rlplatform.rl.policy import Policy
 from rlplatform.rl.pool import RolloutRequest, spawn_collectors
-from rlplatform.rl.replay import Episode
-from rlplatform.rl.scores import summarise
+from rlplatform.rl.scores import Collected, summarise
 
 log = logging.getLogger(__name__)
 ROUND_LENGTH = 16  # decisions, unless `round_length` gives a number
 LONG_EPISODE = 2000  # steps. With `round_length=auto`, learning does not wait for a longer one.
 MOST_COMMAND_BYTES = 64 * 2**20  # that a checkpoint keeps of one simulation, to send them again
-
-
-class Collected(NamedTuple):
-    episodes: list[Episode]  # whole, or in pieces
-    steps: int
-    metrics: dict[str, float]
 
 
 class Collection:
@@ -47,7 +40,18 @@ class Collection:
         inputs: TaskInputs,
         make_policy: Callable[[], Policy],
     ) -> None:
-        self._config, self._pool = config, spawn_collectors(config, context, inputs, make_policy)
+        self._config, self._reading = config, inputs.reading(config)
+        self._recorder = self._recording = recorded = None
+        if inputs.recording:
+            from rlplatform.rl.recorded import RecordedEpisodes  # These load PyAV.
+            from rlplatform.rl.recorder import RecordedEnv, Recorder
+
+            assert inputs.robot
+            self._recorder = Recorder(inputs.recording)
+            self._recording, spaces = RecordedEpisodes(inputs.recording), inputs.recording.spaces
+            recorded = RecordedEnv(inputs.robot, str(config.env.id), spaces, self._recorder)
+        self._recorded = 0  # the first episode of the recording that replay may not have
+        self._pool = spawn_collectors(config, context, inputs, make_policy, recorded)
         self._async = self._asynchronous()
         self.episodes = 0  # that have ended
         self._episodes_started = self._rounds_started = 0  # each has been given its seed
@@ -62,15 +66,32 @@ class Collection:
         """Play a round. If it raises, all is as it was, so that the run can still save."""
         before = self.state_dict()
         try:
-            return self._collect(policy, step, updates)
+            if found := self._recorded_earlier():
+                return found
+            found = self._collect(policy, step, updates)
         except BaseException:
             self.load_state_dict(before)
             raise
+        if self._recording:
+            self._recorded = self._recording.count()
+        return found
+
+    def interrupts(self, policy: Policy) -> bool:
+        """The collectors wait for the learner, so it makes all the updates of a round."""
+        return False
+
+    def _recorded_earlier(self) -> Collected | None:
+        """An episode that was played after the checkpoint from which this run has resumed."""
+        if not self._recording:
+            return None
+        found, self._recorded = self._recording.take(self._recorded, self._reading)
+        if found:
+            self.episodes, self._episodes_started = self.episodes + 1, self._episodes_started + 1
+        return found
 
     def _collect(self, policy: Policy, step: int, updates: int) -> Collected:
         config, began = self._config, time.perf_counter()
-        trained = config.init_from or config.offline_steps
-        mode: Mode = "random" if step < config.warmup_steps and not trained else "explore"
+        mode: Mode = "random" if config._acts_at_random(step) else "explore"
         start, metrics = partial(self._start, policy, mode), dict[str, float]()
         if self._async:
             self._async.start_idle(start, updates)
@@ -112,16 +133,19 @@ class Collection:
             "rounds": self._rounds_started,
             "long_episodes": self._long,
             "positions": dict(self._positions),
+            "recorded": self._recorded,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.episodes = state["episodes"]
         self._episodes_started = state.get("dealt", self.episodes)  # The oldest runs lack it.
         self._rounds_started, self._positions = state.get("rounds", 0), state.get("positions", {})
-        self._long = state.get("long_episodes")
+        self._long, self._recorded = state.get("long_episodes"), state.get("recorded", 0)
 
     def close(self) -> None:
         self._pool.close()
+        if self._recorder:
+            self._recorder.close()
 
     @property
     def _by_steps(self) -> bool:
@@ -208,7 +232,9 @@ def check_rounds(config: OffPolicyConfig, inputs: TaskInputs) -> None:
 def warn_of_long_evaluations(config: OffPolicyConfig, inputs: TaskInputs) -> None:
     """Training does not wait for a long episode, but evaluation does, and shows no progress."""
     limit = max((each.time_limit or 0 for each in inputs.factories), default=0)
-    if config.eval_episodes and limit > max(LONG_EPISODE, min(config.steps, config.eval_every)):
+    if inputs.plays_evaluations(config) and limit > max(
+        LONG_EPISODE, min(config.steps, config.eval_every)
+    ):
         log.warning(
             f"Each evaluation plays whole episodes, of up to {limit:,} steps. If they last that "
             "long, it takes longer than the training between two of them. Then lower "

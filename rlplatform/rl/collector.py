@@ -26,6 +26,7 @@ from rlplatform.rl.rollout import EpisodeResult, Rollout
 from rlplatform.rl.simulation import Begin, Sight, Simulation
 
 if TYPE_CHECKING:
+    from rlplatform.rl.recorder import RecordedEnv
     from rlplatform.rl.reward_model import RewardModel
 
 LONGEST_EPISODE = 100_000  # steps of a whole episode, where no time limit says otherwise
@@ -53,10 +54,12 @@ class Collector:
         threads: int,
         reward_model: RewardModel | None = None,
         robot: gym.Env[Any, Any] | None = None,
+        recorded: RecordedEnv | None = None,
     ) -> None:
         """Each task has a factory. Environments are built as needed, unless there is a robot."""
         torch.set_num_threads(threads)
         self._factories, self._reward_model, self._robot = factories, reward_model, robot
+        self._recorded = recorded
         if reward_model:
             reward_model.model.to(device)
         with seeded(0):  # These weights are always replaced.
@@ -104,6 +107,9 @@ class Collector:
                 self._judge(sights)
                 _limit_length(sights, cut, mode)
                 policy.observe(sights, keep)
+        if self._recorded:
+            repeat = self._factories[0].config.action_repeat
+            self._recorded.end_rollout(rollouts[0], repeat, mode == "evaluate")
         for film in films:
             film.finish()
         done = _round_of(rollouts, keep)
@@ -187,7 +193,8 @@ class Collector:
             inputs = {each.name: each for each in (*self._reward_model.inputs, *spaces.inputs)}
             spaces = replace(spaces, inputs=tuple(inputs.values()))
         if self._robot:
-            return Simulation(SingleEnv(self._robot, factory.id, spaces), factory, spaces, task)
+            robot = SingleEnv(self._robot, factory.id, spaces, self._recorded)
+            return Simulation(robot, factory, spaces, task)
         with seeded(0):  # Every instance is built alike, whenever and wherever it is built.
             envs = factory.make_batch(size, spaces, render=render)
         return Simulation(envs, factory, spaces, task)

@@ -1,11 +1,12 @@
 """The settings that every off-policy agent has."""
 
 from contextlib import suppress
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, TypeAdapter, ValidationError, model_validator
 
 from rlplatform.config.base import Config, Section, setting
+from rlplatform.core.spaces import Spaces
 from rlplatform.data.config import DatasetConfig, join_keys
 from rlplatform.envs.config import EnvConfig
 from rlplatform.rl.replay_config import ReplayConfig
@@ -43,6 +44,15 @@ class RewardModelConfig(Section):
     cameras: Annotated[dict[str, str], BeforeValidator(join_keys)] = setting(
         {}, "For a camera of the classifier: its key in the observation, if their names differ."
     )
+
+
+class Reading(NamedTuple):
+    """What an agent makes of a recorded frame."""
+
+    spaces: Spaces
+    shapes: dict[str, tuple[int, ...]]
+    action_repeat: int
+    classifier: RewardModelConfig | None
 
 
 class OffPolicyConfig(Config):
@@ -139,6 +149,10 @@ class OffPolicyConfig(Config):
                 "With no env.id and offline_steps=0 there is nothing to do. Set either, or start "
                 "from the preset fowm"
             )
+        if self.env.realtime and not self.env.record and "://" in self.storage:
+            raise ValueError(
+                "storage is a bucket, and a robot records to a disk. Add env.record=FOLDER"
+            )
         if self.env.exclusive and self.workers * self.envs_per_worker > 1:
             raise ValueError(
                 "env.exclusive allows one instance. Set workers=1 and envs_per_worker=1"
@@ -148,6 +162,8 @@ class OffPolicyConfig(Config):
                 "env.exclusive would leave the robot waiting in the middle of an episode. Set "
                 "round_length=episode"
             )
+        if self.env.realtime and self.asynchronous:
+            raise ValueError("env.realtime already learns while it acts. Set asynchronous=false")
         if self.env.exclusive and self.asynchronous:
             raise ValueError(
                 "env.exclusive keeps the robot in the learner's process, so the two take turns. "
@@ -162,6 +178,12 @@ class OffPolicyConfig(Config):
     @property
     def largest_image_side(self) -> int | None:
         return self.model.image_size
+
+    def _acts_at_random(self, step: int) -> bool:
+        return step < self.warmup_steps and not (self.init_from or self.offline_steps)
+
+    def _is_trained_at(self, step: int) -> bool:
+        return bool(self.init_from or (step and self.offline_steps) or self._is_past_warmup(step))
 
     def _is_past_warmup(self, step: int) -> bool:
         """Whether the updates on collected episodes have begun, once a run has reached `step`."""

@@ -144,8 +144,8 @@ def check_learners(config: OffPolicyConfig, experiment: str, able: bool, ranks: 
         )
     if config.env.exclusive:
         raise InputError(
-            f"learners is {count}, and env.exclusive keeps the robot and its learner in the "
-            "process that you start. Set learners=1, and use more only to pretrain with no env.id."
+            f"learners is {count}, and a run with env.exclusive or env.realtime has one. "
+            "Set learners=1, and use more only to pretrain with no env.id."
         )
     if rest := config.batch_size % count:
         raise InputError(

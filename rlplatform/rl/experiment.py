@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -32,6 +32,9 @@ from rlplatform.rl.policy import Policy
 from rlplatform.rl.pool import collector_resources
 from rlplatform.rl.replay import Shard, load_replay, save_replay
 from rlplatform.rl.replay_setup import spawn_replay
+
+if TYPE_CHECKING:
+    from rlplatform.rl.realtime.collection import RealTimeCollection
 
 
 class OffPolicyExperiment(LedExperiment):
@@ -70,11 +73,12 @@ class OffPolicyExperiment(LedExperiment):
                 warn_of_long_evaluations(config, inputs)
             fingerprint = inputs.dataset.fingerprint if inputs.dataset else None
             build = partial(cls, config, inputs=inputs)
-            yield Setup(build, cls._metric_for(config, inputs), fingerprint)
+            metric = cls._metric_for(config, inputs)
+            yield Setup(build, metric, fingerprint, _hand_over=inputs.hand_over)
 
     @classmethod
     def _metric_for(cls, config: OffPolicyConfig, inputs: TaskInputs) -> Metric:
-        if inputs.factory and config.eval_episodes:
+        if inputs.plays_evaluations(config):
             return Metric("eval/classifier_return", "max") if inputs.reward_model else cls.metric
         # A loss cannot rank policies, since even an untrained model can have a very low one.
         if inputs.dataset and inputs.dataset.held_out:
@@ -99,8 +103,12 @@ class OffPolicyExperiment(LedExperiment):
         self.config, self.context, self._inputs = config, context, inputs
         make_policy = partial(self.make_policy, config, inputs.spaces)
         self._team = Team(context) if context.world_size > 1 else None
-        self._collection = None
-        if inputs.factories and context.rank == 0:
+        self._collection: Collection | RealTimeCollection | None = None
+        if inputs.robot_process:
+            from rlplatform.rl.realtime import collection  # It loads PyAV.
+
+            self._collection = collection.RealTimeCollection(config, context, inputs, make_policy)
+        elif inputs.factories and context.rank == 0:
             self._collection = Collection(config, context, inputs, make_policy)
         self.policy = make_policy().to(context.device)
         if context.rank == 0:
@@ -146,7 +154,7 @@ class OffPolicyExperiment(LedExperiment):
             scores |= held_out_scores(self.policy, self.replay, dataset, losses, seed)
             if self.step == self._pretrained_at:
                 warn_if_too_fast(scores, self._remedy_for_leaving_the_data)
-        if self._collection and self.config.eval_episodes:
+        if self._collection and self._inputs.plays_evaluations(self.config):
             with self._playing():
                 scores |= self._collection.evaluate(self.policy, seed)
         return scores
@@ -215,6 +223,8 @@ class OffPolicyExperiment(LedExperiment):
         """Also called as soon as a stop is seen, so that a robot does not wait for the save."""
         if self._inputs.robot:
             self._inputs.robot.close()
+        if self._inputs.robot_process:
+            self._inputs.robot_process.halt()
 
     def _build_agent(self) -> None:
         self.agent = self.make_agent(self.policy)
@@ -257,7 +267,9 @@ class OffPolicyExperiment(LedExperiment):
             return False
         if self.config._is_past_warmup(self._collected):
             self._calibrate()
-            if not self._learner.train_online(self._collected, self._means):
+            assert self._collection
+            enough = partial(self._collection.interrupts, self.policy)
+            if not self._learner.train_online(self._collected, self._means, enough):
                 return False
         self.step = self._collected
         return True

@@ -1,8 +1,8 @@
 """Opening the environment and the dataset, and checking that they fit each other."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -17,12 +17,14 @@ from rlplatform.envs.factory import EnvFactory, EnvInfo
 from rlplatform.envs.robot import RobotEnv
 from rlplatform.experiment.interface import StartInfo
 from rlplatform.nn.prepare import prepared_shapes
-from rlplatform.rl.config import OffPolicyConfig
+from rlplatform.rl.config import OffPolicyConfig, Reading
 from rlplatform.rl.reward_model import RewardModel
 from rlplatform.rl.tasks import describe_task, list_tasks, shared_spaces
 from rlplatform.storage import eviction
 
 if TYPE_CHECKING:
+    from rlplatform.rl.realtime.process import RobotProcess
+    from rlplatform.rl.recording import Recording
     from rlplatform.rl.transitions import Transitions
 
 log = logging.getLogger(__name__)
@@ -40,10 +42,24 @@ class TaskInputs:
     dataset: "Transitions | None"
     reward_model: RewardModel | None
     evaluating: bool = False  # True in `rlplatform eval`, which loads weights as `init_from` does
+    recording: "Recording | None" = None  # of `robot`
+    # In real time, a process of its own has the robot and makes the recording.
+    robot_process: "RobotProcess | None" = None
+    limit: list[float] | None = None  # `env.max_action_change`, or what the demonstrations give
+    hand_over: Callable[[str], AbstractContextManager[Any]] | None = None
 
     @property
     def factory(self) -> EnvFactory | None:
         return self.factories[0] if self.factories else None
+
+    def plays_evaluations(self, config: OffPolicyConfig) -> bool:
+        """In real time, training does not stop to evaluate."""
+        wanted = self.evaluating or not self.robot_process
+        return bool(self.factories and config.eval_episodes and wanted)
+
+    def reading(self, config: OffPolicyConfig) -> Reading:
+        classifier = config.classifier if self.reward_model else None
+        return Reading(self.spaces, self.shapes, config.env.action_repeat, classifier)
 
 
 @contextmanager
@@ -92,7 +108,7 @@ def _open_one(
 ) -> TaskInputs:
     """One task. `stored` and `origin` are a checkpoint's record of its spaces and its dataset."""
     spaces, evaluating = stored, start.purpose == "evaluate"
-    factory = env_info = robot = dataset = None
+    factory = env_info = connected = dataset = None
     if start.resumed and bool(data.path) != bool(origin):
         raise InputError(
             "dataset.path: a run cannot gain or lose its dataset, and this one had "
@@ -100,12 +116,13 @@ def _open_one(
             "a run of another name with init_from."
         )
     if env.id:
-        factory = EnvFactory.resolve(env)
         if env.exclusive:
-            video = config.eval_video and config.eval_episodes > 0
-            robot = stack.enter_context(closing(RobotEnv(factory, render=video)))
-            env_info = factory.describe(robot)
+            from rlplatform.rl.robot_setup import connect_robot  # It loads every reader.
+
+            connected = connect_robot(config, start, stack)
+            factory, env_info = connected.factory, connected.info
         else:
+            factory = EnvFactory.resolve(env)
             env_info = factory.check()
         timing, offered = (env_info.rates, env.action_repeat), env_info.spaces
         spaces = adopt(stored, offered, factory.id, *timing) if stored else offered
@@ -135,7 +152,8 @@ def _open_one(
         prepared_shapes(spaces, config.model.image_size),
         (factory,) if factory else (),
     )
-    return TaskInputs(spaces, shapes, factories, env_info, robot, dataset, reward_model)
+    inputs = TaskInputs(spaces, shapes, factories, env_info, None, dataset, reward_model)
+    return replace(inputs, **connected.inputs_for(spaces, config)) if connected else inputs
 
 
 def _together(

@@ -127,8 +127,11 @@ class Learner:
             if self._stopping():
                 return
 
-    def train_online(self, step: int, means: Means) -> bool:
-        """Make the pending updates and return True, or return False if a stop comes first."""
+    def train_online(self, step: int, means: Means, enough: Callable[[], bool] = bool) -> bool:
+        """Make the pending updates and return True, or return False if a stop comes first.
+
+        `enough` is asked after each chunk. If it says so, the rest stay pending for the next round.
+        """
         config, demos, self._waiting_since = self.config, None, time.perf_counter()
         if config.replay.balanced:
             demos = math.floor(value_at(config.replay.demo_share, step) * config.batch_size + 1e-9)
@@ -147,6 +150,8 @@ class Learner:
             self._end_chunk()
             if upcoming and self._stopping():
                 return False
+            if enough():
+                break
         self.flush_writes()
         return True
 
@@ -191,10 +196,9 @@ class Learner:
         self._queued_writes, self._chunk_writes = writes("unsent"), writes("recent")
 
     def _request(self, first_update: int, count: int, demos: int | None) -> Chunk:
-        """Ask for `count` batches, each with `demos` windows of the dataset if there is one."""
+        """Ask for `count` batches, each with `demos` windows that a person showed, if any."""
         seed = derive_seed(self.config.seed, "replay", first_update)
-        mixing = [demos] if has_dataset(self.config) else []
-        sample = self.replay.call("sample", seed, count, self.config.batch_size, *mixing)
+        sample = self.replay.call("sample", seed, count, self.config.batch_size, demos)
         return Chunk(sample, self.agent.device, self.learners)
 
     def _send_writes(self) -> Future | None:

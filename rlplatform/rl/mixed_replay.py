@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rlplatform.rl.priorities import Priorities
+from rlplatform.rl.priorities import Part, Priorities
 from rlplatform.rl.replay import Replay, Writes
 
 if TYPE_CHECKING:
@@ -38,25 +38,6 @@ class MixedReplay(Replay):
         self._stored_priority = Priorities(self._size, self._priority.alpha, weights)
         self._stored_priority.reserve(self._size)
         self._stored_priority[np.arange(self._size)] = self._trained_on
-
-    def sample(
-        self, seed: int, batches: int, size: int, demos: int | None = None
-    ) -> dict[str, Any]:
-        """Each batch starts with `demos` windows of the dataset, and each part is weighted alone.
-
-        With None, windows are drawn from both parts by priority alone.
-        """
-        generator = np.random.default_rng(seed)
-        stored, collected = (self._stored_priority, range(-self._size, 0)), self._collected()
-        if demos is None:
-            uniform = generator.random((batches, size))
-            return self._windows(*self._draw([stored, collected], uniform))
-        parts = [
-            self._draw([part], generator.random((batches, count)))
-            for part, count in ((stored, demos), (collected, size - demos))
-            if count
-        ]
-        return self._windows(*(np.concatenate(each, 1) for each in zip(*parts, strict=True)))
 
     def sample_held_out(self, seed: int, size: int, within: range | None = None) -> dict[str, Any]:
         """One batch, drawn uniformly."""
@@ -108,6 +89,9 @@ class MixedReplay(Replay):
         self._stored_priority[np.arange(self._size)] = state["dataset_priority"]
         for key in self._extra_shapes:
             self._stored[key][:] = state[f"dataset_{key}"]
+
+    def _dataset(self) -> list[Part]:
+        return [(self._stored_priority, range(-self._size, 0))]
 
     def _held_out_rows(self, within: range | None) -> np.ndarray:
         """`within` counts from the dataset's first row, and picks out one task."""

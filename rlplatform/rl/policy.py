@@ -1,7 +1,7 @@
 """The acting half of an agent: observations in, bounded actions out."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 from types import MappingProxyType
@@ -43,6 +43,8 @@ class Policy(Portable):
     frames = 1  # images that it stacks in its state, and that a batch therefore has to reach back
     extra_shapes: Mapping[str, tuple[int, ...]] = {}  # of one decision's extras
     _batched = False  # True in the collector of a batched simulator, or of several tasks
+    _replan_every = 1  # the decisions of a plan that it carries out
+    _remedy_for_slowness = "Or use a faster device, or a smaller policy."
 
     def __init__(self, config: Any, spaces: Spaces) -> None:
         super().__init__()
@@ -60,6 +62,15 @@ class Policy(Portable):
         self, observation: Observation, state: Tensor, noise: Tensor, explore: bool
     ) -> Decision:
         """Act on a batch of prepared observations. An episode starts from a state of zeros."""
+
+    def _plan(
+        self, seen: Sequence[Observation], skipped: int, state: Tensor, noise: Tensor, explore: bool
+    ) -> tuple[Tensor, Tensor]:
+        """For a robot in real time: the actions [n, A] that it intends from now on, and its state.
+
+        `seen` has the last `frames` observations. It was not asked at the last `skipped` decisions.
+        """
+        return self.decide(seen[-1], state, noise, explore)[:2]
 
     def set_step(self, step: int) -> None:
         """Follow the run's step. Collectors see only what is kept in parameters and buffers."""
@@ -105,6 +116,10 @@ class Policy(Portable):
                 states = widen(states, 1, [states.shape[1]], [new - slots])
                 weights[key] = torch.cat([states, with_means(tasks.T, known, slots).T], 1)
         return weights
+
+    def _joint_names(self) -> dict[str, list[str]]:
+        """Its dataset's `joints` and `state_joints`, if it knows them."""
+        return {}
 
     def _action_error(self, observation: Observation, chosen: Tensor, recorded: Tensor) -> Tensor:
         """The mean squared difference of actions [B, A], without their padding."""

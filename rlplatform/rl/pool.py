@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -24,6 +24,9 @@ from rlplatform.rl.inputs import TaskInputs
 from rlplatform.rl.policy import Policy
 from rlplatform.rl.rollout import EpisodeResult
 from rlplatform.rl.scores import EpisodeReport, summarise
+
+if TYPE_CHECKING:
+    from rlplatform.rl.recorder import RecordedEnv
 
 log = logging.getLogger(__name__)
 EVALUATION_BATCH = 10  # episodes of a task that one collector plays side by side
@@ -65,7 +68,7 @@ class CollectorPool:
     def start(
         self, collector: int, policy: Policy, call: Call, restore: Call | None = None
     ) -> RolloutRequest:
-        self._send(request := RolloutRequest(collector, _weights(policy), call, restore))
+        self._send(request := RolloutRequest(collector, weights_of(policy), call, restore))
         return request
 
     def finish(self, request: RolloutRequest) -> Round:
@@ -135,7 +138,7 @@ class CollectorPool:
         """Play `episodes` of each task. Every agent meets the same ones for a given `seed`."""
         seeds = [derive_seed(seed, episode) for episode in range(episodes)]
         batch = min(-(-episodes // self.size), self._side_by_side)
-        weights, requests = _weights(policy), []
+        weights, requests = weights_of(policy), []
         for turn, start in enumerate(range(0, episodes, batch)):
             video = self._report.wants_video and turn == 0
             call = "play", seeds[start : start + batch], "evaluate", video, cut
@@ -167,8 +170,13 @@ def collector_resources(config: OffPolicyConfig) -> Resources:
 
 
 def spawn_collectors(
-    config: OffPolicyConfig, context: Context, inputs: TaskInputs, make_policy: Callable[[], Policy]
+    config: OffPolicyConfig,
+    context: Context,
+    inputs: TaskInputs,
+    make_policy: Callable[[], Policy],
+    recorded: "RecordedEnv | None" = None,
 ) -> CollectorPool:
+    """`recorded` is the robot, if its episodes are to be recorded."""
     assert inputs.env_info
     device, period = _collector_device(config), None
     here = config.runtime == "local" or inputs.robot
@@ -178,7 +186,7 @@ def spawn_collectors(
     if inputs.robot:
         # A robot stays on the machine that it is wired to, where a stop reaches it first.
         inputs.robot.stopping = lambda: context.stopping
-        collectors = [LocalWorker(*recipe, inputs.robot)]
+        collectors = [LocalWorker(*recipe, inputs.robot, recorded)]
         if inputs.env_info.rates:
             period = config.env.action_repeat / inputs.env_info.rates[0]
         else:
@@ -201,7 +209,7 @@ def _collector_device(config: OffPolicyConfig) -> torch.device:
     return named_device("cpu" if config.collector_device == "cpu" else config.device)
 
 
-def _weights(policy: Policy) -> dict[str, np.ndarray]:
+def weights_of(policy: Policy) -> dict[str, np.ndarray]:
     return {key: value.cpu().numpy() for key, value in policy.state_dict().items()}
 
 

@@ -34,6 +34,7 @@ class Episode:
     number: int | None = None
     ended: bool = True  # False if another piece may follow
     final_unseen: bool = False  # It terminated, and its last observation only stands in for one.
+    corrected: np.ndarray | None = None  # [T] of bool: the decisions in which a person took over
 
     def __len__(self) -> int:
         return len(self.actions)
@@ -90,6 +91,7 @@ class Replay:
         self.first = self.end = 0
         self._ring = Ring(capacity, space)
         self._priority = Priorities(capacity, alpha)  # 0 where no window starts
+        self._corrections = Priorities(capacity, alpha)  # the same, and 0 but for corrections
         self._open: dict[int, int] = {}  # each unfinished episode's last row, by its number
 
     def add(self, episodes: Sequence[Episode]) -> None:
@@ -101,15 +103,24 @@ class Replay:
         count = len(rows["reward"])
         rows["back"] = np.zeros(count, np.int64)
         rows["back"][rows["elapsed"] == 0] = links
+        rows["corrected"] = np.zeros(count, bool)
+        rows["corrected"][rows["remaining"] > 0] = np.concatenate(
+            [np.zeros(len(x), bool) if x.corrected is None else x.corrected for x in episodes]
+        )
         priority = np.where(rows["remaining"] > 0, self._largest_priority(), 0)
         at_risk = self._stacked_on(np.arange(self.first, self.end + count - self.capacity))
         self._append(rows)
         new = np.arange(self.end - count, self.end)[-self.capacity :]
-        self._priority[new] = priority[-self.capacity :]
+        self._prioritise(new, priority[-self.capacity :])
         self._drop_orphans(np.concatenate([at_risk, new]))
 
-    def sample(self, seed: int, batches: int, size: int) -> dict[str, Any]:
+    def sample(
+        self, seed: int, batches: int, size: int, demos: int | None = None
+    ) -> dict[str, Any]:
         """Draw K batches of B windows. It changes nothing, and depends only on its arguments.
+
+        Each batch starts with `demos` windows of the dataset and of a person's corrections, if
+        there are any, and each part is weighted alone. With None, only priority counts.
 
         Returns:
             observations: states [K, H+1, B, S], and images [K, H+frames, B, C, h, w].
@@ -117,8 +128,15 @@ class Replay:
             reward, terminated, unseen, mask and rows [K, H, B].
             The mask is 0 past what has arrived of an episode, where its last row is repeated.
         """
-        uniform = np.random.default_rng(seed).random((batches, size))
-        return self._windows(*self._draw([self._collected()], uniform))
+        generator, collected = np.random.default_rng(seed), self._collected()
+        shown = self._dataset()
+        if demos is not None and self._corrections.total:
+            shown.append((self._corrections, collected[1]))
+        shares = [([*shown, collected], size)]
+        if demos is not None and shown:
+            shares = [(shown, demos), ([collected], size - demos)]
+        drawn = [self._draw(parts, generator.random((batches, n))) for parts, n in shares if n]
+        return self._windows(*(np.concatenate(each, 1) for each in zip(*drawn, strict=True)))
 
     def write(self, writes: Writes) -> None:
         """Change priorities and extras. Rows that have been dropped meanwhile are passed over."""
@@ -126,7 +144,7 @@ class Replay:
             held = rows >= self.first
             if key == "priority":
                 held[held] = self._priority[rows[held]] != 0  # It may have lost its frames.
-                self._priority[rows[held]] = values[held]
+                self._prioritise(rows[held], values[held])
             elif held.any():
                 self._ring.columns[key][rows[held] % self.capacity] = values[held]
 
@@ -163,13 +181,14 @@ class Replay:
         """Put back what `read` gave, oldest first. `load_state_dict` comes after the last."""
         self.end, count = start, len(rows["reward"])
         self.first = self.first if self._ring.columns else start
-        absent = {"unseen": np.zeros(count, bool), "back": np.zeros(count, np.int64)}  # in old runs
+        absent = dict.fromkeys(("unseen", "corrected"), np.zeros(count, bool))  # in old runs
+        absent["back"] = np.zeros(count, np.int64)
         self._append(absent | self._blank_extras(count) | rows)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.first, self.end = state["first"], state["end"]
         rows = np.arange(self.first, self.end)
-        self._priority[rows] = state["priority"]
+        self._prioritise(rows, state["priority"])
         self.write({key: (rows, state[key]) for key in self._extra_shapes if key in state})
         self._open = {int(number): int(row) for number, row in state.get("open", ())}
 
@@ -214,7 +233,7 @@ class Replay:
         rows = earlier = rows[rows >= self.first]
         for _ in range(self.frames - 1):
             earlier = self._preceding(earlier)
-            self._priority[rows[earlier < self.first]] = 0
+            self._prioritise(rows[earlier < self.first], 0)
             rows, earlier = rows[earlier >= self.first], earlier[earlier >= self.first]
 
     def _extras_as_rows(self, episodes: Sequence[Episode]) -> Columns:
@@ -234,6 +253,19 @@ class Replay:
 
     def _largest_priority(self) -> float:
         return self._priority.largest or 1
+
+    def _prioritise(self, rows: np.ndarray, values: np.ndarray | float) -> None:
+        """The tree of corrections takes no memory or time until there is one."""
+        if not len(rows):
+            return
+        self._priority[rows] = values
+        corrected = self._ring.take("corrected", rows)
+        if self._corrections.total or corrected.any():
+            self._corrections.reserve(self._ring.size)
+            self._corrections[rows] = np.where(corrected, values, 0)
+
+    def _dataset(self) -> list[Part]:
+        return []
 
     def _collected(self) -> Part:
         return self._priority, range(self.first, self.end)

@@ -1,5 +1,6 @@
 """A trained classifier in the place of an environment's reward."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,6 +16,10 @@ from rlplatform.nn.prepare import as_tensor, prepare_image
 from rlplatform.rl.config import RewardModelConfig
 from rlplatform.runs import checkpoint_manager, folder
 from rlplatform.runs.loading import predictor_of
+from rlplatform.storage.store import Store
+
+log = logging.getLogger(__name__)
+WEAK = 0.5  # a recall or a precision below which a classifier is no reward to learn from
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,7 @@ class RewardModel:
             raise InputError(
                 f"classifier.run is a run of {config.experiment}. Give a classifier's."
             )
+        _warn_if_weak(store)
         fingerprint = best.manifest["files"][best.file("model")][:32]
         return cls(predictor_of(config, best), fingerprint, settings)
 
@@ -66,3 +72,22 @@ class RewardModel:
         """The same for frames of a dataset, each of which has a picture from every camera."""
         batches = map(np.stack, zip(*frames, strict=True))
         return self.model.is_success(dict(zip(self.model.cameras, batches, strict=True))).numpy()
+
+
+def _warn_if_weak(run: Store) -> None:
+    scores = folder.summarise(run)["metrics"]
+    split = "test" if "test/recall" in scores else "eval"  # A run that was stopped has no test.
+    recall, precision = (scores.get(f"{split}/{name}") for name in ("recall", "precision"))
+    frames = "its own test set" if split == "test" else "its validation set"
+    if recall is None:
+        problem = f"has not been scored on any success, since {frames} has none"
+    elif recall < WEAK:
+        problem = f"finds only {recall:.0%} of the successes in {frames}, so it will seldom pay"
+    elif precision is not None and precision < WEAK:
+        problem = f"is wrong in {1 - precision:.0%} of the successes that it reports in {frames}"
+    else:
+        return
+    log.warning(
+        f"The classifier in {run.root} {problem}. Look at the plots in its media folder, and train "
+        "it on more labelled episodes before a robot learns from it."
+    )

@@ -29,6 +29,7 @@ class EpisodeResult:
     success: bool | None = None  # None if the environment never says
     classifier_return: float | None = None  # None unless a classifier gives the rewards
     overridden: int | None = None  # steps that ran another action; None if it never says
+    corrected: int | None = None  # steps whose action a person chose; likewise
     latencies: list[float] = field(default_factory=list)  # seconds, for each decision of the policy
     cut: bool = False  # The collector gave up waiting for it to end.
     video: bytes | None = None
@@ -45,6 +46,7 @@ class Rollout:
     actions: list[np.ndarray] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
     extras: list[Arrays] = field(default_factory=list)
+    corrected: list[bool] = field(default_factory=list)  # whether a person had a part in each
     # The decision that is being held: its action in [-1, 1], and what its steps have brought.
     action: np.ndarray | None = None
     reward: float = 0.0
@@ -56,6 +58,7 @@ class Rollout:
     def hold(self, action: np.ndarray, extras: Arrays) -> None:
         self.action, self.reward, self.executed = action, 0.0, []
         self.extras.append(extras)
+        self.corrected.append(False)
 
     def record(self, steps: Steps, row: int, success_at_end: bool) -> None:
         """Count one step of the simulator."""
@@ -65,6 +68,9 @@ class Rollout:
         result.max_reward = max(result.max_reward, reward)
         if success is not None:
             result.success = success if success_at_end else result.success or success
+        if (corrected := steps.corrected[row]) is not None:
+            result.corrected = (result.corrected or 0) + corrected
+            self.corrected[-1] |= corrected
         self.executed.append(None)
         self.terminated = steps.terminated[row]
         self.done = self.terminated or steps.truncated[row]
@@ -116,9 +122,10 @@ class Rollout:
             self.number,
             self.done,
             self.final_unseen and self.terminated,
+            np.array(self.corrected[:count]),
         )
         self.observations, self.extras = self.observations[count:], self.extras[count:]
-        self.actions, self.rewards = [], []
+        self.actions, self.rewards, self.corrected = [], [], self.corrected[count:]
         return piece
 
     def state_dict(self) -> dict[str, Any]:

@@ -3,12 +3,22 @@
 import logging
 from collections.abc import Sequence
 from statistics import fmean, pstdev
+from typing import NamedTuple
 
 from rlplatform.core.means import Means
 from rlplatform.experiment.interface import Context
+from rlplatform.rl.replay import Episode
 from rlplatform.rl.rollout import EpisodeResult
 
 log = logging.getLogger(__name__)
+
+
+class Collected(NamedTuple):
+    """What a round has brought."""
+
+    episodes: list[Episode]  # whole, or in pieces
+    steps: int
+    metrics: dict[str, float]
 
 
 class EpisodeReport:
@@ -60,6 +70,7 @@ def _figures(results: Sequence[EpisodeResult]) -> dict[str, float]:
         if "success" in figures:
             fooled = (bool(each.classifier_return) and not each.success for each in results)
             figures["classifier_fooled"] = fmean(fooled)
-    if any(result.overridden is not None for result in results):
-        figures["overridden"] = fmean((each.overridden or 0) / each.steps for each in results)
+    for name in ("overridden", "corrected"):
+        if any(getattr(result, name) is not None for result in results):
+            figures[name] = fmean((getattr(each, name) or 0) / each.steps for each in results)
     return figures | {"return_std": pstdev(result.total_reward for result in results)}

@@ -32,6 +32,13 @@ class Executor:
         # A robot must not start moving again without a person there.
         self.restarts = 0 if has_a_robot(config) else config._recovery().restarts
 
+    @property
+    def host(self) -> str:
+        """The address at which the cluster's other nodes reach this one."""
+        from ray.util import get_node_ip_address
+
+        return get_node_ip_address()
+
     def check_cluster(self, run: Store) -> None:
         """Wait for a cluster's nodes, and refuse what they lack. A sweep has done so already."""
         if not (cluster := self._cluster) or self._in_a_trial:

@@ -55,8 +55,9 @@ class Placement:
 def place(config: Config, cluster: "Cluster | None", in_a_trial: bool = False) -> Placement:
     """`cluster` is None for an embedded Ray. Tune has already placed a trial's own process."""
     multi_node, settings = bool(cluster and cluster.is_multi_node), config._placement()
-    # A robot, or a device such as `cuda:1`, ties the learner to this machine.
-    pinned = has_a_robot(config) or config.device not in ("auto", "cpu", "cuda")
+    # A robot that takes turns with it, or a device such as `cuda:1`, ties the learner to here.
+    takes_turns = has_a_robot(config) and not config.env.realtime  # type: ignore[attr-defined]
+    pinned = takes_turns or config.device not in ("auto", "cpu", "cuda")
     device, on_a_gpu = device_for(config, None if pinned else cluster)
     experiment = registry.experiment_class(config.experiment)
     needed = experiment.resources(config.model_copy(update={"device": device}))

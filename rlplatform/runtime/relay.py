@@ -4,7 +4,6 @@ import logging
 import os
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
@@ -16,8 +15,7 @@ from ray import cloudpickle
 from ray.exceptions import RayError
 
 from rlplatform.core.devices import choose_device
-from rlplatform.core.errors import InputError
-from rlplatform.core.faults import WorkerDied, cause_of, exits_as_errors, is_worker_death
+from rlplatform.core.faults import WorkerDied, copy_to_send, exits_as_errors
 from rlplatform.core.stopping import Stop
 from rlplatform.runtime.actors import Mailbox
 from rlplatform.runtime.cluster import ResourceRequest, on_node
@@ -132,15 +130,7 @@ class DriverLink(logging.Handler, Stop):
         self._post(cloudpickle.dumps(result))
 
     def fail(self, error: BaseException, where: str) -> None:
-        """Have the driver raise a copy of the error, with this process's traceback as a note."""
-        try:
-            sent = WorkerDied(cause_of(error)) if is_worker_death(error) else error
-            copy = cloudpickle.loads(cloudpickle.dumps(sent))
-        except Exception:
-            copy = RuntimeError(repr(error))
-        if not isinstance(copy, InputError):
-            copy.add_note(f"In {where}:\n{''.join(traceback.format_exception(error))}")
-        self._post(cloudpickle.dumps(copy))
+        self._post(cloudpickle.dumps(copy_to_send(error, where)))
 
     def _post(self, outcome: bytes | None = None) -> None:
         with self._sending:

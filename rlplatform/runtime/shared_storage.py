@@ -55,6 +55,6 @@ def _inputs(config: Config) -> dict[str, str]:
     return {
         key: path
         for key, path in paths.items()
-        if key != "storage" and isinstance(path, str) and "://" not in path
+        if key not in ("storage", "env.record") and isinstance(path, str) and "://" not in path
         if not is_uploaded(path) and Path(path).exists()
     }

@@ -9,22 +9,16 @@ from pathlib import Path
 import numpy as np
 
 from rlplatform.algorithms.classifier.config import LabelledConfig
-from rlplatform.core.errors import InputError, brief
+from rlplatform.core.errors import InputError
 from rlplatform.data import stats as roles
 from rlplatform.data.dataset import name_episodes
-from rlplatform.data.sheets import read_sheet, whole_number
+from rlplatform.data.first_successes import read_first_successes
 from rlplatform.data.stats import DatasetStats, named
 from rlplatform.data.success import final_successes
 from rlplatform.storage.downloads import local_copy
 
 log = logging.getLogger(__name__)
 MOST_CLASSES = 32
-_NUMBER = "( (index|idx|id|number|no|nr))?"
-_COLUMNS = {
-    "episode": rf"(episode|ep)s?{_NUMBER}",
-    "frame": rf"(first )?(success(ful)? )?frame{_NUMBER}|first success|success at",
-}
-_NEVER = r"[-–—]?|-1|none|never|no|#?n/?a|nan|null|fail(ed|ure)?"
 _SUCCESS = r"success(ful|es)?|succeeded|positives?|pos|yes|true|done|good"
 _NOT = r"(not|no|non|un)[ _-]?"
 Classes = tuple[tuple[str, ...], int]  # the class names, and the index of the success class
@@ -85,8 +79,9 @@ def _from_column(stats: DatasetStats, config: LabelledConfig) -> tuple[dict[int,
     elif (name := stats.first((*roles.REWARDS, *roles.SUCCESSES)) or "") not in scalars:
         raise Unlabelled(
             "The dataset has no next.reward or success column. If every episode ends in success, "
-            "set dataset.reward=success. Otherwise name a column as dataset.label, or give each "
-            "episode's first successful frame in a CSV file, as dataset.labels."
+            "set dataset.reward=success. Otherwise name a column as dataset.label, or mark each "
+            "episode's first successful frame with `rlplatform data label`, and give its CSV file "
+            "as dataset.labels."
         )
     stats.refuse_faults([name])
     values = {e.index: e.read()[name].ravel()[-e.frames :].astype(float) for e in stats.episodes}
@@ -107,34 +102,7 @@ def _from_column(stats: DatasetStats, config: LabelledConfig) -> tuple[dict[int,
 def _from_sheet(stats: DatasetStats, path: Path) -> dict[int, np.ndarray]:
     """Every frame from the first successful one on is a success."""
     lengths = {episode.index: episode.frames for episode in stats.dataset.episodes}
-    firsts: dict[int, int | None] = {}
-    for line, (name, cell) in read_sheet(path, "dataset.labels", _COLUMNS):
-        where = f"dataset.labels: {path}, line {line},"
-        if not (name or cell):
-            continue  # The row holds only a note.
-        episode = whole_number(re.sub(r"(?i)^ep(isode)?[ _-]*|\.(mp4|parquet)$", "", name))
-        first = whole_number(cell)
-        if episode is None:
-            raise InputError(f"{where} has the episode {brief(name)}. Give its number.")
-        if first is None and not re.fullmatch(_NEVER, cell.lower()):
-            raise InputError(
-                f"{where} has the frame {brief(cell)}. Give a whole number, counted from 0, or "
-                "leave it empty if the episode never succeeds."
-            )
-        if first is not None and first >= lengths.get(episode, math.inf):
-            raise InputError(
-                f"{where} has frame {first}, and episode {episode} has the frames 0 to "
-                f"{lengths[episode] - 1}. Count from 0, within the episode."
-            )
-        if firsts.setdefault(episode, first) != first:
-            raise InputError(
-                f"{where} gives episode {episode} a second, different frame. Keep one."
-            )
-    if 0 in lengths and firsts.keys() == {index + 1 for index in lengths}:
-        raise InputError(
-            f"dataset.labels: {path} counts episodes from 1, and the dataset from 0. "
-            "Lower each by one."
-        )
+    firsts = read_first_successes(path, lengths, "dataset.labels")
     if at_once := [index for index, first in firsts.items() if first == 0]:
         log.warning(
             f"{path} has {name_episodes(at_once)} succeed in the very first frame, so all frames "

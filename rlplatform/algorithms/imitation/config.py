@@ -22,6 +22,11 @@ class DemonstrationConfig(BehaviourConfig):
         "The columns or slices, of states or of actions, that hold angles in radians which wrap "
         "around. The network sees their cosine and sine.",
     )
+    corrections_only: bool = setting(
+        True,
+        "Of a policy's episodes, imitate only the frames in which a person took over, as the "
+        "column `is_intervention` says.",
+    )
 
 
 class MLPConfig(Section):
@@ -240,7 +245,7 @@ class ImitationConfig(SupervisedConfig):
         if self.env.exclusive:
             raise ValueError(
                 "imitation would drive the robot with an untrained policy to evaluate it. Train "
-                "without env.id, and give the robot the policy from rlplatform.load"
+                "without env.id, and then use rlplatform deploy"
             )
         return self
 

@@ -30,6 +30,10 @@ class ChunkPolicy(Policy):
     """Most decisions only take the next action of a chunk, and cost almost nothing."""
 
     bounds: Tensor
+    _remedy_for_slowness = (
+        "Or use a faster device, fewer model.sampling_steps, a longer model.chunk or a smaller "
+        "model.image_size."
+    )
 
     def __init__(
         self, config: ImitationConfig, layout: Layout, network: Network, frozen: Pretrained | None
@@ -41,6 +45,7 @@ class ChunkPolicy(Policy):
         self.tasks, self.joints = layout.tasks, layout.joints
         self._doing: Tensor | int | None = None if layout.tasks else 0
         self.noise_size = network.head.noise_size
+        self.frames, self._replan_every = config.model.history, config.model.executed
         H, past = config.model.chunk, config.model.history - 1
         self._memory = {  # the parts of the state
             "started": (1,),
@@ -64,9 +69,7 @@ class ChunkPolicy(Policy):
     def decide(
         self, observation: Observation, state: Tensor, noise: Tensor, explore: bool
     ) -> Decision:
-        sizes = [math.prod(shape) for shape in self._memory.values()]
-        parts = zip(self._memory.items(), state.split(sizes, 1), strict=True)
-        memory = {key: x.unflatten(1, shape) for (key, shape), x in parts}
+        memory = self._unpacked(state)
         history = self._history(observation, memory)
 
         due = memory["left"] < 0.5
@@ -83,6 +86,30 @@ class ChunkPolicy(Policy):
         past = [history[key][:, 1:] for key in self.shapes if key in memory]
         kept = [torch.ones_like(left), left, *ahead, *past]
         return Decision(plan[:, 0], torch.cat([x.flatten(1) for x in kept], 1))
+
+    def _plan(
+        self, seen: Sequence[Observation], skipped: int, state: Tensor, noise: Tensor, explore: bool
+    ) -> tuple[Tensor, Tensor]:
+        memory = self._unpacked(state)
+        for key in ("plan", "weight", "count"):
+            memory[key] = F.pad(memory[key], (0, 0, 0, skipped))[:, skipped:]
+        for key in (key for key in self.shapes if key in memory):
+            memory[key] = torch.stack([each[key].float() for each in seen[:-1]], 1)
+        memory |= {"started": torch.ones_like(state[:, :1]), "left": torch.zeros_like(state[:, :1])}
+        state = torch.cat([x.flatten(1) for x in memory.values()], 1)
+        action, state, _ = self.decide(seen[-1], state, noise, explore)
+        return torch.cat([action, self._unpacked(state)["plan"][0, :-1]]), state
+
+    def _joint_names(self) -> dict[str, list[str]]:
+        state = self._layout.state_joints.get("observation.state", ())
+        names = {"joints": self.joints, "state_joints": state}
+        # Where a dataset names nothing, a value is called after its column, as in `action[0]`.
+        return {key: list(x) for key, x in names.items() if x and not x[0].endswith("]")}
+
+    def _unpacked(self, state: Tensor) -> dict[str, Tensor]:
+        sizes = [math.prod(shape) for shape in self._memory.values()]
+        parts = zip(self._memory.items(), state.split(sizes, 1), strict=True)
+        return {key: x.unflatten(1, shape) for (key, shape), x in parts}
 
     def _history(self, observation: Observation, memory: dict[str, Tensor]) -> Observation:
         """Each input as [B, T, ...]. An episode's first observation stands for those before it."""

@@ -17,7 +17,7 @@ from rlplatform.data.dataset import Columns, Dataset, Unreadable
 from rlplatform.data.frames import CameraFrames
 from rlplatform.data.kinds import read_as
 from rlplatform.data.sources import Target, extremes, joined
-from rlplatform.data.stats import DatasetStats
+from rlplatform.data.stats import CORRECTED, DatasetStats
 from rlplatform.nn.prepare import as_tensor, prepare_state, prepared_shapes, prepared_sides
 from rlplatform.storage import cache
 from rlplatform.storage.parts import PartedEntry
@@ -109,6 +109,19 @@ class Reader:
             "angles": self._conventions.action_angles,
         }
         return cache.Entry(key, layout, fill, f"states and actions of {self.stats.dataset.root}")
+
+    def imitated(self) -> np.ndarray | None:
+        """Which of the kept frames a person acted in, or None if that is all of them."""
+        if not (self._config.dataset.corrections_only and CORRECTED in self.stats.columns):
+            return None
+        self.stats.refuse_faults([CORRECTED])
+        parts = []
+        for episode in self.stats.episodes:
+            corrected = episode.read()[CORRECTED].ravel() != 0
+            demonstration = not (episode.by_policy or corrected.any())
+            parts.append(corrected[self.kept[episode.index]] | demonstration)
+        imitated = np.concatenate(parts)
+        return None if imitated.all() else imitated
 
     def describe_inputs(self) -> str:
         pairs = {key: " + ".join(map(str, x)) for key, x in self._mapping.inputs.items()}

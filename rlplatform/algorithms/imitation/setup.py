@@ -174,8 +174,23 @@ def _cache(
         tasks=np.array([layout.tasks.index(x.task or "") if layout.tasks else 0 for x in episodes]),
         weights=np.array([each.weight for each in episodes], float),
         held_out=np.isin([each.index for each in episodes], held_out),
+        imitated=reader.imitated(),
     )
+    if demonstrations.imitated is not None and start.purpose != "evaluate":
+        _check_corrections(demonstrations, demonstrations.imitated)
     return demonstrations, tuple(widths)
+
+
+def _check_corrections(data: Demonstrations, imitated: np.ndarray) -> None:
+    if not imitated[np.repeat(~data.held_out, data.lengths)].any():
+        raise InputError(
+            "A policy played these episodes, and no person corrected those that are trained on. "
+            "Add demonstrations to dataset.path, or set dataset.corrections_only=false."
+        )
+    log.info(
+        f"{imitated.sum()} of {len(imitated)} frames are imitated. In the others, a policy acted "
+        "with no correction."
+    )
 
 
 def _other_data(

@@ -24,6 +24,7 @@ class Demonstrations:
     tasks: np.ndarray
     weights: np.ndarray  # of each of its frames
     held_out: np.ndarray
+    imitated: np.ndarray | None = None  # For each row, whether a person acted. By default, all.
 
 
 class Windows:
@@ -35,17 +36,25 @@ class Windows:
         self._past, self._future = np.arange(1 - history, 1), np.arange(chunk)
         self.stops = np.cumsum(data.lengths)
         self.starts = self.stops - data.lengths
-        self._train = np.flatnonzero(~data.held_out & (data.weights > 0))
-        self._mass = np.cumsum((data.weights * data.lengths)[self._train])
-        self.can_train = len(self._train) > 0
+        # Training draws from stretches: whole episodes, or the corrections within them.
+        edges = np.r_[0, self.stops]
+        if data.imitated is not None:
+            edges = np.union1d(edges, np.flatnonzero(np.diff(data.imitated)) + 1)
+        episodes = self.episodes_of(edges[:-1])
+        used = ~data.held_out[episodes] & (data.weights[episodes] > 0)
+        if data.imitated is not None:
+            used &= data.imitated[edges[:-1]]
+        self._ends, self._lengths = edges[1:][used], np.diff(edges)[used]
+        self._weights = data.weights[episodes][used]
+        self._mass = np.cumsum(self._weights * self._lengths)
+        self.can_train = bool(used.any())
 
     def training_rows(self, quantiles: np.ndarray) -> np.ndarray:
         """The rows at these places, from 0 to 1, among the weighted frames for training."""
         mass = quantiles * self._mass[-1]
         place = self._mass.searchsorted(mass, side="right").clip(max=len(self._mass) - 1)
-        episode = self._train[place]
-        from_end = np.ceil((self._mass[place] - mass) / self._data.weights[episode]).astype(int)
-        return self.stops[episode] - from_end.clip(1, self._data.lengths[episode])
+        from_end = np.ceil((self._mass[place] - mass) / self._weights[place]).astype(int)
+        return self._ends[place] - from_end.clip(1, self._lengths[place])
 
     def rows_of(self, episodes: Sequence[int], every: int) -> np.ndarray:
         return np.concatenate([np.arange(self.starts[e], self.stops[e], every) for e in episodes])

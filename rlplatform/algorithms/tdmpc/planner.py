@@ -31,6 +31,15 @@ class LatentRollout(NamedTuple):
     z: Tensor  # [B, N, L], after the last action
 
 
+class Region(NamedTuple):
+    origin: Tensor  # [B, H, 1, A], the policy's own actions
+    radius: Tensor  # [A]
+
+    def actions(self, x: Tensor) -> Tensor:
+        """From the box's coordinates [B, up to H, N, A]."""
+        return (self.origin[:, : x.shape[1]] + self.radius * x).clamp(-1.0, 1.0)
+
+
 def noise_shapes(config: TDMPCConfig, horizon: int, actions: int) -> dict[str, tuple[int, ...]]:
     """What one environment's row of noise is cut into."""
     planner, H, A = config.planner, horizon, actions
@@ -121,16 +130,12 @@ def plan(
     eps = _cut(noise, noise_shapes(config, H, A))
 
     from_policy = _policy_sequences(model, z, eps["policy"])  # [B, H, P, A]
-    radius = None
-    if planner.trust_region and model.trust_region_unit is not None:
-        radius = (planner.trust_region * model.trust_region_unit).clamp(1e-6, 2.0)  # [A]
-        origin = _policy_sequences(model, z, torch.zeros_like(mean[:, :, None]))  # [B, H, 1, A]
-        from_policy = ((from_policy - origin) / radius).clamp(-1.0, 1.0)
+    region = trust_region(model, config, z, mean)
+    if region:
+        from_policy = ((from_policy - region.origin) / region.radius).clamp(-1.0, 1.0)
 
     def as_actions(x: Tensor) -> Tensor:
-        if radius is not None:
-            x = (origin[:, : x.shape[1]] + radius * x).clamp(-1.0, 1.0)
-        return model.masked(z[:, None, None], x)
+        return model.masked(z[:, None, None], region.actions(x) if region else x)
 
     std = torch.full_like(mean, MAX_STD)
     for i in range(planner.iterations):
@@ -158,6 +163,13 @@ def plan(
     action = as_actions(action[:, None, None])[:, 0, 0]
     # If every score is broken, the elites are random samples, which must not pass for a plan.
     return torch.where(best[:, :1].float() > BROKEN / 2, action, torch.nan), mean
+
+
+def trust_region(model: LatentModel, config: TDMPCConfig, z: Tensor, mean: Tensor) -> Region | None:
+    if not config.planner.trust_region or model.trust_region_unit is None:
+        return None
+    radius = (config.planner.trust_region * model.trust_region_unit).clamp(1e-6, 2.0)
+    return Region(_policy_sequences(model, z, torch.zeros_like(mean[:, :, None])), radius)
 
 
 def _policy_sequences(model: LatentModel, z: Tensor, noise: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -38,6 +38,10 @@ class PlanningPolicy(Policy):
 
     step: Tensor  # where the schedules stand
     _min_std: Tensor  # a tensor, because a number would become a constant of a compiled graph
+    _remedy_for_slowness = (
+        "Or divide planner.samples or planner.iterations by that much, use a faster device, or "
+        "act from the policy alone with planner.enabled=false."
+    )
 
     def __init__(
         self, config: TDMPCConfig, spaces: Spaces, make_model: Callable[..., LatentModel]
@@ -107,6 +111,26 @@ class PlanningPolicy(Policy):
                 turns.append(self._graphs.run(self._decide, *turn, explore, self._horizon))
         action, state = (torch.cat(each)[:B] for each in zip(*turns, strict=True))
         return Decision(action, state)
+
+    def _plan(
+        self, seen: Sequence[Observation], skipped: int, state: Tensor, noise: Tensor, explore: bool
+    ) -> tuple[Tensor, Tensor]:
+        """After the first action come those of the plan's mean."""
+        A, now = self.spaces.action_size, dict(seen[-1])
+        mean, started, *history = state.split(self._state_parts, dim=1)
+        mean = F.pad(mean, (0, skipped * A))[:, skipped * A :]
+        for index, key in enumerate(self._stacked):
+            history[index] = torch.cat([each[key].flatten(1).float() for each in seen[:-1]], 1)
+            now[key] = torch.cat([each[key].float() for each in seen], 1)
+        state = torch.cat([mean, started, *history], 1)
+        action, state, _ = self.decide(seen[-1], state, noise, explore)
+        if not (self.config.planner.enabled and self._horizon):
+            return action, state
+        mean = state[:, : self._horizon * A].unflatten(1, (-1, A))
+        if self.config.planner.trust_region:
+            region = planner.trust_region(self.model, self.config, self.model.encode(now), mean)
+            mean = region.actions(mean[:, :, None])[:, :, 0] if region else mean
+        return torch.cat([action.float(), mean[0, 1:]]), state
 
     def _decide(
         self,

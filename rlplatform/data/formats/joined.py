@@ -25,7 +25,7 @@ from rlplatform.data.dataset import (
     Unreadable,
     name_episodes,
 )
-from rlplatform.data.stats import ACTIONS, BOOKKEEPING, chosen_episodes, concerns
+from rlplatform.data.stats import ACTIONS, BOOKKEEPING, CORRECTED, chosen_episodes, concerns
 
 log = logging.getLogger(__name__)
 BETWEEN_ROOTS = " + "
@@ -188,7 +188,7 @@ def _columns(members: list[_Member]) -> Iterator[Problem]:
     readable = [each for each in members if each.columns]
     for name in dict.fromkeys(name for each in readable for name in each.columns):
         first = next(each for each in readable if name in each.columns)
-        for member in readable if name not in BOOKKEEPING else ():
+        for member in readable if name not in (*BOOKKEEPING, CORRECTED) else ():
             if name not in member.columns:
                 own = [x for x in member.columns if x not in (*first.columns, *BOOKKEEPING)]
                 instead = f". Only it has {', '.join(own)}" if own else ""
@@ -247,6 +247,8 @@ def _read(
     episode: RecordedEpisode,
 ) -> Columns:
     columns = {name: values for name, values in episode.read().items() if name not in dropped}
+    if CORRECTED in types:  # Nobody corrected the episodes of a dataset that lacks the column.
+        columns.setdefault(CORRECTED, np.zeros(episode.frames, bool))
     for name, values in columns.items():
         if (order := member.orders.get(name)) and values.shape[1:] == (len(order),):
             values = np.take(values, order, axis=1)

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -90,12 +90,13 @@ def open_lerobot(root: Path, stack: ExitStack) -> Dataset:
         ends = dict(recording["categories"]).items()
         dataset.categories = {name: (int(first), int(last)) for name, (first, last) in ends}
 
+    by_policy = recording.get("command") in ("run", "deploy")
     reader = _Reader(meta, places, dataset, stack)
     for index, place in sorted(places.items()):
         read, clip = partial(reader.columns, place), partial(reader.clip, index, place)
         task = meta.listed_task(index) if place.task not in tasks else tasks[place.task]
         episode = RecordedEpisode(index, len(place), (place.file,), read, clip, task=task)
-        dataset.episodes.append(episode)
+        dataset.episodes.append(replace(episode, by_policy=by_policy))
     done = (episode.task for episode in dataset.episodes if episode.task is not None)
     dataset.tasks = list(dict.fromkeys([*tasks.values(), *done]))
     if places:

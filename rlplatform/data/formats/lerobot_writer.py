@@ -6,15 +6,18 @@ from collections import defaultdict
 from collections.abc import Mapping
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import av
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from rlplatform.data.formats import lerobot_metadata as metadata
+from rlplatform.data.formats.lerobot_appending import SavedEpisodes, file_of
 
+Quality = Literal["exact", "lossy", "live"]  # of videos. `live` is lossy, and as fast as can be.
 CHUNK_FILES = 1000
 FILE_BYTES = 2**20  # A table is written again at each save, until it is this large.
 # LeRobot reads the tasks with pandas, and takes their text from the index.
@@ -36,10 +39,10 @@ class LeRobotWriter:
         origin: Mapping[str, Any],
         joints: Mapping[str, list[str]] | None = None,
         robot_type: str | None = None,
-        lossy: bool = False,
+        quality: Quality = "exact",
     ) -> None:
         """`origin` says how the episodes were made. Nothing is written before the first frame."""
-        self._root, self._origin, self._lossy = root, origin, lossy
+        self._root, self._origin, self._quality = root, origin, quality
         self._joints, self._robot_type = joints or {}, robot_type
         self._tasks: dict[str, int] = {}  # each one's `task_index`
         self._fps = int(fps) if fps == int(fps) else fps
@@ -51,6 +54,30 @@ class LeRobotWriter:
         self._listed: list[dict[str, Any]] = []
         self._begin()
 
+    def resume(self) -> None:
+        """Go on after the last episode that the folder holds whole, and drop part of any other."""
+        saved, root = SavedEpisodes(self._root), self._root
+        rows = saved.listing()
+        self._put_origin()  # From now on, the folder is known as a recording.
+        whole = {file_of(row, kind) for row in rows for kind in ("data", "meta/episodes")}
+        for file in (*root.glob("data/*/*.parquet"), *root.glob("meta/episodes/*/*.parquet")):
+            if file.relative_to(root).as_posix() not in whole:
+                file.unlink()
+        if not rows:
+            return
+        self.episodes, self.frames = len(rows), rows[-1]["dataset_to_index"]
+        self._features = saved.info["features"]
+        for row in rows:
+            self._tasks.setdefault(row["tasks"][0], len(self._tasks))
+            for name in self._features:
+                self._totals[name].merge(_Moments.listed(row, f"stats/{name}/"))
+        last = file_of(rows[-1], "data")
+        self._file = rows[-1]["data/chunk_index"] * CHUNK_FILES + rows[-1]["data/file_index"]
+        self._tables = [pq.read_table(root / last).filter(pc.field("index") < self.frames)]
+        self._listed = [row for row in rows if file_of(row, "data") == last]
+        self.save()
+        self._file, self._tables, self._listed = self._file + 1, [], []
+
     def add(self, frame: Mapping[str, np.ndarray]) -> None:
         """An array of [h, w, 3] uint8 goes into a video, and any other into a column."""
         for name, value in frame.items():
@@ -58,11 +85,12 @@ class LeRobotWriter:
                 if name not in self._videos:
                     file = metadata.V3_VIDEO.format(video_key=name, **_place(self.episodes))
                     self._videos[name] = _VideoFile(
-                        self._root / file, self._fps, value.shape, self._lossy
+                        self._root / file, self._fps, value.shape, self._quality
                     )
                     self._features[name] = self._videos[name].feature
                 self._videos[name].add(value)
-                self._moments[name].add(value[::4, ::4].reshape(-1, 3, 1, 1) / 255, frames=1)
+                every = max(4, max(value.shape) // 32)
+                self._moments[name].add(value[::every, ::every].reshape(-1, 3, 1, 1) / 255, 1)
             else:
                 self._rows[name].append(value)
 
@@ -102,9 +130,7 @@ class LeRobotWriter:
         self._put(
             "meta/tasks.parquet", pa.table(tasks, metadata={"pandas": json.dumps(_TASK_INDEX)})
         )
-        self._put(
-            metadata.RECORDING, {"format_version": metadata.RECORDING_VERSION, **self._origin}
-        )
+        self._put_origin()
         self._put("meta/stats.json", {name: each.stats() for name, each in self._totals.items()})
         has_videos = any(each["dtype"] == "video" for each in self._features.values())
         info = {
@@ -147,6 +173,10 @@ class LeRobotWriter:
             row |= {f"stats/{name}/{key}": value for key, value in moments.stats().items()}
         return row | _place(self._file, "meta/episodes/")
 
+    def _put_origin(self) -> None:
+        version = {"format_version": metadata.RECORDING_VERSION}
+        self._put(metadata.RECORDING, version | dict(self._origin))
+
     def _write_tables(self) -> None:
         data = metadata.V3_DATA.format(**_place(self._file))
         self._put(data, pa.concat_tables(self._tables))
@@ -163,16 +193,17 @@ class LeRobotWriter:
 
 
 class _VideoFile:
-    """Unless it is `lossy`, an agent sees in the dataset exactly the pictures that were added."""
+    """If it is `exact`, an agent sees in the dataset exactly the pictures that were added."""
 
-    def __init__(self, path: Path, fps: float, shape: tuple[int, ...], lossy: bool) -> None:
+    def __init__(self, path: Path, fps: float, shape: tuple[int, ...], kind: Quality) -> None:
+        lossy = kind != "exact"
         self._path, self._draft = path, _draft_of(path)
         self._container = av.open(f"file:{self._draft}", "w", format="mp4")
         codec, quality, pixels = "libx264rgb", {"qp": "0"}, "rgb24"
         if lossy:  # Colour at half the resolution, which every player shows, needs even sides.
             odd = shape[0] % 2 or shape[1] % 2
             codec, quality, pixels = "libx264", {"crf": "18"}, "yuv444p" if odd else "yuv420p"
-        options = quality | {"preset": "veryfast", "g": "10"}
+        options = quality | {"preset": "ultrafast" if kind == "live" else "veryfast", "g": "10"}
         rate = Fraction(fps).limit_denominator(1001)
         self._stream = cast(av.VideoStream, self._container.add_stream(codec, rate, options))
         self._stream.height, self._stream.width, _ = shape
@@ -199,13 +230,22 @@ class _Moments:
     def __init__(self) -> None:
         self.low: Any = np.inf
         self.high: Any = -np.inf
-        self.sums: Any = 0.0  # of 1, x and x²
+        self.sums: Any = 0.0  # of 1, x and x², over the frames
         self.frames = 0
+
+    @classmethod
+    def listed(cls, row: Mapping[str, Any], prefix: str) -> "_Moments":
+        """Those of one episode, from its statistics."""
+        moments, (frames,) = cls(), row[f"{prefix}count"]
+        low, high, mean, std = (np.array(row[prefix + x]) for x in ("min", "max", "mean", "std"))
+        moments.low, moments.high, moments.frames = low, high, frames
+        moments.sums = frames * np.stack([np.ones_like(mean), mean, std**2 + mean**2])
+        return moments
 
     def add(self, rows: np.ndarray, frames: int) -> None:
         x, other = rows.astype(np.float64), _Moments()
         other.low, other.high, other.frames = x.min(0), x.max(0), frames
-        other.sums = np.stack([np.full(x.shape[1:], len(x)), x.sum(0), (x * x).sum(0)])
+        other.sums = frames * np.stack([np.ones(x.shape[1:]), x.mean(0), (x * x).mean(0)])
         self.merge(other)
 
     def merge(self, other: "_Moments") -> None:
@@ -251,6 +291,15 @@ def _draft_of(path: Path) -> Path:
 
 
 def _publish(draft: Path, path: Path) -> None:
-    with draft.open("rb") as file:
-        os.fsync(file.fileno())
+    """The folder is synchronised too, so that a power cut cannot reorder two such changes."""
+    _synchronise(draft)
     draft.replace(path)
+    _synchronise(path.parent)
+
+
+def _synchronise(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 import rlplatform
 from rlplatform.core.stopping import Stop
-from rlplatform.record import recording
+from rlplatform.record import recording, sources
 from tests.data import files
 
 DATA = "data/chunk-000/file-000.parquet"
@@ -64,7 +64,7 @@ def two_tasks(root="set"):
 
 
 def detours(root="set", episodes=4, policy="examples.detour:operator", **settings):
-    source = recording.untrained_source(policy, None, DETOUR | settings)
+    source = sources.untrained_source(policy, None, DETOUR | settings)
     recording.record(source, Path(root).absolute(), episodes, 0, None, Stop())
     return Path(root).absolute()
 

@@ -1,7 +1,6 @@
 """Runs on an environment that stands for one physical robot."""
 
 import signal
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -18,11 +17,6 @@ from rlplatform.tdmpc import FOWMAgent
 from tests.helpers import TINY, assert_same_run, record, rows, summary
 
 ROBOT = "tests.envs.samples:Robot"
-
-
-@pytest.fixture(autouse=True)
-def own_locks(tmp_path, monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
 
 
 def train(kwargs=None, **overrides):
@@ -112,3 +106,9 @@ def test_a_second_user_of_the_robot_is_refused():
     robot.close()
     with pytest.raises(InputError, match="Set workers=1"):
         rlplatform.run(TINY, workers=2, env={"exclusive": True})
+
+
+@pytest.mark.parametrize(("limit", "warnings"), [(None, 1), (0.1, 0)])
+def test_it_warns_before_an_untrained_agent_moves_without_a_limit(limit, warnings):
+    result = train(steps=1, **{"env.max_action_change": limit})
+    assert Path(result, "log.txt").read_text().count("may cross its whole range") == warnings

@@ -1,0 +1,69 @@
+"""Reading back what `LeRobotWriter` has saved, also while it goes on writing, or after a kill.
+
+`meta/info.json` is written last, so an episode counts once that file counts it.
+"""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rlplatform.data.dataset import Columns
+from rlplatform.data.formats import lerobot_metadata as metadata
+
+
+class SavedEpisodes:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._listed: list[dict[str, Any]] = []
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """It is empty until the first episode has been saved."""
+        file = self._root / "meta/info.json"
+        return json.loads(file.read_bytes()) if file.exists() else {}
+
+    def __len__(self) -> int:
+        return self.info.get("total_episodes", 0)
+
+    def listing(self) -> list[dict[str, Any]]:
+        """Each episode's row of `meta/episodes`."""
+        count, files = len(self), sorted(self._root.glob("meta/episodes/*/file-*.parquet"))
+        if count > len(self._listed):
+            known = {file_of(row, "meta/episodes") for row in self._listed}
+            files = files[max(0, len(known) - 1) :]  # Only the newest file ever changes.
+            rows = [row for file in files for row in pq.read_table(file).to_pylist()]
+            self._listed += [x for x in rows if len(self._listed) <= x["episode_index"] < count]
+        return self._listed
+
+    def columns(self, episode: int) -> Columns:
+        file = self._root / file_of(self.listing()[episode], "data")
+        table = pq.read_table(file, filters=[("episode_index", "=", episode)])
+        return {name: _as_array(table[name].combine_chunks()) for name in table.column_names}
+
+    def pictures(self, episode: int, camera: str) -> Iterator[np.ndarray]:
+        file = self._root / file_of(self.listing()[episode], f"videos/{camera}")
+        with av.open(f"file:{file}") as container:
+            for frame in container.decode(video=0):
+                yield frame.to_ndarray(format="rgb24")
+
+
+def file_of(row: dict[str, Any], kind: str) -> str:
+    """An episode's file in `data`, `meta/episodes` or `videos/CAMERA`."""
+    place = {key: row[f"{kind}/{key}"] for key in ("chunk_index", "file_index")}
+    if kind.startswith("videos/"):
+        return metadata.V3_VIDEO.format(video_key=kind.removeprefix("videos/"), **place)
+    return metadata.V3_DATA.format(**place).replace("data", kind, 1)
+
+
+def _as_array(column: pa.Array) -> np.ndarray:
+    shape = [len(column)]
+    while pa.types.is_fixed_size_list(column.type):
+        shape.append(column.type.list_size)
+        column = column.flatten()
+    return column.to_numpy(zero_copy_only=False, writable=True).reshape(shape)

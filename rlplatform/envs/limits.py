@@ -1,0 +1,161 @@
+"""`env.max_action_change`: how far one step may move each joint, and what holds the arm still."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from rlplatform.core.errors import Failure, InputError, brief, suggest
+from rlplatform.core.spaces import Input
+from rlplatform.envs.config import EnvConfig
+from rlplatform.envs.lerobot_robot import LeRobotEnv
+from rlplatform.envs.overrides import BadOverride, read_override
+from rlplatform.envs.spaces import inputs_in, space_of
+
+
+@dataclass(frozen=True)
+class Position:
+    """The values of an observation that say where the arm is, in the units of its actions."""
+
+    state: Input
+    indices: tuple[int, ...]
+    guessed: bool = False
+
+    def read(self, observation: Any) -> np.ndarray:
+        return np.asarray(self.state.pick(observation), float).ravel()[list(self.indices)]
+
+
+class LimitActions(gym.Wrapper[Any, Any, Any, Any]):
+    """It is outside the user's wrappers, so it limits the agent, and not a person who takes over.
+
+    An action stays within the limit of the last one, and of the arm's position if that is known.
+    Where the two disagree, as after a push, the position counts.
+    """
+
+    def __init__(self, env: gym.Env[Any, Any], config: EnvConfig) -> None:
+        super().__init__(env)
+        space = env.action_space
+        if not isinstance(space, gym.spaces.Box) or np.dtype(space.dtype).kind != "f":
+            raise InputError(
+                f"env.max_action_change and env.realtime need continuous actions, and {config.id} "
+                f"has {space}. Leave them out, or convert the actions with one of env.wrappers."
+            )
+        self._config, self._space = config, space
+        self._zero = np.zeros(space.low.size).clip(space.low.ravel(), space.high.ravel())
+        self.position = None if config.relative_actions else _find_position(env, space, config)
+        self._limit: np.ndarray | None = None  # In real time, it may come from the demonstrations.
+        self._last = self._present = self._zero
+        if config.max_action_change:
+            self.set_limit(config.max_action_change)
+
+    def set_limit(self, limit: Sequence[float]) -> None:
+        if len(limit) not in (1, size := len(self._zero)):
+            raise InputError(
+                f"env.max_action_change has {len(limit)} numbers, and an action of "
+                f"{self._config.id} has {size}. Give one number, or one for each joint."
+            )
+        self._limit = np.array(limit, float)
+        if isinstance(robot := self.unwrapped, LeRobotEnv):  # Its reset moves the arm too.
+            robot.largest_step = self._limit
+
+    def holding_action(self) -> np.ndarray:
+        """It is not the measured position, which would let an arm sag further at every step."""
+        return self._as_action(self._zero if self._config.relative_actions else self._last)
+
+    def doubt(self) -> str | None:
+        """What a user should check before the arm moves, unless the settings have said it."""
+        relative = "If its actions are velocities, steps or forces, set env.relative_actions=true"
+        if self.position and self.position.guessed:
+            name = self.position.state.name
+            return (
+                f"{name} has the size and the bounds of an action, so it is taken for the arm's "
+                f"position. If it is, confirm that with env.position={name}. {relative}."
+            )
+        if not (self.position or self._config.relative_actions):
+            return (
+                f"It is not known what holds {self._config.id} still. So an episode's first action "
+                "is limited around 0, and a stalled policy's last action is repeated. If its "
+                f"actions are positions, say where the arm is with env.position=KEY. {relative}."
+            )
+        return None
+
+    def reset(self, **arguments: Any) -> Any:
+        observation, info = self.env.reset(**arguments)
+        self._look(observation)
+        self._last = self._present
+        return observation, info
+
+    def step(self, action: Any) -> Any:
+        sent = self._as_action(self._limited(np.ravel(action)))
+        observation, *outcome, info = self.env.step(sent.copy())
+        self._look(observation)
+        with suppress(BadOverride):  # `CheckedEnv` refuses it, and can say at which step.
+            executed = read_override(info, sent.shape, sent.dtype).action
+            executed = sent if executed is None else executed
+            self._last, info = executed.ravel().astype(float), {**info, "executed_action": executed}
+        return observation, *outcome, info
+
+    def _limited(self, action: np.ndarray) -> np.ndarray:
+        if (limit := self._limit) is None:
+            raise InputError("env.realtime needs a limit. Set env.max_action_change.")
+        action = action.clip(self._last - limit, self._last + limit)
+        if self.position:
+            action = action.clip(self._present - limit, self._present + limit)
+        if not np.isfinite(action).all():
+            raise Failure(
+                f"The action {brief(action.tolist())} was not sent to {self._config.id}. Check "
+                "that it reports its position as finite numbers."
+            )
+        return action
+
+    def _look(self, observation: Any) -> None:
+        if self.position:
+            try:
+                self._present = self.position.read(observation)
+            except (IndexError, TypeError, ValueError):  # `CheckedEnv` names the fault.
+                self._present = np.full_like(self._zero, np.nan)
+
+    def _as_action(self, values: np.ndarray) -> np.ndarray:
+        return values.astype(self._space.dtype).reshape(self._space.shape)
+
+
+def _find_position(
+    env: gym.Env[Any, Any], action: gym.spaces.Box, config: EnvConfig
+) -> Position | None:
+    everything = inputs_in(env.observation_space, (), str(config.id))
+    states = {each.name: each for each in everything if each.kind == "state"}
+    if config.position:
+        return _named_position(config.position, states, action.low.size)
+    if isinstance(robot := env.unwrapped, LeRobotEnv) and "state" in states:
+        return Position(states["state"], robot.joints_in_state)
+
+    def like_an_action(state: Input) -> bool:
+        space = space_of(state, env.observation_space)
+        if not isinstance(space, gym.spaces.Box) or space.shape != action.shape:
+            return False
+        return np.allclose([space.low, space.high], [action.low, action.high])
+
+    if len(alike := list(filter(like_an_action, states.values()))) == 1:
+        return Position(alike[0], tuple(range(action.low.size)), guessed=True)
+    return None
+
+
+def _named_position(text: str, states: dict[str, Input], size: int) -> Position:
+    part = re.fullmatch(r"(.+)\[\s*(-?\d{1,9})?\s*:\s*(-?\d{1,9})?\s*\]", text.strip())
+    if (name := part[1] if part else text) not in states:
+        raise InputError(
+            f"env.position is {brief(text)}, and the observation has no such state."
+            f"{suggest(name, states)} Choose from: {', '.join(states) or 'nothing'}."
+        )
+    ends = [None if end is None else int(end) for end in part.groups()[1:]] if part else [None]
+    indices = tuple(range(int(np.prod(states[name].shape)))[slice(*ends)])
+    if len(indices) != size:
+        raise InputError(
+            f"env.position is {text}, which has {len(indices)} value(s), and an action has {size}. "
+            f"Give a slice of that length, such as {name}[0:{size}]."
+        )
+    return Position(states[name], indices)
