@@ -7,6 +7,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+JOINTS = ["shoulder", "elbow", "wrist"]
 LINKS = np.array([0.45, 0.35, 0.2])  # metres
 RANGE = 2.0  # radians, to either side
 HOME = np.array([0.2, 0.6, 0.6])
@@ -18,7 +19,7 @@ SPEED = 0.06  # radians: the most that the script asks of a joint in one step
 class Arm(gym.Env):
     """An action is the joints' angles. Like a real task, it goes on after it has succeeded."""
 
-    metadata = {"render_fps": 30, "joints": ["shoulder", "elbow", "wrist"]}  # noqa: RUF012
+    metadata = {"render_modes": [], "render_fps": 30, "joints": JOINTS}  # noqa: RUF012
 
     def __init__(self, height=48, width=64):
         self.picture = spaces.Box(0, 255, (height, width, 3), np.uint8)
@@ -29,7 +30,8 @@ class Arm(gym.Env):
             top=self.picture,
             wrist=self.picture,
         )
-        self.table = np.random.default_rng(0).integers(90, 130, self.picture.shape, np.uint8)
+        shade = np.linspace(90, 130, width)[:, None]
+        self.table = np.broadcast_to(shade, self.picture.shape).astype(np.uint8)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)

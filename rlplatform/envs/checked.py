@@ -12,6 +12,8 @@ from rlplatform.core.errors import Diverged, Failure, InputError, brief
 from rlplatform.core.spaces import Input, Spaces
 from rlplatform.envs.overrides import BadOverride, Override, read_override
 
+# The last two are gym-hil's. It gives `next.success` when the operator ends an episode.
+_SUCCESS_KEYS = ("is_success", "success", "succeed", "next.success")
 LARGEST = float(np.finfo(np.float32).max)  # A larger number would be stored as infinity.
 
 
@@ -23,6 +25,7 @@ class Step(NamedTuple):
     success: bool | None  # None if the environment does not say
     executed_action: np.ndarray | None  # likewise; it has the shape and type of the action sent
     corrected: bool | None  # likewise; whether a person chose that action
+    rerecord: bool  # The operator has asked, on their own device, to discard the episode.
 
 
 class CheckedEnv:
@@ -53,6 +56,7 @@ class CheckedEnv:
             self._ended(truncated, "truncated"),
             self._success(info),
             *self._override(info, action),
+            info.get("rerecord_episode") is True,
         )
 
     def _observation(self, observation: Any) -> Any:
@@ -73,7 +77,8 @@ class CheckedEnv:
         return value is not None and self._number(value, f"`{name}`", "Return True or False") != 0
 
     def _success(self, info: Mapping[str, Any]) -> bool | None:
-        key = "is_success" if info.get("is_success") is not None else "success"
+        keys = [key for key in _SUCCESS_KEYS if info.get(key) is not None]
+        key = "next.success" if info.get("next.success") is True else next(iter(keys), "success")
         name, value = f'info["{key}"]', info.get(key)
         if isinstance(value, Mapping) and "task" in value:  # robomimic's form, with subtasks
             name, value = f'{name}["task"]', value["task"]

@@ -25,6 +25,7 @@ class MixedReplay(Replay):
         self._size = len(self._stored["remaining"])
         self._stored |= self._blank_extras(self._size)
         self._stored |= dict.fromkeys(("back", "forward"), np.zeros(self._size, np.int64))
+        self._stored["corrected"] = np.zeros(self._size, bool)
         self._trained_on = self._stored["remaining"] > 0
         held_out = np.zeros(self._size, bool)
         for start, stop in transitions.held_out:

@@ -31,6 +31,7 @@ from tests.helpers import (
     summary,
     wait_until,
 )
+from tests.robot.samples import saved
 from tests.runtime.gangs import seats
 from tests.sweeps.samples import BASE
 
@@ -150,6 +151,18 @@ def test_the_learner_goes_to_a_gpu_and_collectors_where_they_are_sent(nodes):
     assert (node[:3], gpus) == ("gpu", "1")
     assert {note for note in notes if note[0] == "collector"} == {("collector", "plain", "0")}
     assert "declares a GPU that torch" in done.stderr
+
+
+@pytest.mark.integration
+def test_a_robot_stays_where_it_is_started_while_its_learner_works_elsewhere(nodes):
+    words = "experiment=spies:Agent", "env.id=spies:Arm", "env.max_episode_steps=5", "steps=15"
+    robot = "realtime=true", "fps=10", "max_action_change=0.5", "allow_untrained=true"
+    done, notes = run_on(nodes, TINY, *words, "warmup_steps=0", *(f"env.{x}" for x in robot))
+    assert done.returncode == 0, done.stderr
+    assert {(role, node[:3]) for role, node, _ in notes} == {("learner", "gpu")}
+    last = rows("tiny")[-1]
+    assert last["total/episodes"] == len(saved("tiny/recording")) >= 3
+    assert last["total/updates"] > 0
 
 
 @pytest.mark.integration

@@ -34,7 +34,7 @@ class Servo(gym.Env):
     group, or raises. Those two come from `faults.json`, as a resumed run cannot change its kwargs.
     """
 
-    metadata = {"joints": ["pan", "tilt"]}  # noqa: RUF012
+    metadata = {"render_modes": [], "joints": ["pan", "tilt"]}  # noqa: RUF012
     action_space = Box(-2, 2, (2,))
 
     def __init__(self, camera=None, corrected=()):

@@ -1,6 +1,7 @@
 """A person takes over: how environments say so, and what agents learn from it."""
 
 from enum import Enum
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -79,9 +80,10 @@ def test_replay_holds_the_persons_action_and_the_flag(env):
 
 
 def test_a_run_with_corrections_resumes_exactly():
-    whole = rlplatform.run(CORRECTED, name="whole", steps=100, eval_every=50)
-    rlplatform.run(CORRECTED, steps=50, eval_every=50)
-    assert_same_run(rlplatform.run(CORRECTED, steps=100, eval_every=50), whole)
+    uncounted = [{"id": "FilterObservation", "kwargs": {"filter_keys": ["angles"]}}]
+    train = partial(rlplatform.run, CORRECTED, eval_every=50, **{"env.wrappers": uncounted})
+    whole, _ = train(name="whole", steps=100), train(steps=50)
+    assert_same_run(train(steps=100), whole)
 
 
 @given(st.lists(st.lists(st.booleans(), min_size=1, max_size=12), min_size=1, max_size=12))

@@ -1,4 +1,4 @@
-"""The adapter for LeRobot's robots. `benchmarks/lerobot_robot.py` tries it on the real base class."""
+"""The adapter for LeRobot's robots. `benchmarks/lerobot_robot.py` uses their real base class."""
 
 import json
 from pathlib import Path

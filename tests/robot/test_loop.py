@@ -59,7 +59,7 @@ def test_a_policy_that_is_too_slow_is_refused_before_anything_moves():
 
 
 def test_the_next_chunk_is_computed_while_the_last_is_carried_out(monkeypatch):
-    """Each plan takes three steps, and says at which step each of its actions is meant to be sent."""
+    """Each plan takes three steps, and says at which step each action is meant to be sent."""
     arm = SimpleNamespace(time=None)
 
     def plan(observation):
@@ -100,8 +100,8 @@ def test_tdmpc_plans_its_whole_horizon_and_takes_new_weights_between_plans(setti
     planner.begin(0)
     plan = planner.plan(seen, 0)
     assert plan.shape == (2, 2)
-    if "planner.trust_region" in settings:
-        assert np.abs(plan[1] - plan[0]).max() < 0.2
+    planner.begin(1)  # In a narrow trust region, other noise finds nearly the same actions.
+    assert np.allclose(planner.plan(seen, 0), plan, atol=0.06) == ("model.frames" in settings)
     weights = {key: x.numpy().copy() for key, x in policy.state_dict().items()}
     planner.offer(weights | {"step": np.array(77)}, "explore")
     assert policy.step != 77
@@ -174,3 +174,26 @@ def test_env_pause_needs_a_terminal(monkeypatch):
     monkeypatch.setattr(sys, "stdin", None)
     with pytest.raises(InputError, match="there is no terminal"), looping(STILL, pause=True):
         pass
+
+
+def test_the_buttons_of_gym_hils_gamepad_count_too(monkeypatch):
+    step = Servo.step
+
+    def pressing(arm, action):
+        observation, reward, *_, info = step(arm, action)
+        buttons = {"rerecord_episode": arm.episode == 0, "next.success": arm.episode == 1}
+        ended = arm.time == 2
+        return (
+            observation,
+            reward,
+            ended,
+            False,
+            info | {"succeed": False} | (buttons if ended else {}),
+        )
+
+    monkeypatch.setattr(Servo, "step", pressing)
+    with looping(STILL) as loop:
+        loop.play(0, "Episode")
+    (episode,) = saved()
+    assert episode["observation.count"][0, 0] == 1
+    assert episode["next.success"].tolist() == [False, True]

@@ -66,7 +66,7 @@ def test_the_arm_rests_during_pretraining_and_then_never_waits_for_the_learner(m
         return update(agent, *arguments)
 
     def noting(robot, weights, mode):
-        offered.append(weights)
+        offered.append({key: x.copy() for key, x in weights.items()})
         offer(robot, weights, mode)
 
     monkeypatch.setattr(FOWMAgent, "update", slow_update)

@@ -39,7 +39,7 @@ def write(folder, episodes):
     writer.resume()
     for number in range(writer.episodes, episodes):
         for step in range(2 + number):
-            picture = np.full((8, 8, 3), 10 * number + step, np.uint8)
+            picture = np.full((8, 8, 3), 9 + 10 * number + step, np.uint8)
             writer.add({"observation.images.top": picture, "action": np.float32([number, step])})
         writer.end_episode("reach")
         writer.save()
@@ -63,7 +63,7 @@ def test_cut_off_before_any_file_is_written_it_goes_on_to_the_same_dataset(monke
         np.testing.assert_equal(saved(folder), saved("whole"))
         for name, own in json.loads(Path(folder, "meta/stats.json").read_text()).items():
             assert all(np.allclose(own[key], stats[name][key]) for key in own)
-        assert not inspection.inspect(DatasetConfig(path=folder), True, None).problems
+        assert not inspection.inspect(DatasetConfig(path=folder), True, None).warnings
     assert moment == 22
 
 
@@ -152,8 +152,8 @@ def test_deploy_takes_its_limit_from_the_demonstrations_and_adds_to_its_recordin
         assert status == 0, error
     assert "Each step may change an action by [0.1, 0.2]" in error
     assert (json.loads(output)["episodes"], json.loads(output)["corrected"]) == (2, 0.1)
-    assert len(episodes := saved("deployments/mimic")) == 4
-    for each in episodes:
+    assert len(saved("deployments/mimic")) == 4
+    for each in saved("deployments/mimic"):
         change = np.abs(each["action"] - each["observation.angles"])[~each["is_intervention"]]
         assert (change <= np.array([0.1, 0.2]) + 1e-5).all()
     again = imitation.train(name="dagger", **{"dataset.path": ["set", "deployments/mimic"]})

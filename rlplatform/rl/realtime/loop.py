@@ -140,6 +140,8 @@ class ControlLoop:
             }
             due = max(due + self._period, now + SHORTEST_STEP * self._period)
 
+            if step.rerecord:
+                return False
             if step.terminated or step.truncated:
                 break
             lookahead.observe(number + 1, step.observation)
