@@ -1,4 +1,4 @@
-"""gym-hil's simulated Franka, which has to lift a cube, and a script that stands in for a person."""
+"""gym-hil's simulated Franka, which has to lift a cube, and scripts that stand in for a person."""
 
 import gymnasium as gym
 import numpy as np

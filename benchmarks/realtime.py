@@ -96,10 +96,10 @@ def timing(folder: Path, seconds: float, settings: list[str]) -> None:
     stalled = np.concatenate([frames.columns(i)["control.stalled"] for i in range(len(frames))])
     print(
         f"{len(periods)} intervals: {np.mean(periods > 1.5):.2%} are late by half a period, the "
-        f"mean is {periods.mean():.3f} periods, and the longest {periods.max():.2f}. The arm waited "
-        f"for the policy in {stalled.mean():.2%} of the steps. Between episodes it waited "
-        f"{np.median(waits) * FPS:.2f} periods beyond its reset, and {waits.max() * FPS:.2f} at most."
-        f" The learner made {rows[-1]['total/updates']} updates and {saves} checkpoints."
+        f"mean is {periods.mean():.3f} periods, and the longest {periods.max():.2f}. The arm "
+        f"waited for the policy in {stalled.mean():.2%} of the steps. Between episodes it waited "
+        f"{np.median(waits) * FPS:.2f} periods beyond its reset, and {waits.max() * FPS:.2f} at "
+        f"most. The learner made {rows[-1]['total/updates']} updates and {saves} checkpoints."
     )
 
 

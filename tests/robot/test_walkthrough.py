@@ -1,4 +1,4 @@
-"""The commands of the manual's walk-through, as they are written there."""
+"""The commands of the manual's walk-through, without Ray and MLflow."""
 
 import json
 import signal
@@ -31,7 +31,8 @@ def test_it_leads_from_demonstrations_to_a_fine_tuned_agent():
         if words[:2] == ["data", "label"]:
             label(words[2:])
             continue
-        done = cli(*words, "--json", stdin=subprocess.DEVNULL)
+        cheaply = ["runtime=local", "tracking.uri=off"] if words[0] == "run" else []
+        done = cli(*words, *cheaply, "--json", stdin=subprocess.DEVNULL)
         assert done.returncode == 0, done.stderr
         answers[words[1]] = json.loads(done.stdout)
 

@@ -91,9 +91,9 @@ def test_a_resume_restores_rllibs_state_and_the_plain_module_acts_as_rllibs(
 def test_sac_meets_tdmpcs_episodes_sits_beside_it_and_loads_without_ray(ray, call, monkeypatch):
     seeds, play = [], Collector.play
 
-    def watched(self, chosen, mode, record_video):
+    def watched(self, chosen, mode, *options):
         seeds.append(list(chosen)) if mode == "evaluate" else None
-        return play(self, chosen, mode, record_video)
+        return play(self, chosen, mode, *options)
 
     monkeypatch.setattr(Collector, "play", watched)
     rlplatform.run("sac", **SAC | {"steps": 80})
