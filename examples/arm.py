@@ -36,7 +36,7 @@ class Arm(gym.Env):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.angles = HOME.copy()
-        distance, direction = self.np_random.uniform([0.6, -0.6], [0.85, 0.1])
+        distance, direction = self.np_random.uniform([0.55, -0.5], [0.9, 1.8])
         self.ball = distance * np.array([np.cos(direction), np.sin(direction)])
         return self.observe(), {}
 
@@ -101,4 +101,4 @@ class Operator(gym.Wrapper):
         return self.seen, *outcome, info
 
 
-gym.register("Arm-v0", entry_point=Arm, max_episode_steps=50)
+gym.register("Arm-v0", entry_point=Arm, max_episode_steps=60)

@@ -6,5 +6,7 @@ env:
   position: angles
 dataset:
   observations: {top: null, wrist: null}  # Only the classifier looks through the cameras.
-offline_steps: 1000
-steps: 500
+classifier:
+  terminate: false  # The arm is paid for as long as it stays at the ball.
+offline_steps: 500
+steps: 900

@@ -1,6 +1,7 @@
 """What an agent sees and does, described without Gymnasium so that a stored model needs none."""
 
 import math
+import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -56,6 +57,18 @@ class Input:
                 f"The observation has no {self.name!r}. Give every key of the observation space."
             ) from None
         return observation
+
+
+@dataclass(frozen=True)
+class Position:
+    """The values of an observation that say where the arm is, in the units of its actions."""
+
+    state: Input
+    indices: tuple[int, ...]
+    guessed: bool = False
+
+    def read(self, observation: Any) -> np.ndarray:
+        return np.asarray(self.state.pick(observation), float).ravel()[list(self.indices)]
 
 
 def _member(group: Any, key: str | int) -> Any:
@@ -149,6 +162,25 @@ def find_task(name: str, names: Sequence[str]) -> int:
         hint = suggest(name, names)
         raise InputError(f"There is no task {brief(name)}.{hint} Choose from {', '.join(names)}.")
     return names.index(name)
+
+
+def find_position(text: str, inputs: Iterable[Input], size: int, key: str) -> Position:
+    """The `size` values that the setting `key` names, as `KEY` or `KEY[FROM:TO]`."""
+    states = {each.name: each for each in inputs if each.kind == "state"}
+    part = re.fullmatch(r"(.+)\[\s*(-?\d{1,9})?\s*:\s*(-?\d{1,9})?\s*\]", text.strip())
+    if (name := part[1] if part else text) not in states:
+        raise InputError(
+            f"{key} is {brief(text)}, and the observation has no such state."
+            f"{suggest(name, states)} Choose from: {', '.join(states) or 'nothing'}."
+        )
+    ends = [None if end is None else int(end) for end in part.groups()[1:]] if part else [None]
+    indices = tuple(range(int(np.prod(states[name].shape)))[slice(*ends)])
+    if len(indices) != size:
+        raise InputError(
+            f"{key} is {text}, which has {len(indices)} value(s), and an action has {size}. "
+            f"Give a slice of that length, such as {name}[0:{size}]."
+        )
+    return Position(states[name], indices)
 
 
 def rounded(values: Iterable[float]) -> str:

@@ -1,32 +1,18 @@
 """`env.max_action_change`: how far one step may move each joint, and what holds the arm still."""
 
-import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from rlplatform.core.errors import Failure, InputError, brief, suggest
-from rlplatform.core.spaces import Input
+from rlplatform.core.errors import Failure, InputError, brief
+from rlplatform.core.spaces import Input, Position, find_position
 from rlplatform.envs.config import EnvConfig
 from rlplatform.envs.lerobot_robot import LeRobotEnv
 from rlplatform.envs.overrides import BadOverride, read_override
 from rlplatform.envs.spaces import inputs_in, space_of
-
-
-@dataclass(frozen=True)
-class Position:
-    """The values of an observation that say where the arm is, in the units of its actions."""
-
-    state: Input
-    indices: tuple[int, ...]
-    guessed: bool = False
-
-    def read(self, observation: Any) -> np.ndarray:
-        return np.asarray(self.state.pick(observation), float).ravel()[list(self.indices)]
 
 
 class LimitActions(gym.Wrapper[Any, Any, Any, Any]):
@@ -46,7 +32,7 @@ class LimitActions(gym.Wrapper[Any, Any, Any, Any]):
             )
         self._config, self._space = config, space
         self._zero = np.zeros(space.low.size).clip(space.low.ravel(), space.high.ravel())
-        self.position = None if config.relative_actions else _find_position(env, space, config)
+        self.position = None if config.relative_actions else _position_of(env, space, config)
         self._limit: np.ndarray | None = None  # In real time, it may come from the demonstrations.
         self._last = self._present = self._zero
         if config.max_action_change:
@@ -123,13 +109,13 @@ class LimitActions(gym.Wrapper[Any, Any, Any, Any]):
         return values.astype(self._space.dtype).reshape(self._space.shape)
 
 
-def _find_position(
+def _position_of(
     env: gym.Env[Any, Any], action: gym.spaces.Box, config: EnvConfig
 ) -> Position | None:
     everything = inputs_in(env.observation_space, (), str(config.id))
     states = {each.name: each for each in everything if each.kind == "state"}
     if config.position:
-        return _named_position(config.position, states, action.low.size)
+        return find_position(config.position, states.values(), action.low.size, "env.position")
     if isinstance(robot := env.unwrapped, LeRobotEnv) and "state" in states:
         return Position(states["state"], robot.joints_in_state)
 
@@ -142,20 +128,3 @@ def _find_position(
     if len(alike := list(filter(like_an_action, states.values()))) == 1:
         return Position(alike[0], tuple(range(action.low.size)), guessed=True)
     return None
-
-
-def _named_position(text: str, states: dict[str, Input], size: int) -> Position:
-    part = re.fullmatch(r"(.+)\[\s*(-?\d{1,9})?\s*:\s*(-?\d{1,9})?\s*\]", text.strip())
-    if (name := part[1] if part else text) not in states:
-        raise InputError(
-            f"env.position is {brief(text)}, and the observation has no such state."
-            f"{suggest(name, states)} Choose from: {', '.join(states) or 'nothing'}."
-        )
-    ends = [None if end is None else int(end) for end in part.groups()[1:]] if part else [None]
-    indices = tuple(range(int(np.prod(states[name].shape)))[slice(*ends)])
-    if len(indices) != size:
-        raise InputError(
-            f"env.position is {text}, which has {len(indices)} value(s), and an action has {size}. "
-            f"Give a slice of that length, such as {name}[0:{size}]."
-        )
-    return Position(states[name], indices)

@@ -1,6 +1,7 @@
 """From raw observations to a model's inputs. Datasets and environments both come through here."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,12 @@ def prepared_shapes(spaces: Spaces, image_size: int | None) -> dict[str, tuple[i
     for index, image in enumerate(each for each in spaces.inputs if each.kind == "image"):
         shapes[f"image{index}"] = (image.picture_shape[0], *prepared_sides(image, image_size))
     return shapes
+
+
+def place_in_state(spaces: Spaces, part: Input) -> int:
+    """Where an input starts in the prepared state."""
+    before = replace(spaces, inputs=spaces.inputs[: spaces.inputs.index(part)])
+    return prepared_shapes(before, None).get("state", (0,))[0]
 
 
 def observation_bytes(shapes: dict[str, tuple[int, ...]]) -> int:

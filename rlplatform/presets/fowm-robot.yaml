@@ -4,5 +4,10 @@ env:
   realtime: true
 log_every: 100
 checkpoint_seconds: 120
+loss:
+  policy: 1
+model:
+  relative_to: auto
 planner:
+  iterations: 2
   smoothing: 0.5

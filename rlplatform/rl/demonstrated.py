@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rlplatform.core.errors import InputError
-from rlplatform.core.spaces import rounded
+from rlplatform.core.spaces import Position, rounded
 from rlplatform.data.column_mapping import find_action, map_columns
 from rlplatform.data.config import BehaviourConfig
 from rlplatform.data.formats.detect import open_dataset
@@ -14,7 +14,6 @@ from rlplatform.data.kinds import read_as
 from rlplatform.data.sources import Target, extremes, joined
 from rlplatform.data.stats import DatasetStats
 from rlplatform.envs.config import LEROBOT, EnvConfig
-from rlplatform.envs.limits import Position
 
 log = logging.getLogger(__name__)
 

@@ -4,6 +4,7 @@ import threading
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -13,6 +14,7 @@ from rlplatform.core.errors import Diverged
 from rlplatform.envs.config import EnvConfig
 from rlplatform.envs.factory import EnvFactory
 from rlplatform.rl.realtime import lookahead
+from rlplatform.tdmpc import FOWMAgent
 from tests.helpers import LIGHT
 from tests.robot.samples import SERVO, Scripted, Servo, looping, replay_of
 
@@ -135,3 +137,23 @@ def test_a_guess_at_the_position_is_told(settings, position, doubt):
 def test_a_mistake_is_explained(settings, message):
     with pytest.raises(InputError, match=message):
         rlplatform.run(LIGHT | {"env": SERVO | {"max_action_change": 1} | settings})
+
+
+@pytest.mark.parametrize("position", ["auto", "angles"])
+def test_an_agent_that_learns_in_steps_asks_for_no_more_than_the_limit(monkeypatch, position):
+    learned, model_loss = [], FOWMAgent.model_loss
+
+    def noting(agent, batch, draws):
+        learned.append(batch.action[batch.mask])
+        return model_loss(agent, batch, draws)
+
+    monkeypatch.setattr(FOWMAgent, "model_loss", noting)
+    config = LIGHT | {"env": SERVO | {"max_action_change": [0.05, 0.3]}, "eval_episodes": 0}
+    result = rlplatform.run(config, steps=40, **{"model.relative_to": position})
+    assert (torch.cat(learned).abs() > 0.99).float().mean() > 0.3  # The warm-up's steps are full.
+    policy, arm = rlplatform.load(result), Servo()
+    seen = [arm.reset(seed=seed)[0] for seed in range(30)]
+    asked = np.abs([policy.act(each) - each["angles"] for each in seen]).max(0)
+    assert (asked <= np.array([0.05, 0.3]) + 1e-5).all() and asked[1] > 0.05
+    with pytest.raises(InputError, match="needs the size of a step"):
+        rlplatform.run(config | {"env": SERVO}, name="free", **{"model.relative_to": position})

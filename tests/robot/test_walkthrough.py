@@ -36,7 +36,8 @@ def test_it_leads_from_demonstrations_to_a_fine_tuned_agent():
         assert done.returncode == 0, done.stderr
         answers[words[1]] = json.loads(done.stdout)
 
-    assert answers["runs/dagger"]["success"] >= 0.7
+    assert answers["runs/mimic"]["corrected"] > 0
+    assert answers["runs/dagger"]["success"] >= 0.4
     assert summary("runs/judge")["metrics"]["test/recall"] > 0.8
     last = rows("runs/agent")[-1]
     assert last["total/episodes"] == len(saved("runs/agent/recording"))

@@ -151,7 +151,7 @@ def test_a_run_goes_on_with_another_number_of_learners_and_is_evaluated_by_one()
     [
         ([TINY], "runtime=local is one process, and 2 ranks were asked for. Set learners=1"),
         ([TINY, "runtime=ray", "batch_size=7"], "multiple of 2, such as batch_size=8"),
-        ([TINY, "runtime=ray", "env.exclusive=true"], "env.exclusive keeps the robot"),
+        ([TINY, "runtime=ray", "env.exclusive=true"], "env.exclusive or env.realtime has one"),
         ([TINY, "runtime=ray", "threads=5"], "2 learners need 10 CPUs"),
         ([ROOT / "examples/td3.yaml"], "set data_parallel = True in TD3"),
     ],

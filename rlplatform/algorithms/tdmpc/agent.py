@@ -64,6 +64,7 @@ class TDMPCAgent(Agent):
     variant: ClassVar[str]  # the value of that setting which names it
     target_networks: ClassVar[tuple[str, ...]] = ("encoder", "q")
     config: TDMPCConfig
+    policy: PlanningPolicy
     model: Any  # what `make_model` returned
 
     @classmethod
@@ -102,6 +103,7 @@ class TDMPCAgent(Agent):
         self._graphs = Graphs()
 
     def update(self, batch: Batch, step: int, seed: int) -> TwoStepUpdate:
+        batch = self._in_own_actions(batch)
         draws = share_of_draws(lambda x: self.draw(x, step, seed, True), batch, self.learners)
         with tf32_if(self.config.precision, self.device):
             if self.config.clone_first and step < self.config.offline_steps:
@@ -111,6 +113,13 @@ class TDMPCAgent(Agent):
             else:
                 results = self._update(batch, draws)
         return TwoStepUpdate(**results, scheduled=self.scheduled_settings(step))
+
+    def _in_own_actions(self, batch: Batch) -> Batch:
+        """Replay holds the robot's actions, even if the model learns steps from its position."""
+        if not (relative := self.policy.relative):
+            return batch
+        states = batch.observations["state"][:-1]
+        return batch._replace(action=relative.from_actions(batch.action, states))
 
     @property
     def _compiled(self) -> bool:
@@ -188,6 +197,7 @@ class TDMPCAgent(Agent):
     @torch.no_grad()
     def held_out_losses(self, batch: Batch, step: int, seed: int) -> dict[str, float]:
         """What an update would minimise, with no shift of the images and no dropout."""
+        batch = self._in_own_actions(batch)
         draws = self.draw(batch, step, seed, training=False)
         if self.config.clone_first and not self.config._is_past_warmup(step):
             error = self.policy._action_error(*self._first_decision(batch, draws), batch.action[0])

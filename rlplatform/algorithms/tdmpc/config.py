@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, model_validator
 from rlplatform.config.base import Section, setting
 from rlplatform.config.schedules import Fraction, schedule_within
 from rlplatform.core.schedule import Schedule
+from rlplatform.envs.config import LEROBOT
 from rlplatform.rl.config import ModelConfig, OffPolicyConfig
 
 # For each variant: the size of the groups that its latents come in, and whether its networks can
@@ -51,6 +52,13 @@ class WorldModelConfig(ModelConfig):
     )
     task_embedding: int = setting(
         96, "With `env.tasks`, the width of each task's learned vector.", ge=1, le=8192
+    )
+    relative_to: str | None = setting(
+        None,
+        "For a robot that takes positions: learn and plan in steps from this part of the "
+        "observation, each within `env.max_action_change`. `auto` takes `env.position`, or the "
+        "state of a LeRobot robot, and is off if there is neither.",
+        min_length=1,
     )
     frames: int = setting(1, "Images are stacked over this many decisions.", ge=1, le=16)
 
@@ -207,9 +215,21 @@ class TDMPCConfig(OffPolicyConfig):
         has_dataset = self.dataset.path or self.env._has_datasets
         if self.planner.trust_region and not (has_dataset or self.init_from):
             raise ValueError("planner.trust_region is measured on a dataset. Set dataset.path")
+        if self._position and (self.planner.trust_region or self.env.tasks or self._needs_tasks):
+            raise ValueError(
+                "model.relative_to does not go with planner.trust_region, env.tasks or "
+                "discount=auto. Set it to null"
+            )
         if self.reward_scale == "return_range" and not has_dataset:
             raise ValueError("reward_scale=return_range needs a dataset. Use a number, or auto")
         return self
+
+    @property
+    def _position(self) -> str | None:
+        """The part of the observation that actions are learned relative to."""
+        if self.model.relative_to != "auto":
+            return self.model.relative_to
+        return self.env.position or ("state" if str(self.env.id).startswith(LEROBOT) else None)
 
     @property
     def _needs_tasks(self) -> bool:

@@ -11,6 +11,7 @@ from rlplatform.algorithms.tdmpc.config import TDMPCConfig
 from rlplatform.algorithms.tdmpc.fowm_agent import FOWMAgent
 from rlplatform.algorithms.tdmpc.original_agent import OriginalAgent
 from rlplatform.algorithms.tdmpc.policy import PlanningPolicy
+from rlplatform.algorithms.tdmpc.relative import Steps
 from rlplatform.algorithms.tdmpc.tdmpc2_agent import TDMPC2Agent
 from rlplatform.core.errors import InputError
 from rlplatform.core.spaces import Spaces
@@ -40,6 +41,8 @@ class TDMPC(OffPolicyExperiment):
         return PlanningPolicy(config, spaces, (cls.Agent or AGENTS[config.variant]).make_model)
 
     def make_agent(self, policy: PlanningPolicy) -> TDMPCAgent:
+        if policy.relative and (limit := self._inputs.limit or self.config.env.max_action_change):
+            policy.relative.set_limit(limit)
         agent = (self.Agent or AGENTS[self.config.variant])(self.config, policy)
         for name, part in agent._parts().items():
             if isinstance(part, Module) and any(p.requires_grad for p in part.parameters()):
@@ -59,7 +62,18 @@ class TDMPC(OffPolicyExperiment):
 
     @classmethod
     def check_inputs(cls, config: TDMPCConfig, inputs: TaskInputs) -> None:
-        dataset = inputs.dataset
+        dataset, env = inputs.dataset, inputs.env_info
+        if position := config._position:
+            Steps(inputs.spaces, position)
+            if not (inputs.limit or config.env.max_action_change):
+                raise InputError(
+                    "model.relative_to needs the size of a step. Set env.max_action_change."
+                )
+            if env and env.state_joints and position == "state" and env.joints != env.state_joints:
+                raise InputError(
+                    f"The state has {', '.join(env.state_joints)}, and an action has "
+                    f"{', '.join(env.joints)}. Set model.relative_to=null."
+                )
         if config.reward_scale == "return_range" and dataset and not dataset.return_range:
             raise InputError(
                 "reward_scale is return_range, and every episode of the dataset has the same "

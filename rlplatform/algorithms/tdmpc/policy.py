@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map
 
 from rlplatform.algorithms.tdmpc import planner
 from rlplatform.algorithms.tdmpc.model import LatentModel
+from rlplatform.algorithms.tdmpc.relative import Steps
 from rlplatform.algorithms.tdmpc.scorer import TOGETHER, Scorer, is_worthwhile
 from rlplatform.algorithms.tdmpc.tasks import TaskContext, adapt_weights
 from rlplatform.core import schedule
@@ -56,6 +57,8 @@ class PlanningPolicy(Policy):
         self.model.tasks = tasks
         if config.planner.trust_region:
             self.model.trust_region_unit = torch.ones(A)  # until the dataset has been measured
+
+        self.relative = Steps(spaces, config._position) if config._position else None
 
         self._compile, self._precision = config.compile, config.precision
         self._int8 = config.planner.int8 and config.model.hidden >= NARROWEST and has_int8()
@@ -130,6 +133,8 @@ class PlanningPolicy(Policy):
         if self.config.planner.trust_region:
             region = planner.trust_region(self.model, self.config, self.model.encode(now), mean)
             mean = region.actions(mean[:, :, None])[:, :, 0] if region else mean
+        if self.relative:  # They start where the arm is now, so it slows if it has to follow them.
+            mean = self.relative.to_actions(mean, now["state"][:, None])
         return torch.cat([action.float(), mean[0, 1:]]), state
 
     def _decide(
@@ -170,6 +175,8 @@ class PlanningPolicy(Policy):
                 share = share * (1 - model.trust_region_unit / CHANGE_OF_NOISE).clamp(min=0.0)
             smoothed = action.float().lerp(history[-1], share)
             action = history[-1] = torch.where(started > 0, smoothed, action)
+        if self.relative:
+            action = self.relative.to_actions(action.float(), observation["state"])
         return action, torch.cat([mean, torch.ones_like(started), *history], 1)
 
     def _scorer(self, x: Tensor) -> Scorer | None:

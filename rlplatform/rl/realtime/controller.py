@@ -19,10 +19,10 @@ import torch
 from rlplatform.core.devices import choose_device
 from rlplatform.core.faults import copy_to_send, exits_as_errors
 from rlplatform.core.seeding import derive_seed, seeded
+from rlplatform.core.spaces import Position
 from rlplatform.core.stopping import SIGNALS, Stop
 from rlplatform.data.dataset import Columns
 from rlplatform.envs.factory import EnvFactory, EnvInfo
-from rlplatform.envs.limits import Position
 from rlplatform.rl.batched_policy import Mode
 from rlplatform.rl.realtime.loop import ControlLoop, limits_of, open_robot
 from rlplatform.rl.realtime.planners import PolicyPlanner, Weights

@@ -17,8 +17,8 @@ import cloudpickle
 
 from rlplatform.core import helper_process
 from rlplatform.core.errors import Failure
+from rlplatform.core.spaces import Position
 from rlplatform.envs.factory import EnvFactory, EnvInfo
-from rlplatform.envs.limits import Position
 from rlplatform.rl.config import Reading
 from rlplatform.rl.recorded import RecordedEpisodes
 from rlplatform.rl.recording import Recording
