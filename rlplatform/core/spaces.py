@@ -183,6 +183,12 @@ def find_position(text: str, inputs: Iterable[Input], size: int, key: str) -> Po
     return Position(states[name], indices)
 
 
+def far_outside(position: np.ndarray, low: np.ndarray, high: np.ndarray) -> int | None:
+    """The first joint that is beyond its range by over a quarter of the widest joint's range."""
+    beyond = np.abs(position - position.clip(low, high)) > (high - low).max() / 4
+    return int(beyond.argmax()) if beyond.any() else None
+
+
 def rounded(values: Iterable[float]) -> str:
     """Numbers for a message. A long run of one value is written once."""
     words = [f"{value:.5g}" for value in values]

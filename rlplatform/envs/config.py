@@ -172,8 +172,9 @@ class EnvConfig(Section):
             )
         if "://" in (self.record or ""):
             raise ValueError("env.record is an address. Record into a folder, and then upload that")
-        if self.realtime or self.record or (self.id or "").startswith(LEROBOT):
-            vars(self)["exclusive"] = True  # The model is frozen, but has not been handed out yet.
+        # The model is frozen, but has not been handed out yet.
+        vars(self)["realtime"] |= (self.id or "").startswith(LEROBOT)
+        vars(self)["exclusive"] |= bool(self.realtime or self.record)
         return self
 
     @model_validator(mode="after")

@@ -11,12 +11,14 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
+from rlplatform.core import stopping
 from rlplatform.core.errors import Failure, InputError, brief
 from rlplatform.core.importing import import_object
+from rlplatform.core.spaces import far_outside, rounded
 from rlplatform.envs.config import LEROBOT, EnvConfig
 
 HOMING_SPEED = 0.25  # the share of a joint's range that it crosses in a second, on its way home
-LOOK_AT = 0.7  # the share of a period after an action at which the robot is observed
+SEEN_BY = 0.7  # the share of a period after an action by which the robot has been observed
 _SHAPE = ("connect", "disconnect", "get_observation", "send_action")
 
 
@@ -62,6 +64,7 @@ class LeRobotEnv(gym.Env[dict[str, np.ndarray], np.ndarray]):
         self._cameras, self._period, self._sent_at = list(cameras), 1 / fps, 0.0
         _refuse_all_but_positions(self._joints, self._measured)
         self.joints_in_state = tuple(map(self._measured.index, self._joints))
+        self._looking = 0.0  # the seconds that the last observation took
         self.largest_step = np.array(np.inf)  # `env.max_action_change`
         self.metadata = {"render_fps": fps, "joints": self._joints, "state_joints": self._measured}
 
@@ -74,6 +77,11 @@ class LeRobotEnv(gym.Env[dict[str, np.ndarray], np.ndarray]):
         state = gym.spaces.Box(-np.inf, np.inf, (len(self._measured),))
         self.observation_space = gym.spaces.Dict({"state": state, **spaces})
         self._home = None if home is None else self._for_each_joint(home, "home")
+        if self._home is not None and far_outside(self._home, self._low, self._high) is not None:
+            raise InputError(
+                f"env.kwargs.home is {home}, far outside the range {rounded(self._low)} to "
+                f"{rounded(self._high)}. Give it in the units of the actions."
+            )
         made.connect()
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
@@ -84,31 +92,36 @@ class LeRobotEnv(gym.Env[dict[str, np.ndarray], np.ndarray]):
         if not np.isfinite(start).all():
             raise Failure(f"The robot gives its position as {start}. Check its connection.")
         home = self._home = start if self._home is None else self._home
-        span = np.maximum(self._high, start) - np.minimum(self._low, start)
-        stride = np.minimum(HOMING_SPEED * self._period * span, self.largest_step / 2)
+        if far_outside(start, self._low, self._high) is not None and not self._sent_at:
+            return observation, {}  # Its units may be others, so it stays for the limit to refuse.
+        span = np.ptp([self._low, self._high, start, home], axis=0)
+        limit = np.where(self.largest_step > 0, self.largest_step / 2, np.inf)
+        stride = np.minimum(HOMING_SPEED * self._period * span, limit)
         steps = int(np.ceil((np.abs(home - start) / np.where(stride > 0, stride, np.inf)).max()))
         for target in np.linspace(start, home, steps + 1)[1:]:
+            stopping.check()
             observation = self.step(target)[0]
         return observation, {}
 
     def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         """As in LeRobot's recordings, the arm has had most of a period to move when it is seen."""
-        self._wait_for(0.99)
+        self._wait_for(0.99 * self._period)
         self._sent_at = time.monotonic()
         wanted = dict(zip(self._joints, action.tolist(), strict=True))
         sent = wanted | dict(self._robot.send_action(dict(wanted)) or {})
-        self._wait_for(LOOK_AT)
+        self._wait_for(SEEN_BY * self._period - self._looking)
         info = {"executed_action": [sent[joint] for joint in self._joints]}
         return self._observe(), 0.0, False, False, info
 
     def close(self) -> None:
         self._robot.disconnect()
 
-    def _wait_for(self, periods: float) -> None:
-        time.sleep(max(0.0, self._sent_at + periods * self._period - time.monotonic()))
+    def _wait_for(self, seconds: float) -> None:
+        time.sleep(max(0.0, self._sent_at + seconds - time.monotonic()))
 
     def _observe(self) -> dict[str, np.ndarray]:
-        seen = self._robot.get_observation()
+        began, seen = time.monotonic(), self._robot.get_observation()
+        self._looking = time.monotonic() - began
         state = np.array([seen[key] for key in self._measured], np.float32)
         return {"state": state} | {key: seen[key] for key in self._cameras}
 

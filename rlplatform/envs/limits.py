@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 
 from rlplatform.core.errors import Failure, InputError, brief
-from rlplatform.core.spaces import Input, Position, find_position
+from rlplatform.core.spaces import Input, Position, far_outside, find_position
 from rlplatform.envs.config import EnvConfig
 from rlplatform.envs.lerobot_robot import LeRobotEnv
 from rlplatform.envs.overrides import BadOverride, read_override
@@ -19,7 +19,7 @@ class LimitActions(gym.Wrapper[Any, Any, Any, Any]):
     """It is outside the user's wrappers, so it limits the agent, and not a person who takes over.
 
     An action stays within the limit of the last one, and of the arm's position if that is known.
-    Where the two disagree, as after a push, the position counts.
+    Where the two disagree, the last action counts, so that a wrong reading cannot cause a jump.
     """
 
     def __init__(self, env: gym.Env[Any, Any], config: EnvConfig) -> None:
@@ -72,6 +72,7 @@ class LimitActions(gym.Wrapper[Any, Any, Any, Any]):
     def reset(self, **arguments: Any) -> Any:
         observation, info = self.env.reset(**arguments)
         self._look(observation)
+        self._refuse_other_units()
         self._last = self._present
         return observation, info
 
@@ -80,23 +81,38 @@ class LimitActions(gym.Wrapper[Any, Any, Any, Any]):
         observation, *outcome, info = self.env.step(sent.copy())
         self._look(observation)
         with suppress(BadOverride):  # `CheckedEnv` refuses it, and can say at which step.
-            executed = read_override(info, sent.shape, sent.dtype).action
+            executed, corrected = read_override(info, sent.shape, sent.dtype)
             executed = sent if executed is None else executed
             self._last, info = executed.ravel().astype(float), {**info, "executed_action": executed}
+            if corrected:  # A person may have led the command far ahead of the arm.
+                self._last = self._near_the_arm(self._last)
         return observation, *outcome, info
 
     def _limited(self, action: np.ndarray) -> np.ndarray:
         if (limit := self._limit) is None:
             raise InputError("env.realtime needs a limit. Set env.max_action_change.")
-        action = action.clip(self._last - limit, self._last + limit)
-        if self.position:
-            action = action.clip(self._present - limit, self._present + limit)
+        action = self._near_the_arm(action).clip(self._last - limit, self._last + limit)
         if not np.isfinite(action).all():
             raise Failure(
                 f"The action {brief(action.tolist())} was not sent to {self._config.id}. Check "
                 "that it reports its position as finite numbers."
             )
         return action
+
+    def _near_the_arm(self, action: np.ndarray) -> np.ndarray:
+        if not self.position or self._limit is None:
+            return action
+        return action.clip(self._present - self._limit, self._present + self._limit)
+
+    def _refuse_other_units(self) -> None:
+        low, high = self._space.low.ravel(), self._space.high.ravel()
+        if self.position and (joint := far_outside(self._present, low, high)) is not None:
+            raise InputError(
+                f"Value {joint} of the arm's position is {self._present[joint]:.5g}, far outside "
+                f"its actions' range of {low[joint]:.5g} to {high[joint]:.5g}, so no action was "
+                "sent. Check env.position, and that the robot has the units and the calibration "
+                "of the demonstrations. If it does, move the arm to where they start."
+            )
 
     def _look(self, observation: Any) -> None:
         if self.position:

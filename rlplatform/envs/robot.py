@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 
 from rlplatform.core.errors import InputError
 from rlplatform.core.seeding import seeded
+from rlplatform.core.stopping import abandoning
 from rlplatform.envs.config import LEROBOT
 from rlplatform.envs.factory import EnvFactory
 from rlplatform.storage.cache import digest
@@ -65,7 +66,8 @@ class RobotEnv(gym.Wrapper[Any, Any, Any, Any]):
         try:
             if self._closed or self.stopping():
                 raise InterruptedError("The environment has been closed.")
-            return call()
+            with abandoning(self.stopping):  # A slow reset can look out for a stop too.
+                return call()
         except BaseException:
             self.close()
             raise

@@ -19,12 +19,12 @@ from rlplatform.envs.factory import EnvFactory, EnvInfo
 from rlplatform.envs.robot import RobotEnv
 from rlplatform.record.sources import PolicySource, decider
 from rlplatform.rl.collector import LONGEST_EPISODE
-from rlplatform.rl.demonstrated import choose_limit, like_the_demonstrations
+from rlplatform.rl.demonstrated import choose_limit, joinable, like_the_demonstrations
 from rlplatform.rl.realtime.loop import ControlLoop, limits_of, open_robot, refuse_untrained
 from rlplatform.rl.realtime.planners import FunctionPlanner, Planner, PolicyPlanner
 from rlplatform.rl.recorded import result_of, timing
 from rlplatform.rl.recorder import RecordedEnv, Recorder
-from rlplatform.rl.recording import Command, Recording
+from rlplatform.rl.recording import Command, Recording, check_folder
 from rlplatform.rl.reward_model import RewardModel
 from rlplatform.rl.scores import summarise
 
@@ -43,11 +43,20 @@ def record(
         raise InputError("env.id is not set. Add env.id=NAME, such as Pendulum-v1.")
     if episodes < 1 or not 0 <= noise < math.inf:
         raise InputError("--episodes must be 1 or more, and --noise 0 or more.")
+    check_folder(out, command)
     factory = EnvFactory.resolve(like_the_demonstrations(source.config.env, source.dataset))
-    about = {"policy": source.name, "noise": noise, "seed": source.config.seed, "task": task}
+    about = {
+        "policy": source.name,
+        "noise": noise,
+        "seed": source.config.seed,
+        "task": source.task or task,
+    }
 
     def recording(info: EnvInfo) -> Recording:
-        return Recording.of(out, factory.config, info, command, about).continued()
+        planned = Recording.of(out, factory.config, info, command, about)
+        if command == "deploy":
+            planned = joinable(planned, factory.config, source.dataset)
+        return planned.continued()
 
     play = _in_real_time if factory.config.realtime else _step_by_step
     played: list[Columns] = []

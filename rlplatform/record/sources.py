@@ -42,6 +42,7 @@ class PolicySource:
     trained: bool = True  # False for chance, and for a checkpoint from before the first update
     dataset: BehaviourConfig | None = None  # that the policy has learned from
     classifier: RewardModelConfig | None = None
+    task: str | None = None  # in the dataset's words, if the policy has been told one
 
 
 def untrained_source(
@@ -82,11 +83,14 @@ def trained_source(
     settings, policy = _settings_of(config, run), predictor_of(config, chosen)
     if not isinstance(policy, Policy):
         raise InputError(f"{run} has no policy that acts. Give an agent's run, or `random`.")
+    told = None
     if many:
         task, env = _one_task(settings.env, task)
         settings, policy = RecordingConfig(env=env, seed=settings.seed), policy.for_task(task)
     elif policy.tasks and (len(policy.tasks) > 1 or not policy.spaces.tasks):
-        policy = policy.for_task(_told_task(policy, task or config.task))
+        told = _told_task(policy, task or config.task)
+        policy = policy.for_task(told)
+        told = told if told in policy.tasks else policy.tasks[int(told)]
     settings = _with_env(settings, of_env | ({"env.realtime": True} if realtime else {}))
     if settings.env.tasks:
         raise InputError(f"{run} learned one task. Give its environment as env.id.")
@@ -99,6 +103,7 @@ def trained_source(
         trained=agent._is_trained_at(chosen.step)
         if agent
         else bool(chosen.step or config.init_from),
+        task=told,
         dataset=getattr(config, "dataset", None),
         classifier=agent.classifier if agent and agent.classifier.run else None,
     )

@@ -1,6 +1,7 @@
 """What a robot takes from its demonstrations: its joints' order and range, and how fast to move."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from rlplatform.data.kinds import read_as
 from rlplatform.data.sources import Target, extremes, joined
 from rlplatform.data.stats import DatasetStats
 from rlplatform.envs.config import LEROBOT, EnvConfig
+from rlplatform.rl.recording import Recording
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +36,31 @@ def like_the_demonstrations(env: EnvConfig, data: BehaviourConfig | None) -> Env
         log.warning("The dataset does not name its joints, so they are taken in the robot's order.")
     fps = env.fps or data.fps or dataset.fps
     return env.model_copy(update={"kwargs": found | env.kwargs, "fps": fps})
+
+
+def joinable(recording: Recording, env: EnvConfig, data: BehaviourConfig | None) -> Recording:
+    """Give a recording its demonstrations' task and names, so that both can be learned as one."""
+    if not (data and data.path):
+        return recording
+    try:
+        with open_dataset(data) as dataset:
+            shown = dataset
+    except InputError:  # A deployment does not need them.
+        return recording
+    if recording.task == env.id and len(shown.tasks) == 1:
+        recording = replace(recording, task=shown.tasks[0])
+    if str(env.id).startswith(LEROBOT):  # Its joints are already in the dataset's order.
+        names = {key: shown.joints.get(key, own) for key, own in recording.joints.items()}
+        recording = replace(recording, joints=names)
+    shapes = recording.origin["shapes"]
+    theirs = {x: sorted(shown.declared[x][0]) for x in shown.cameras if x in shown.declared}
+    if other := [x for x, sides in theirs.items() if sorted(shapes.get(x, ())) != sides]:
+        log.warning(
+            f"The demonstrations have {other[0]}, of {list(shown.declared[other[0]][0])}, and this "
+            f"recording will have {shapes}. To train on both, give the robot's cameras the names "
+            "and sizes of the demonstrations'."
+        )
+    return recording
 
 
 def choose_limit(

@@ -112,6 +112,7 @@ def timing(*episodes: Columns) -> dict[str, float]:
     if not (plans := [seconds for seconds in of_each_step(columns.PLANNING) if seconds]):
         return {}
     return {
+        "time/fps": 1 / fmean(of_each_step(columns.INTERVAL)),
         "time/late": fmean(seconds > 0 for seconds in of_each_step(columns.LATE)),
         "time/stalled": fmean(of_each_step(columns.STALLED)),
         "time/plan": fmean(plans),

@@ -17,7 +17,7 @@ from rlplatform.data.dataset import Columns
 from rlplatform.data.formats.lerobot_writer import LeRobotWriter, Quality
 from rlplatform.envs.checked import CheckedEnv, Step
 from rlplatform.rl import recording as columns
-from rlplatform.rl.recording import Recording, as_stored, column_names
+from rlplatform.rl.recording import Recording, as_stored, column_names, unusable
 from rlplatform.rl.rollout import Rollout, stacked
 
 MOST_WAITING = 300  # frames that are not written yet. With more, steps wait, and are late.
@@ -28,6 +28,7 @@ _EXTRAS = {
     columns.OVERRIDDEN: bool,
     columns.STALLED: bool,
     columns.LATE: np.float32,
+    columns.INTERVAL: np.float32,
     columns.PLANNING: np.float32,
 }
 _TYPES = {"action": np.float32, "next.reward": np.float32} | _EXTRAS
@@ -54,7 +55,7 @@ class Recorder:
             ) from None
         except OSError as error:
             self._lock.release()
-            raise recording.unusable(error) from None
+            raise unusable(recording.folder, error) from None
         self.episodes = self._writer.episodes  # that have ended, even if they are not saved yet
         self._work: queue.Queue[Callable[[], None] | None] = queue.Queue(MOST_WAITING)
         self._error: Exception | None = None

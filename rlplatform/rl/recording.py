@@ -25,6 +25,7 @@ VERDICT = "next.classifier_success"
 EVALUATION = "is_evaluation"
 OVERRIDDEN = "control.overridden"  # Another action was carried out than the policy's.
 LATE = "control.late_seconds"
+INTERVAL = "control.step_seconds"  # since the step before
 STALLED = "control.stalled"
 PLANNING = "control.plan_seconds"  # at the step at which a plan arrived, and otherwise 0
 Command = Literal["record", "run", "deploy"]
@@ -66,28 +67,26 @@ class Recording:
         fps = round((*info.rates, 30)[0], 6)
         return cls(folder, spaces, fps, task, {k: x for k, x in joints.items() if x}, origin)
 
-    def continued(self, learned: int | None = None) -> Self:
+    def continued(self, learned: int = 0, inside_the_run: bool = False) -> Self:
         """Check that episodes can be added to the folder. Nothing is written.
 
         `learned` is the number of recorded episodes that a resumed run has in its replay.
         """
         saved, command = SavedEpisodes(self.folder), self.origin["command"]
-        stored = self._stored_origin()
-        if stored and (stored.get("command") != command or command == "record"):
-            raise InputError(f"{self.folder} holds another dataset. Record into a new folder.")
+        stored = check_folder(self.folder, command)
         if not len(saved):
             if learned:
                 log.warning(
                     f"This run has recorded {learned} episode(s), and {self.folder} has none. If "
                     "the recording has moved, stop now and set env.record to where it is."
                 )
-            return replace(self, origin=self.origin | {"first_episode": learned or 0})
-        if command == "run" and learned is None and stored["policy"] != self.origin["policy"]:
+            return replace(self, origin=self.origin | {"first_episode": learned})
+        if command == "run" and not inside_the_run and stored["policy"] != self.origin["policy"]:
             raise InputError(
                 f"env.record: {self.folder} holds another run's episodes. Record into a new "
                 "folder. To learn from those episodes too, add that one to dataset.path."
             )
-        if (learned or 0) > stored["first_episode"] + len(saved):
+        if learned > stored["first_episode"] + len(saved):
             raise InputError(
                 f"env.record: {self.folder} has fewer episodes than this run has recorded. Give "
                 "the run's own recording, or a new folder."
@@ -103,21 +102,31 @@ class Recording:
             )
         return replace(self, origin=self.origin | {"first_episode": stored["first_episode"]})
 
-    def _stored_origin(self) -> dict[str, Any]:
-        try:
-            if (file := self.folder / RECORDING).exists():
-                return json.loads(file.read_bytes())
-            nearest = next(each for each in (self.folder, *self.folder.parents) if each.exists())
-            next(nearest.iterdir(), None)  # It raises if a file is in the way.
-            if any(each.is_file() and each.name[0] != "." for each in self.folder.rglob("*")):
-                raise InputError(f"{self.folder} is not empty. Record into a new folder.")
-        except (OSError, json.JSONDecodeError) as error:
-            raise self.unusable(error) from None
-        return {}
 
-    def unusable(self, error: Exception) -> InputError:
-        cause = getattr(error, "strerror", None) or error
-        return InputError(f"Cannot record into {self.folder}: {cause}. Use another folder.")
+def check_folder(folder: Path, command: Command) -> dict[str, Any]:
+    """Refuse a folder that `command` cannot add to. Returns how its episodes were made, if any."""
+    try:
+        if (file := folder / RECORDING).exists():
+            stored = json.loads(file.read_bytes())
+            if len(SavedEpisodes(folder)) and (
+                command == "record" or stored.get("command") != command
+            ):
+                raise InputError(
+                    f"{folder} is not empty: it holds another dataset. Use a new folder."
+                )
+            return stored
+        nearest = next(each for each in (folder, *folder.parents) if each.exists())
+        next(nearest.iterdir(), None)  # It raises if a file is in the way.
+        if any(each.is_file() and each.name[0] != "." for each in folder.rglob("*")):
+            raise InputError(f"{folder} is not empty. Record into a new folder.")
+    except (OSError, json.JSONDecodeError) as error:
+        raise unusable(folder, error) from None
+    return {}
+
+
+def unusable(folder: Path, error: Exception) -> InputError:
+    cause = getattr(error, "strerror", None) or error
+    return InputError(f"Cannot record into {folder}: {cause}. Use another folder.")
 
 
 def column_names(spaces: Spaces) -> dict[str, str]:

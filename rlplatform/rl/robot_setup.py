@@ -13,7 +13,7 @@ from rlplatform.envs.factory import EnvFactory, EnvInfo
 from rlplatform.envs.robot import RobotEnv
 from rlplatform.experiment.interface import StartInfo
 from rlplatform.rl.config import OffPolicyConfig
-from rlplatform.rl.demonstrated import choose_limit, like_the_demonstrations
+from rlplatform.rl.demonstrated import choose_limit, joinable, like_the_demonstrations
 from rlplatform.rl.realtime import process
 from rlplatform.rl.realtime.loop import refuse_untrained
 from rlplatform.rl.recording import Recording
@@ -78,7 +78,10 @@ def _recording(config: OffPolicyConfig, start: StartInfo, info: EnvInfo) -> Reco
         return None
     folder = Path(config.env.record or Path(config.storage, str(config.name), "recording"))
     about = {"policy": config.name, "seed": config.seed}
-    learned = None
+    learned = 0
     if start.resumed and start.checkpoint:
         learned = start.checkpoint.read("progress").get("recorded", 0)
-    return Recording.of(folder, config.env, info, "run", about).continued(learned)
+    recording = joinable(
+        Recording.of(folder, config.env, info, "run", about), config.env, config.dataset
+    )
+    return recording.continued(learned, inside_the_run=not config.env.record)

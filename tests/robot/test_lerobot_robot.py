@@ -11,23 +11,25 @@ from rlplatform import InputError
 from rlplatform.data.formats.lerobot_writer import LeRobotWriter
 from rlplatform.envs.config import EnvConfig
 from rlplatform.envs.factory import EnvFactory
+from rlplatform.envs.robot import RobotEnv
 from rlplatform.rl.realtime import lookahead
 from tests.algorithms.imitation import samples as imitation
 from tests.helpers import LIGHT
 from tests.robot.samples import HERE, Follower, saved
 
 ROBOT = f"lerobot:{HERE}:Follower"
+FREE = {"max_action_change": 100}
 RANGE = {"action_low": [0, 0], "action_high": [4, 40], "joints": ["pan", "lift"]}
 
 
 def make(kwargs=RANGE, **settings):
-    config = EnvConfig(**{"id": ROBOT, "fps": 2000, "kwargs": kwargs} | settings)
+    config = EnvConfig(**{"id": ROBOT, "fps": 2000, "kwargs": kwargs} | FREE | settings)
     return EnvFactory.resolve(config).make()
 
 
 def demonstrations():
     """Their order of joints is not the robot's."""
-    joints = dict.fromkeys(["action", "observation.state"], ["pan.pos", "lift.pos"])  # noqa: RUF024
+    joints = dict.fromkeys(["action", "observation.state"], ["pan", "lift"])  # noqa: RUF024
     writer = LeRobotWriter(Path("set").absolute(), 100, {}, joints)
     for step in range(10):
         state, picture = np.float32([1 + step / 10, 20 + step]), np.full((16, 16, 3), 99, np.uint8)
@@ -55,6 +57,22 @@ def test_a_reset_goes_home_within_the_limit(monkeypatch):
     assert (np.abs(np.diff(path, axis=0)) <= [1, 0.5]).all()
 
 
+def test_a_stop_ends_the_way_home_at_once():
+    config = EnvConfig(id=ROBOT, fps=2000, kwargs=RANGE | {"home": [3, 10]}, **FREE)
+    robot = RobotEnv(EnvFactory.resolve(config), render=False)
+    robot.stopping = lambda: len(Follower.latest.sent) == 3
+    with pytest.raises(InterruptedError):
+        robot.reset()
+    assert (len(Follower.latest.sent), Follower.latest.is_connected) == (3, False)
+
+
+def test_an_arm_that_has_other_units_than_its_dataset_is_not_moved():
+    env = make(RANGE | {"action_low": 1000, "action_high": 3000, "home": 2000})
+    with pytest.raises(InputError, match="far outside"):
+        env.reset()
+    assert not Follower.latest.sent
+
+
 @pytest.mark.parametrize("trained", ["imitation", "fowm"])
 def test_a_deployment_takes_the_order_the_range_and_the_rate_from_the_dataset(
     call, monkeypatch, trained
@@ -73,9 +91,11 @@ def test_a_deployment_takes_the_order_the_range_and_the_rate_from_the_dataset(
         1 <= x["pan.pos"] <= 2.01 and 20 <= x["lift.pos"] <= 30 for x in Follower.latest.sent
     )
     info = json.loads(Path("recording/meta/info.json").read_text())
-    assert (info["fps"], info["features"]["action"]["names"]) == (100, ["pan.pos", "lift.pos"])
+    assert (info["fps"], info["features"]["action"]["names"]) == (100, ["pan", "lift"])
     assert saved()[0]["observation.state"][0].tolist() == [1, 20]
     assert "observation.images.front" in info["features"]
+    again = imitation.train(name="dagger", **{"dataset.path": ["set", "recording"]})
+    assert rlplatform.load(again).tasks == ()
 
 
 @pytest.mark.parametrize(
@@ -84,6 +104,7 @@ def test_a_deployment_takes_the_order_the_range_and_the_rate_from_the_dataset(
         ({"kwargs": {}}, "does not say how far"),
         ({"kwargs": RANGE | {"joints": ["pan", "grip"]}}, "actions are pan, grip, and the robot's"),
         ({"kwargs": RANGE | {"home": [1, 2, 3]}}, "env.kwargs.home is"),
+        ({"kwargs": RANGE | {"home": [2000, 2000]}}, "far outside the range"),
         ({"kwargs": {"robot": {"unit": ".vel"}}}, "is not a position"),
         ({"id": "lerobot:builtins:dict"}, "has no connect"),
         ({"id": "lerobot:so101"}, "Name the function"),

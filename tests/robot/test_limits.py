@@ -74,7 +74,7 @@ def test_whatever_the_policy_and_the_person_do_no_action_breaks_the_limit(arrive
             if not kind:
                 assert np.abs(action - position).max() <= limit + 1e-6
             # A person may have led the command away from the arm, and then the position counts.
-            reachable = np.abs(last - position) <= 2 * limit if not kind else np.ones(2, bool)
+            reachable = np.abs(last - position) <= limit if not kind else np.ones(2, bool)
             assert (np.abs(action - last)[reachable] <= limit + 1e-6).all()
             last = ran
 
@@ -157,3 +157,18 @@ def test_an_agent_that_learns_in_steps_asks_for_no_more_than_the_limit(monkeypat
     assert (asked <= np.array([0.05, 0.3]) + 1e-5).all() and asked[1] > 0.05
     with pytest.raises(InputError, match="needs the size of a step"):
         rlplatform.run(config | {"env": SERVO}, name="free", **{"model.relative_to": position})
+
+
+def test_a_wrong_reading_of_the_position_causes_no_jump():
+    env = EnvFactory.resolve(EnvConfig(**SERVO, max_action_change=0.1)).make()
+    start = env.reset(seed=0)[0]["angles"]
+    env.unwrapped.angles += 1000
+    sent = [env.step(start)[-1]["executed_action"] for _ in range(3)]
+    assert np.abs(np.diff([start, *sent], axis=0)).max() <= 0.1 + 1e-6
+
+
+def test_a_position_in_other_units_is_refused_before_any_action(arrived):
+    rescaled = {"id": "RescaleAction", "kwargs": {"min_action": -0.01, "max_action": 0.01}}
+    with pytest.raises(InputError, match="far outside its actions' range"):
+        rlplatform.run(LIGHT | {"env": SERVO | {"wrappers": [rescaled], "max_action_change": 1}})
+    assert not arrived

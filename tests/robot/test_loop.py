@@ -197,3 +197,18 @@ def test_the_buttons_of_gym_hils_gamepad_count_too(monkeypatch):
     (episode,) = saved()
     assert episode["observation.count"][0, 0] == 1
     assert episode["next.success"].tolist() == [False, True]
+
+
+def test_after_a_correction_the_old_chunk_is_not_taken_up_again():
+    (planner := Scripted(lambda seen: [[seen["count"][1] / 100, 0]] * 50)).replan_every = 50
+    with looping(planner, limit=10, kwargs={"corrected": [3, 4]}) as loop:
+        frames = loop.play(0, "Episode")
+    planned_at = (100 * frames["action"][:, 0]).round()[5:][~frames["control.stalled"][5:]]
+    assert len(planned_at) and (planned_at >= 5).all()
+
+
+def test_a_loop_that_is_a_little_slow_at_every_step_says_so(monkeypatch, caplog):
+    after_each_step(monkeypatch, lambda arm: time.sleep(0.025))
+    with looping(STILL) as loop:
+        loop.play(0, "Episode")
+    assert "and is recorded as 50" in caplog.text

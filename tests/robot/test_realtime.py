@@ -79,6 +79,7 @@ def test_the_arm_rests_during_pretraining_and_then_never_waits_for_the_learner(m
     assert events()[0] != f"built {os.getpid()}" and events()[-1] == "closed"
     assert events().count("step") == 20
     assert episodes_in_replay(result) == episodes_recorded() == [0, 1, 2, 3]
+    assert events()[-2] == "reset"
     assert last["train/corrected"] == 0.2 and 0 <= last["time/late"] <= 1 and last["time/plan"] > 0
     assert any(not np.array_equal(x, offered[-1][key]) for key, x in offered[0].items())
     log = Path(result, "log.txt").read_text()

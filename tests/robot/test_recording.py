@@ -122,8 +122,10 @@ def test_a_recording_belongs_to_one_run_and_may_move_or_begin_anew():
     short = RECORDED | {"eval_episodes": 0}
     rlplatform.run(short, steps=20)
     shutil.copytree("recording", "early")
-    with pytest.raises(InputError, match="another run's episodes"):
-        rlplatform.run(short, name="other")
+    rlplatform.run(short, name="resumed", steps=0, **{"env.record": None})
+    for name in ("new", "resumed"):
+        with pytest.raises(InputError, match="another run's episodes"):
+            rlplatform.run(short, name=name)
     Path("recording").rename("moved")
     rlplatform.run(short, steps=30, **{"env.record": "moved"})
     with pytest.raises(InputError, match="fewer episodes than this run"):
@@ -176,3 +178,11 @@ def test_nothing_random_or_untrained_is_deployed_unless_asked_for(call):
         assert status == 2 and "would move the arm" in error
     assert not Path("robot.log").exists()
     assert deploy(call, "env.allow_untrained=true")[0] == 0
+
+
+def test_a_recording_that_failed_in_its_first_episode_can_be_repeated():
+    fail_at(3)
+    with pytest.raises(ConnectionError):
+        record("set", 1, LIGHT | {"env": CAMERA})
+    fail_at(None)
+    assert len(saved(record("set", 1, LIGHT | {"env": CAMERA}))) == 1

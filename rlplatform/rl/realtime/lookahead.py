@@ -32,6 +32,7 @@ class Lookahead:
         self._plan = Plan(0, np.zeros(0), 0.0)
         self._asked_for, self._asked_at = 0, 0.0
         self._new_seconds = 0.0
+        self._valid_from = 0  # A plan from before this decision has been overtaken by a correction.
 
     def measure(self, example: Any) -> float:
         """The seconds that a plan takes. A policy that cannot keep the rate is refused."""
@@ -57,22 +58,26 @@ class Lookahead:
     def begin(self, seed: int, observation: Any, check: Callable[[], None]) -> None:
         """Make an episode's first plan, and wait for it. `check` raises to give up."""
         self._seen.extend([observation] * self._planner.frames)
+        self._valid_from = 0
         self._ask(0, seed)
         assert self._pending
         while not self._pending.ready():
             check()
             self._pending.wait(0.01)
 
-    def observe(self, step: int, observation: Any) -> None:
+    def observe(self, step: int, observation: Any, corrected: bool) -> None:
         """Take what the robot sees before `step`, and begin a new plan if it is time for one."""
         decision, within = divmod(step, self._repeat)
+        if corrected:  # The old plan would lead back to where the person has just come from.
+            self._valid_from = decision + bool(within)
         if within:
             return
         self._seen.append(observation)
         self._receive()
         lead = math.ceil(MARGIN * self._plan.seconds * self._fps / self._repeat)
         every = min(self._planner.replan_every, len(self._plan.actions) - lead)
-        if not self._pending and decision >= self._asked_for + every:
+        due = decision >= self._asked_for + every or self._asked_for < self._valid_from
+        if due and not self._pending:
             self._ask(decision)
 
     def action(self, step: int) -> np.ndarray | None:
@@ -83,7 +88,7 @@ class Lookahead:
             self._pending.wait(patience)
         self._receive()
         start, actions, _ = self._plan
-        if decision - start > len(actions):
+        if decision - start > len(actions) or start < self._valid_from:
             return None
         return actions[min(decision - start, len(actions) - 1)]
 

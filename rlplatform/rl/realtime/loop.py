@@ -26,6 +26,7 @@ from rlplatform.rl.reward_model import RewardModel
 
 log = logging.getLogger(__name__)
 LATE = 0.5  # the share of a period after its time from which a step counts as late
+SLOW = 0.95  # the share of the rate below which an episode is warned of
 SHORTEST_STEP = 0.9  # periods. After a delay, the clock catches up no faster than this.
 
 
@@ -99,6 +100,7 @@ class ControlLoop:
                     log.info(keyboard.HELP)
                     self._wait_for_the_operator("Press the space bar to let the arm move.")
                 yield self._env.recorder
+                self._env.reset(None)  # The arm is left at rest, and not in mid-movement.
             except BaseException:
                 self._robot.close()  # It does not wait for the recording to be saved.
                 raise
@@ -120,7 +122,7 @@ class ControlLoop:
         lookahead.begin(seed, self._reset(seed), self._check_for_a_stop)
         if judge:
             judge.begin()
-        due = time.monotonic()
+        due = sent_at = time.monotonic()
         for number in range(LONGEST_EPISODE):
             time.sleep(max(0.0, due - time.monotonic()))
             keys = self._keyboard.pressed()
@@ -135,16 +137,17 @@ class ControlLoop:
             step = env.step(self._limits.holding_action() if action is None else action)
             env.frames[-1] |= {
                 columns.LATE: now - due if now - due > LATE * self._period else 0.0,
-                columns.STALLED: action is None,
+                columns.STALLED: action is None and not step.corrected,
+                columns.INTERVAL: now - sent_at if number else self._period,
                 columns.PLANNING: lookahead.pop_seconds(),
             }
-            due = max(due + self._period, now + SHORTEST_STEP * self._period)
+            due, sent_at = max(due + self._period, now + SHORTEST_STEP * self._period), now
 
             if step.rerecord:
                 return False
             if step.terminated or step.truncated:
                 break
-            lookahead.observe(number + 1, step.observation)
+            lookahead.observe(number + 1, step.observation, bool(step.corrected))
             if judge and (number + 1) % self._config.action_repeat == 0:
                 judge.look(env.frames, step.observation)
         if judge and not judge.ends_the_episode(env.frames, wait=True):
@@ -155,7 +158,10 @@ class ControlLoop:
     def _reset(self, seed: int) -> Any:
         """A pause comes after a reset, when the arm is out of the way. A second one looks again."""
         observation = self._env.reset(seed)
-        if keyboard.PAUSE in self._keyboard.pressed() or self._paused or self._config.pause:
+        keys = self._keyboard.pressed()
+        if {keyboard.SUCCESS, keyboard.FAILURE, keyboard.DISCARD} & set(keys):
+            log.warning("That key came after the episode had ended, and has changed nothing.")
+        if keyboard.PAUSE in keys or self._paused or self._config.pause:
             self._wait_for_the_operator("Paused. Set up the scene, and press the space bar.")
             self._paused, observation = False, self._env.reset(seed)
         return observation
@@ -194,6 +200,11 @@ class ControlLoop:
             log.warning(
                 f"{label} had {(late > 0).sum()} late step(s), by up to {1e3 * late.max():.0f} ms. "
                 "If that is common, close other programs, or lower env.fps or the cameras' size."
+            )
+        if (rate := 1 / frames[columns.INTERVAL].mean()) < SLOW / self._period:
+            log.warning(
+                f"{label} ran at {rate:.3g} fps, and is recorded as {1 / self._period:g}. "
+                "If that is common, make the environment's step faster, or lower env.fps."
             )
         if stalled := frames[columns.STALLED].sum():
             log.warning(f"In {label.lower()}, the arm waited {stalled} step(s) for the policy.")
