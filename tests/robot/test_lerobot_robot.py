@@ -44,7 +44,7 @@ def test_joints_go_by_name_and_the_robots_own_limit_is_reported():
     assert Follower.latest.is_connected and not Follower.latest.sent
     assert env.reset()[0]["state"].tolist() == [1, 20]
     observation, *_, info = env.step(np.float32([2, 35]))
-    assert observation["state"].tolist() == info["executed_action"] == [2, 30]
+    assert observation["state"].tolist() == info["executed_action"].tolist() == [2, 30]
     env.close()
     assert not Follower.latest.is_connected
 

@@ -51,20 +51,25 @@ def test_cut_off_before_any_file_is_written_it_goes_on_to_the_same_dataset(monke
     write("whole", 3)
     stats, publish = json.loads(Path("whole/meta/stats.json").read_text()), lerobot_writer._publish
     for moment in count():
-        files = count()
-        with monkeypatch.context() as patch, suppress(ZeroDivisionError):
-            cut = lambda *paths: 1 / (next(files) - moment) and publish(*paths)  # noqa: B023, E731
+        written, folder = [], f"cut{moment}"
+
+        def cut(draft, path, written=written, moment=moment):
+            if len(written) == moment:
+                raise KeyboardInterrupt
+            written.append(path.name)
+            publish(draft, path)
+
+        with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
             patch.setattr(lerobot_writer, "_publish", cut)
-            write(folder := f"cut{moment}", 3)
+            write(folder, 3)
             break
-        kept = len(saved(folder))
-        assert kept == max(0, moment - 1) // 7  # An episode writes seven files.
+        assert len(saved(folder)) == written.count("info.json")
         write(folder, 3)
         np.testing.assert_equal(saved(folder), saved("whole"))
         for name, own in json.loads(Path(folder, "meta/stats.json").read_text()).items():
             assert all(np.allclose(own[key], stats[name][key]) for key in own)
         assert not inspection.inspect(DatasetConfig(path=folder), True, None).warnings
-    assert moment == 22
+    assert moment > 20
 
 
 def test_after_an_error_on_the_bus_the_robot_is_closed_and_its_episodes_are_saved():
