@@ -11,6 +11,7 @@ from typing import Any
 import av
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from rlplatform.data.dataset import Columns
@@ -37,13 +38,13 @@ class SavedEpisodes:
         if count > len(self._listed):
             known = {file_of(row, "meta/episodes") for row in self._listed}
             files = files[max(0, len(known) - 1) :]  # Only the newest file ever changes.
-            rows = [row for file in files for row in pq.read_table(file).to_pylist()]
+            rows = [row for file in files for row in _table(file).to_pylist()]
             self._listed += [x for x in rows if len(self._listed) <= x["episode_index"] < count]
         return self._listed
 
     def columns(self, episode: int) -> Columns:
         file = self._root / file_of(self.listing()[episode], "data")
-        table = pq.read_table(file, filters=[("episode_index", "=", episode)])
+        table = _table(file).filter(pc.field("episode_index") == episode)
         return {name: _as_array(table[name].combine_chunks()) for name in table.column_names}
 
     def pictures(self, episode: int, camera: str) -> Iterator[np.ndarray]:
@@ -59,6 +60,11 @@ def file_of(row: dict[str, Any], kind: str) -> str:
     if kind.startswith("videos/"):
         return metadata.V3_VIDEO.format(video_key=kind.removeprefix("videos/"), **place)
     return metadata.V3_DATA.format(**place).replace("data", kind, 1)
+
+
+def _table(file: Path) -> pa.Table:
+    """Given a path, PyArrow opens it more than once, and the writer may replace it in between."""
+    return pq.ParquetFile(pa.BufferReader(file.read_bytes())).read(use_threads=False)
 
 
 def _as_array(column: pa.Array) -> np.ndarray:
