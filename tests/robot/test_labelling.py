@@ -69,8 +69,8 @@ def test_keys_label_the_episodes_and_a_classifier_reads_the_file():
         page.keyboard.press("s")
         expect(page.locator("#error")).to_contain_text("This label was not saved")
     assert server.returncode == 0 and "3 of 4 episodes are labelled" in output
-    dataset = {"path": root, "labels": root / "labels.csv", "test": 0}
-    assert samples.train(dataset=dataset).status == "finished"
+    settings = {"dataset.path": root, "dataset.labels": root / "labels.csv", "dataset.test": 0}
+    assert samples.train(**settings).status == "finished"
 
 
 @pytest.mark.integration
