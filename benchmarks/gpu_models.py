@@ -67,6 +67,7 @@ AGENTS = {"fowm": FOWMAgent, "tdmpc2": TDMPC2Agent, "original": OriginalAgent}
 
 def as_config(settings: dict) -> SimpleNamespace:
     config = SimpleNamespace(steps_per_decision=1, largest_image_side=None)
+    config.clone_first, config._position = False, None
     for key, value in settings.items():
         section, _, name = key.rpartition(".")
         owner = vars(config).setdefault(section, SimpleNamespace()) if section else config

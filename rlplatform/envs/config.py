@@ -14,15 +14,14 @@ from pydantic import (
 )
 
 from rlplatform.config.base import Entry, Section, operational, setting
-from rlplatform.core.spaces import find_task
 from rlplatform.data.config import DatasetConfig, Sides
 
 LEROBOT = "lerobot:"  # starts the id of a robot from LeRobot
 _NAME = r"\w([\w.-]{0,98}\w)?"  # It becomes part of metrics' names, and an export's folder.
 # A task called `return` would put the metric `eval/return/success` inside the metric `eval/return`.
 _TAKEN = (
-    r"(classifier_)?(return|success)|return_std|max_reward|length|overridden|corrected|q|value|reward|entropy"
-    r"|(\w+_)?(loss|action_error)|attempts|model\.(json|pt2|onnx)"
+    r"(classifier_)?(return|success)|return_std|max_reward|length|overridden|corrected|q|value"
+    r"|reward|entropy|(\w+_)?(loss|action_error)|attempts|model\.(json|pt2|onnx)"
 )
 
 
@@ -220,6 +219,8 @@ class EnvConfig(Section):
         return any(task.dataset.path for task in self.tasks)
 
     def _task_named(self, name: str) -> TaskConfig:
+        from rlplatform.core.spaces import find_task  # It loads NumPy, which a bad config skips.
+
         names = [task.label for task in self.tasks]
         return self.tasks[find_task(name, names)]
 

@@ -20,6 +20,11 @@ from rlplatform.storage.cache import digest
 log = logging.getLogger(__name__)
 
 
+def lock_file(key: Any) -> Path:
+    """Where this user's processes on this machine lock the thing that `key` describes."""
+    return Path(tempfile.gettempdir(), f"rlplatform-{os.getuid()}-{digest(key)}.lock")
+
+
 class RobotEnv(gym.Wrapper[Any, Any, Any, Any]):
     """A robot's environment, which closes at the first error or request to stop, and stays closed.
 
@@ -29,8 +34,7 @@ class RobotEnv(gym.Wrapper[Any, Any, Any, Any]):
     def __init__(self, factory: EnvFactory, render: bool) -> None:
         config = factory.config
         which = config.kwargs.get("robot") if factory.id.startswith(LEROBOT) else config.kwargs
-        name = f"rlplatform-{os.getuid()}-{digest([factory.spec.id, which])}.lock"
-        self._lock = FileLock(Path(tempfile.gettempdir(), name))
+        self._lock = FileLock(lock_file([factory.spec.id, which]))
         try:
             self._lock.acquire(timeout=0)
         except Timeout:

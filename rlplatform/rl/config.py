@@ -1,15 +1,17 @@
 """The settings that every off-policy agent has."""
 
 from contextlib import suppress
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, TypeAdapter, ValidationError, model_validator
 
 from rlplatform.config.base import Config, Section, setting
-from rlplatform.core.spaces import Spaces
 from rlplatform.data.config import DatasetConfig, join_keys
 from rlplatform.envs.config import EnvConfig
 from rlplatform.rl.replay_config import ReplayConfig
+
+if TYPE_CHECKING:
+    from rlplatform.core.spaces import Spaces
 
 
 def _round_length(value: object) -> object:
@@ -49,7 +51,7 @@ class RewardModelConfig(Section):
 class Reading(NamedTuple):
     """What an agent makes of a recorded frame."""
 
-    spaces: Spaces
+    spaces: "Spaces"
     shapes: dict[str, tuple[int, ...]]
     action_repeat: int
     classifier: RewardModelConfig | None

@@ -16,6 +16,7 @@ from rlplatform.core.spaces import Spaces
 from rlplatform.data.dataset import Columns
 from rlplatform.data.formats.lerobot_writer import LeRobotWriter, Quality
 from rlplatform.envs.checked import CheckedEnv, Step
+from rlplatform.envs.robot import lock_file
 from rlplatform.rl import recording as columns
 from rlplatform.rl.recording import Recording, as_stored, column_names, unusable
 from rlplatform.rl.rollout import Rollout, stacked
@@ -42,7 +43,7 @@ class Recorder:
         if not quality:
             quality = "live" if any(h * w > LARGEST_EXACT for _, h, w in pictures) else "exact"
         # A killed run's robot may still be saving its last episode.
-        self._lock = FileLock(recording.folder / ".lock", timeout=30, thread_local=False)
+        self._lock = FileLock(lock_file(str(recording.folder.resolve())), 30, thread_local=False)
         try:
             self._lock.acquire()
             self._writer = LeRobotWriter(
