@@ -47,7 +47,8 @@ def answer(call):
     def answer(*arguments):
         status, output, errors = call(*arguments, "--json")
         assert status == 0, output + errors
-        return json.loads(output)
+        # The tests' Ray stays connected after a command, and goes on printing its workers' lines.
+        return json.loads(next(line for line in output.splitlines() if line.startswith("{")))
 
     return answer
 

@@ -68,6 +68,7 @@ def to_bytes(model: nn.Module, call: Call, draws: int, outputs: list[str]) -> by
         verbose=False,
     )
     assert converted
+    converted.model.graph.sort()  # Older exporters leave a branch's inputs after the branch.
     labels = {}
     for name, value in zip(inputs, converted.model.graph.inputs, strict=True):
         for axis in free_axes(call, name):
