@@ -4,11 +4,13 @@ env:
   id: examples.detour:Detour-v0
 dataset:
   path: ../detour_demos
-steps: 2000
-eval_every: 1000
+steps: 5000
+eval_every: 2500
 eval_episodes: 50
-lr: 3e-3
+lr: 6e-3
 model:
+  chunk: 8
+  execute: 8
   mlp:
     hidden: 64
     blocks: 2
