@@ -1,4 +1,4 @@
-# One TD-MPC2 agent for several tasks, sized for one CPU core. Has measured results.
+# One TD-MPC2 agent for four Meta-World tasks, on one CPU core. Has measured results.
 preset: tdmpc2-metaworld
 env:
   id: null
