@@ -89,7 +89,7 @@ def timing(folder: Path, seconds: float, settings: list[str]) -> None:
     for before, after in zip(log := events(folder), log[1:], strict=False):
         gaps.setdefault(f"{before[1]} {after[1]}", []).append(after[0] - before[0])
     periods = np.array(gaps["step step"]) * FPS
-    waits = np.add(gaps["end reset"], gaps["ready step"][1:])
+    waits = np.add(gaps["end reset"][:-1], gaps["ready step"][1:])  # The last reset ends the run.
     rows = [json.loads(x) for x in (folder / "live/metrics.jsonl").read_text().splitlines()]
     saves = (folder / "live/log.txt").read_text().count("Saved checkpoint")
     frames = SavedEpisodes(folder / "live/recording")

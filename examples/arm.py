@@ -31,7 +31,7 @@ class Arm(gym.Env):
             wrist=self.picture,
         )
         shade = np.linspace(90, 130, width)[:, None]
-        self.table = np.broadcast_to(shade, self.picture.shape).astype(np.uint8)
+        self.table = np.broadcast_to(shade, self.picture.shape).astype(np.uint8, order="C")
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)

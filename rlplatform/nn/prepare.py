@@ -85,7 +85,9 @@ def prepare_image(x: Tensor, image: Input, sides: tuple[int, ...]) -> Tensor:
         return x.contiguous()
     if not exporting():
         _refuse_another_range(x, image)
-    x = (x.float() - image.low) * (255 / (image.high - image.low))
+    x = x.float()
+    if (image.low, image.high) != (0, 255):  # At a camera's size, this takes as long as resizing.
+        x = (x - image.low) * (255 / (image.high - image.low))
     if not fits:
         x = F.interpolate(x, sides, mode="bilinear", antialias=True)
     return x.round().clamp(0, 255).to(torch.uint8).contiguous()

@@ -16,6 +16,7 @@ import torch
 import rlplatform
 from rlplatform import InputError
 from rlplatform.rl.realtime import keyboard, lookahead
+from rlplatform.rl.realtime.clock import Clock
 from rlplatform.rl.realtime.planners import PolicyPlanner
 from tests.algorithms.imitation import samples as imitation
 from tests.helpers import LIGHT, record, wait_until
@@ -48,6 +49,15 @@ def test_steps_are_never_hurried_and_a_late_one_is_logged(monkeypatch, caplog):
     assert times[-1] - times[4] > 0.15  # It does not catch up in a burst.
     assert late[4] > 0.14
     assert "late step(s), by up to" in caplog.text
+
+
+def test_waiting_for_a_plan_at_every_step_does_not_lower_the_rate():
+    clock, sent = Clock(period=1, start=0), []
+    for step in range(100):
+        sent.append(max(clock.due, clock.deadline) + (0.8 if step == 20 else 0))
+        clock.advance(sent[-1])
+    assert sent[-1] - sent[0] == pytest.approx(99)
+    assert np.diff(sent).min() == pytest.approx(0.9)
 
 
 def test_a_policy_that_is_too_slow_is_refused_before_anything_moves():

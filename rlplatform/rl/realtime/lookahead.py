@@ -14,7 +14,6 @@ from rlplatform.core.errors import InputError
 from rlplatform.rl.realtime.planners import Planner
 
 MARGIN = 1.25  # A plan may take this many times as long as it did when it was timed.
-PATIENCE = 0.3  # the share of a period that a step waits for a plan that is about to arrive
 
 
 class Plan(NamedTuple):
@@ -80,12 +79,11 @@ class Lookahead:
         if due and not self._pending:
             self._ask(decision)
 
-    def action(self, step: int) -> np.ndarray | None:
+    def action(self, step: int, deadline: float) -> np.ndarray | None:
         """A plan's last action stands for one decision more. After that, the policy has stalled."""
-        decision, patience = step // self._repeat, PATIENCE / self._fps
-        soon = self._asked_at + self._plan.seconds < time.monotonic() + patience
+        decision, soon = step // self._repeat, self._asked_at + self._plan.seconds < deadline
         if self._pending and step == self._asked_for * self._repeat and soon:
-            self._pending.wait(patience)
+            self._pending.wait(max(0.0, deadline - time.monotonic()))
         self._receive()
         start, actions, _ = self._plan
         if decision - start > len(actions) or start < self._valid_from:

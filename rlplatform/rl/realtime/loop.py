@@ -17,6 +17,7 @@ from rlplatform.envs.robot import RobotEnv
 from rlplatform.rl import recording as columns
 from rlplatform.rl.collector import LONGEST_EPISODE
 from rlplatform.rl.realtime import keyboard
+from rlplatform.rl.realtime.clock import Clock
 from rlplatform.rl.realtime.judge import Judge
 from rlplatform.rl.realtime.lookahead import Lookahead
 from rlplatform.rl.realtime.planners import Planner
@@ -27,7 +28,6 @@ from rlplatform.rl.reward_model import RewardModel
 log = logging.getLogger(__name__)
 LATE = 0.5  # the share of a period after its time from which a step counts as late
 SLOW = 0.95  # the share of the rate below which an episode is warned of
-SHORTEST_STEP = 0.9  # periods. After a delay, the clock catches up no faster than this.
 
 
 def open_robot(factory: EnvFactory, stack: ExitStack) -> tuple[RobotEnv, EnvInfo]:
@@ -122,9 +122,10 @@ class ControlLoop:
         lookahead.begin(seed, self._reset(seed), self._check_for_a_stop)
         if judge:
             judge.begin()
-        due = sent_at = time.monotonic()
+        sent_at = time.monotonic()
+        clock = Clock(self._period, sent_at)
         for number in range(LONGEST_EPISODE):
-            time.sleep(max(0.0, due - time.monotonic()))
+            time.sleep(max(0.0, clock.due - time.monotonic()))
             keys = self._keyboard.pressed()
             if number and (kept := self._follow_the_operator(keys)) is not None:
                 return kept
@@ -133,15 +134,16 @@ class ControlLoop:
                 env.frames[-1]["next.terminated"] = True
                 return True
 
-            action, now = lookahead.action(number), time.monotonic()
+            action, now = lookahead.action(number, clock.deadline), time.monotonic()
             step = env.step(self._limits.holding_action() if action is None else action)
             env.frames[-1] |= {
-                columns.LATE: now - due if now - due > LATE * self._period else 0.0,
+                columns.LATE: now - clock.due if now - clock.due > LATE * self._period else 0.0,
                 columns.STALLED: action is None and not step.corrected,
                 columns.INTERVAL: now - sent_at if number else self._period,
                 columns.PLANNING: lookahead.pop_seconds(),
             }
-            due, sent_at = max(due + self._period, now + SHORTEST_STEP * self._period), now
+            clock.advance(now)
+            sent_at = now
 
             if step.rerecord:
                 return False
