@@ -16,8 +16,9 @@ from rlplatform.record import recording, sources
 ENV = {"env.id": "benchmarks.franka:make", "env.max_episode_steps": 50, "env.fps": 10}
 SETTINGS = {"runtime": "local", "device": "cpu", "tracking.uri": "off", "eval_episodes": 0}
 SETTINGS |= {"eval_video": False, "offline_steps": 500, "discount": 0.9, "env.exclusive": True}
-DEMONSTRATIONS, GOAL, EPISODES, EVERY = 2, 0.9, 20, 250
-BUDGETS = {"corrected": 2500, "alone": 5000}
+SETTINGS |= {"loss.policy": 1, "planner.enabled": False}
+DEMONSTRATIONS, GOAL, EPISODES, EVERY = 2, 0.9, 40, 250
+BUDGETS = {"corrected": 1500, "alone": 3000}
 
 
 def demonstrations(folder: Path, seed: int) -> str:
