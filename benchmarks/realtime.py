@@ -142,8 +142,8 @@ def faults(folder: Path, count: int, seed: int, python: str | None) -> None:
     )
     print(f"They are the same, in the same order: {ended == kept == [float(x) for x in learned]}.")
     if python:
-        script = Path(__file__).with_name("lerobot_robot.py")
-        subprocess.run([python, str(script), "open", str(folder / "live/recording")], check=True)
+        opening = ["-m", "benchmarks.lerobot_robot", "open", str(folder / "live/recording")]
+        subprocess.run([python, *opening], check=True)
 
 
 def recorded(folder: Path) -> list[float]:

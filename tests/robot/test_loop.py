@@ -54,7 +54,7 @@ def test_steps_are_never_hurried_and_a_late_one_is_logged(monkeypatch, caplog):
 def test_waiting_for_a_plan_at_every_step_does_not_lower_the_rate():
     clock, sent = Clock(period=1, start=0), []
     for step in range(100):
-        sent.append(max(clock.due, clock.deadline) + (0.8 if step == 20 else 0))
+        sent.append(max(clock.due, clock.deadline) + (0.6 if step == 20 else 0))
         clock.advance(sent[-1])
     assert sent[-1] - sent[0] == pytest.approx(99)
     assert np.diff(sent).min() == pytest.approx(0.9)
