@@ -156,5 +156,4 @@ def test_flow_and_diffusion_take_either_way_round_where_regression_runs_into_the
         run = rlplatform.run(ROOT / "examples/detour.yaml", **settings, model=model)
         success[head] = evaluate(run, {"eval_episodes": 100}).metrics["eval/success"]
     print(success)
-    # The manual has the figures. Another processor's rounding moves them by several points.
-    assert min(success["flow"], success["diffusion"]) >= 0.8 and success["mse"] < 0.5, success
+    assert min(success["flow"], success["diffusion"]) >= 0.9 and success["mse"] < 0.5, success
