@@ -1,7 +1,7 @@
 """Checks with LeRobot itself. Run it with the Python of an environment that has both packages.
 
 PYTHON -m benchmarks.lerobot_robot drive FOLDER    # Train on a subclass of LeRobot's `Robot`.
-PYTHON benchmarks/lerobot_robot.py open DATASET    # Read every frame of a recording.
+PYTHON -m benchmarks.lerobot_robot open DATASET    # Read every frame of a recording.
 """
 
 import subprocess

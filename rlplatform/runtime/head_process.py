@@ -81,7 +81,7 @@ def _kill_descendants() -> None:
     me = psutil.Process()
     family = set(me.children(recursive=True))
     for _ in range(200):
-        # A process that starts meanwhile may lose its parent, but it stays in this session.
+        # A process that starts meanwhile may lose its parent, but it keeps its session id.
         for process in psutil.process_iter():
             with suppress(OSError):
                 if process != me and os.getsid(process.pid) == me.pid:

@@ -165,7 +165,7 @@ def test_what_cannot_work_is_refused_before_anything_starts(call, monkeypatch, w
 
 
 def actors(*names):
-    """The processes of this session's Ray whose titles hold one of the names."""
+    """The processes of the tests' shared Ray whose titles hold one of the names."""
     found = []
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
