@@ -162,6 +162,10 @@ class EnvConfig(Section):
         min_length=1,
     )
 
+    @property
+    def _is_lerobot(self) -> bool:
+        return str(self.id).startswith(LEROBOT)
+
     @model_validator(mode="after")
     def _a_robot_is_exclusive(self) -> Self:
         if self.position and self.relative_actions:
@@ -172,7 +176,7 @@ class EnvConfig(Section):
         if "://" in (self.record or ""):
             raise ValueError("env.record is an address. Record into a folder, and then upload that")
         # The model is frozen, but has not been handed out yet.
-        vars(self)["realtime"] |= (self.id or "").startswith(LEROBOT)
+        vars(self)["realtime"] |= self._is_lerobot
         vars(self)["exclusive"] |= bool(self.realtime or self.record)
         return self
 

@@ -11,12 +11,12 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_i
 from rlplatform.core.errors import InputError, suggest
 from rlplatform.core.importing import import_module, import_object
 from rlplatform.envs import envpool, lerobot_robot, metaworld, simulators
-from rlplatform.envs.config import LEROBOT, EnvConfig
+from rlplatform.envs.config import EnvConfig
 
 
 def find_spec(config: EnvConfig) -> EnvSpec:
     env_id = str(config.id)
-    if env_id.startswith(LEROBOT):
+    if config._is_lerobot:
         return lerobot_robot.find_spec(config)
     if simulators.extra_for(env_id) == "envpool":
         return envpool.find_spec(env_id, config.kwargs)

@@ -18,10 +18,8 @@ KEYS = (FLAG, "executed_action", "intervene_action", "teleop_action")
 
 
 class Override(NamedTuple):
-    action: np.ndarray | None = (
-        None  # what was carried out, or None if the environment does not say
-    )
-    corrected: bool | None = None  # whether a person chose it, or None likewise
+    action: np.ndarray | None  # what was carried out, or None if the environment does not say
+    corrected: bool | None  # whether a person chose it, or None likewise
 
 
 class BadOverride(Exception):

@@ -13,7 +13,6 @@ from filelock import FileLock, Timeout
 from rlplatform.core.errors import InputError
 from rlplatform.core.seeding import seeded
 from rlplatform.core.stopping import abandoning
-from rlplatform.envs.config import LEROBOT
 from rlplatform.envs.factory import EnvFactory
 from rlplatform.storage.cache import digest
 
@@ -33,7 +32,7 @@ class RobotEnv(gym.Wrapper[Any, Any, Any, Any]):
 
     def __init__(self, factory: EnvFactory, render: bool) -> None:
         config = factory.config
-        which = config.kwargs.get("robot") if factory.id.startswith(LEROBOT) else config.kwargs
+        which = config.kwargs.get("robot") if config._is_lerobot else config.kwargs
         self._lock = FileLock(lock_file([factory.spec.id, which]))
         try:
             self._lock.acquire(timeout=0)

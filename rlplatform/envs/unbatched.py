@@ -9,6 +9,7 @@ import torch
 from rlplatform.core.errors import InputError
 from rlplatform.envs.batch import Observations
 from rlplatform.envs.conventions import attribute, to_numpy
+from rlplatform.envs.overrides import FLAG
 from rlplatform.envs.vector import VectorBatch
 
 
@@ -34,7 +35,7 @@ class Unbatched(gym.Env[Any, Any]):
                 'and this command needs one. Have it give info["final_obs"].'
             )
         info = {"success": steps.success[0], "executed_action": steps.executed_action[0]}
-        info["is_intervention"] = steps.corrected[0]
+        info[FLAG] = steps.corrected[0]
         observation = _nested(steps.observations, self.observation_space)
         return observation, steps.reward[0], steps.terminated[0], steps.truncated[0], info
 

@@ -78,10 +78,8 @@ class Pictures:
             CameraFrames(stats, x, cache.file_digest).as_input(None) for x in self.cameras
         ]
         self._episodes = {episode.index: episode for episode in stats.episodes}
-        self._decoding, self._of_clip = (
-            threading.Lock(),
-            lru_cache(3 * len(self.cameras))(self._decode),
-        )
+        self._decoding = threading.Lock()
+        self._of_clip = lru_cache(3 * len(self.cameras))(self._decode)
 
     def jpeg(self, episode: int, camera: int, frame: int) -> bytes:
         with self._decoding:

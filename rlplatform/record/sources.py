@@ -16,7 +16,7 @@ from rlplatform.core.importing import import_object
 from rlplatform.core.seeding import derive_seed
 from rlplatform.core.spaces import Spaces, to_unit_range
 from rlplatform.data.config import BehaviourConfig
-from rlplatform.envs.config import LEROBOT, EnvConfig
+from rlplatform.envs.config import EnvConfig
 from rlplatform.experiment.changes import refuse_fixed
 from rlplatform.experiment.request import resolve
 from rlplatform.launch.evaluation import with_tasks
@@ -174,7 +174,7 @@ def _told_task(policy: Policy, task: str | None) -> str:
 
 def _with_the_joints_of(policy: Policy, env: EnvConfig) -> EnvConfig:
     """A LeRobot robot takes what the policy knows of its demonstrations, which may be far away."""
-    if not str(env.id).startswith(LEROBOT):
+    if not env._is_lerobot:
         return env
     spaces = policy._own_spaces
     known: dict[str, Any] = {"action_low": spaces.action_low, "action_high": spaces.action_high}

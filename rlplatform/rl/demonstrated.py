@@ -14,7 +14,7 @@ from rlplatform.data.formats.detect import open_dataset
 from rlplatform.data.kinds import read_as
 from rlplatform.data.sources import Target, extremes, joined
 from rlplatform.data.stats import DatasetStats
-from rlplatform.envs.config import LEROBOT, EnvConfig
+from rlplatform.envs.config import EnvConfig
 from rlplatform.rl.recording import Recording
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 def like_the_demonstrations(env: EnvConfig, data: BehaviourConfig | None) -> EnvConfig:
     """Give a LeRobot robot what its settings leave open."""
     settled = env.fps and {"joints", "action_low", "action_high"} <= env.kwargs.keys()
-    if settled or not (str(env.id).startswith(LEROBOT) and data and data.path):
+    if settled or not (env._is_lerobot and data and data.path):
         return env
     with open_dataset(data) as dataset:
         stats = DatasetStats(dataset, data)
@@ -49,7 +49,7 @@ def joinable(recording: Recording, env: EnvConfig, data: BehaviourConfig | None)
         return recording
     if recording.task == env.id and len(shown.tasks) == 1:
         recording = replace(recording, task=shown.tasks[0])
-    if str(env.id).startswith(LEROBOT):  # Its joints are already in the dataset's order.
+    if env._is_lerobot:  # Its joints are already in the dataset's order.
         names = {key: shown.joints.get(key, own) for key, own in recording.joints.items()}
         recording = replace(recording, joints=names)
     shapes = recording.origin["shapes"]

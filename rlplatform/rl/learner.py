@@ -127,7 +127,7 @@ class Learner:
             if self._stopping():
                 return
 
-    def train_online(self, step: int, means: Means, enough: Callable[[], bool] = bool) -> bool:
+    def train_online(self, step: int, means: Means, enough: Callable[[], bool]) -> bool:
         """Make the pending updates and return True, or return False if a stop comes first.
 
         `enough` is asked after each chunk. If it says so, the rest stay pending for the next round.

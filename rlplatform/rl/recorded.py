@@ -10,6 +10,7 @@ from rlplatform.core.spaces import Input, to_unit_range
 from rlplatform.data.dataset import Columns
 from rlplatform.data.formats.lerobot_appending import SavedEpisodes
 from rlplatform.data.outline import outline
+from rlplatform.data.stats import CORRECTED
 from rlplatform.nn.prepare import as_tensor, prepare_image, prepare_state
 from rlplatform.rl import recording as columns
 from rlplatform.rl.config import Reading, RewardModelConfig
@@ -78,7 +79,7 @@ class RecordedEpisodes:
             rewards.astype(np.float32),
             terminated,
             final_unseen=terminated and cut.frames[-1] < stop,
-            corrected=summed("is_intervention")[:, 0] > 0,
+            corrected=summed(CORRECTED)[:, 0] > 0,
         )
         return [episode]
 
@@ -99,7 +100,7 @@ def result_of(frames: Columns, classifier: RewardModelConfig | None) -> EpisodeR
         success=bool(frames["next.success"].any()),
         classifier_return=classifier.reward * verdicts if classifier else None,
         overridden=int(frames[columns.OVERRIDDEN].sum()),
-        corrected=int(frames["is_intervention"].sum()),
+        corrected=int(frames[CORRECTED].sum()),
     )
 
 

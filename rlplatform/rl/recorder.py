@@ -15,6 +15,7 @@ from rlplatform.core.errors import Failure, InputError, first_line
 from rlplatform.core.spaces import Spaces
 from rlplatform.data.dataset import Columns
 from rlplatform.data.formats.lerobot_writer import LeRobotWriter, Quality
+from rlplatform.data.stats import CORRECTED
 from rlplatform.envs.checked import CheckedEnv, Step
 from rlplatform.envs.robot import lock_file
 from rlplatform.rl import recording as columns
@@ -145,7 +146,7 @@ class RecordedEnv(CheckedEnv):
                 "next.done": False,
                 "next.terminated": step.terminated,
                 "next.success": bool(step.success),
-                "is_intervention": bool(step.corrected),
+                CORRECTED: bool(step.corrected),
                 columns.OVERRIDDEN: not np.array_equal(executed, action),
             }
         )

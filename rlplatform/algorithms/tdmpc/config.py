@@ -7,7 +7,6 @@ from pydantic import BeforeValidator, model_validator
 from rlplatform.config.base import Section, setting
 from rlplatform.config.schedules import Fraction, schedule_within
 from rlplatform.core.schedule import Schedule
-from rlplatform.envs.config import LEROBOT
 from rlplatform.rl.config import ModelConfig, OffPolicyConfig
 
 # For each variant: the size of the groups that its latents come in, and whether its networks can
@@ -229,7 +228,7 @@ class TDMPCConfig(OffPolicyConfig):
         """The part of the observation that actions are learned relative to."""
         if self.model.relative_to != "auto":
             return self.model.relative_to
-        return self.env.position or ("state" if str(self.env.id).startswith(LEROBOT) else None)
+        return self.env.position or ("state" if self.env._is_lerobot else None)
 
     @property
     def _needs_tasks(self) -> bool:

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -95,8 +95,10 @@ def open_lerobot(root: Path, stack: ExitStack) -> Dataset:
     for index, place in sorted(places.items()):
         read, clip = partial(reader.columns, place), partial(reader.clip, index, place)
         task = meta.listed_task(index) if place.task not in tasks else tasks[place.task]
-        episode = RecordedEpisode(index, len(place), (place.file,), read, clip, task=task)
-        dataset.episodes.append(replace(episode, by_policy=by_policy))
+        episode = RecordedEpisode(
+            index, len(place), (place.file,), read, clip, task=task, by_policy=by_policy
+        )
+        dataset.episodes.append(episode)
     done = (episode.task for episode in dataset.episodes if episode.task is not None)
     dataset.tasks = list(dict.fromkeys([*tasks.values(), *done]))
     if places:

@@ -6,7 +6,7 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import av
 import numpy as np
@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 
 from rlplatform.data.dataset import Columns
 from rlplatform.data.formats import lerobot_metadata as metadata
+from rlplatform.data.formats import tables
 
 
 class SavedEpisodes:
@@ -34,8 +35,8 @@ class SavedEpisodes:
 
     def listing(self) -> list[dict[str, Any]]:
         """Each episode's row of `meta/episodes`."""
-        count, files = len(self), sorted(self._root.glob("meta/episodes/*/file-*.parquet"))
-        if count > len(self._listed):
+        if (count := len(self)) > len(self._listed):
+            files = sorted(self._root.glob("meta/episodes/*/file-*.parquet"))
             known = {file_of(row, "meta/episodes") for row in self._listed}
             files = files[max(0, len(known) - 1) :]  # Only the newest file ever changes.
             rows = [row for file in files for row in _table(file).to_pylist()]
@@ -45,7 +46,8 @@ class SavedEpisodes:
     def columns(self, episode: int) -> Columns:
         file = self._root / file_of(self.listing()[episode], "data")
         table = _table(file).filter(pc.field("episode_index") == episode)
-        return {name: _as_array(table[name].combine_chunks()) for name in table.column_names}
+        arrays = {name: tables.as_array(table[name]) for name in table.column_names}
+        return cast(Columns, arrays)  # The writer stores only numbers, in one shape.
 
     def pictures(self, episode: int, camera: str) -> Iterator[np.ndarray]:
         file = self._root / file_of(self.listing()[episode], f"videos/{camera}")
@@ -65,11 +67,3 @@ def file_of(row: dict[str, Any], kind: str) -> str:
 def _table(file: Path) -> pa.Table:
     """Given a path, PyArrow opens it more than once, and the writer may replace it in between."""
     return pq.ParquetFile(pa.BufferReader(file.read_bytes())).read(use_threads=False)
-
-
-def _as_array(column: pa.Array) -> np.ndarray:
-    shape = [len(column)]
-    while pa.types.is_fixed_size_list(column.type):
-        shape.append(column.type.list_size)
-        column = column.flatten()
-    return column.to_numpy(zero_copy_only=False, writable=True).reshape(shape)

@@ -100,10 +100,10 @@ class Lookahead:
             self._pending.wait(5)  # Torch aborts a process that ends in the middle of its work.
         self._thread.terminate()
 
-    def _ask(self, decision: int, seed: int | None = None) -> None:
+    def _ask(self, decision: int, seed: int = 0) -> None:
         skipped = max(0, decision - self._asked_for - 1)
         self._asked_for, self._asked_at = decision, time.monotonic()
-        arguments = decision, list(self._seen), skipped, seed or 0
+        arguments = decision, list(self._seen), skipped, seed
         self._pending = self._thread.apply_async(self._make, arguments)
 
     def _make(self, decision: int, seen: list[Any], skipped: int, seed: int = 0) -> Plan:

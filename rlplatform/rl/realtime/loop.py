@@ -10,6 +10,7 @@ from typing import Any
 
 from rlplatform.core.errors import InputError
 from rlplatform.data.dataset import Columns
+from rlplatform.data.stats import CORRECTED
 from rlplatform.envs.config import EnvConfig
 from rlplatform.envs.factory import EnvFactory, EnvInfo
 from rlplatform.envs.limits import LimitActions
@@ -196,7 +197,7 @@ class ControlLoop:
         steps, late = len(frames["action"]), frames[columns.LATE]
         succeeded = frames["next.success"].any() or frames[columns.VERDICT].any()
         ending = "succeeded" if succeeded else "ended"
-        corrected = frames["is_intervention"].sum()
+        corrected = frames[CORRECTED].sum()
         log.info(f"{label} {ending} after {steps} steps, of which a person corrected {corrected}.")
         if late.any():
             log.warning(
