@@ -21,6 +21,7 @@ Work = Callable[[], object]
 IMAGE, STATE, ACTIONS = (3, 84, 84), 4, 4  # FOWM's xArm
 WALKER_STATE, WALKER_ACTIONS = 24, 6
 BATCH, HORIZON = 256, 5
+ACTS = 200  # actions of the policy alone that are timed together
 SOLVED, LOOK_EVERY, MOST_STEPS = -200, 200, 20_000
 
 
@@ -43,15 +44,27 @@ def ours(case: str) -> dict[str, Callable[[], Work]]:
     from rlplatform.envs.spaces import describe_spaces
     from rlplatform.experiment.request import resolve
     from rlplatform.rl.agent import Batch
-    from rlplatform.tdmpc import TDMPC, FOWMAgent
+    from rlplatform.tdmpc import TDMPC, FOWMAgent, TDMPC2Agent
 
     settings = {"env.id": "none", "planner.int8": case == "plan_int8"}
-    config = resolve("tdmpc2" if case == "plan2" else "fowm-paper", settings).config
+    preset = {"plan2": "tdmpc2", "update2": "tdmpc2", "policy2": "bmpc"}.get(case, "fowm-paper")
+    config = resolve(preset, settings | {"planner.enabled": case != "policy2"}).config
     seen = Dict(image=Box(0, 255, IMAGE, np.uint8), state=Box(-1, 1, (STATE,)))
     spaces = seen, Box(-1, 1, (ACTIONS,))
-    if case == "plan2":
+    if case.endswith("2"):
         spaces = Box(-1, 1, (WALKER_STATE,)), Box(-1, 1, (WALKER_ACTIONS,))
     policy = shaken(TDMPC.make_policy(config, describe_spaces(*spaces, "none")))
+    if case == "policy2":  # from a simulator's array to an action, as a robot calls it
+        state = spaces[0].sample()
+        return {
+            "default": lambda: lambda: [policy.reset() or policy.act(state) for _ in range(ACTS)]
+        }
+    if case == "update2":
+        states, actions, rewards = walker_batch()
+        yes = torch.ones(rewards.shape, dtype=torch.bool)
+        windows = Batch({"state": states}, actions, rewards, ~yes, yes, torch.ones(BATCH))
+        agent = TDMPC2Agent(config, policy)
+        return {"default": lambda: lambda: agent.update(windows, 0, 0).read_metrics()}
     if case != "update":
         samples = [policy.batch_of_one(spaces[0].sample()) for _ in range(envs_in(case))]
         batch = {key: torch.cat([each[key] for each in samples]) for key in samples[0]}
@@ -63,6 +76,33 @@ def ours(case: str) -> dict[str, Callable[[], Work]]:
     steps = torch.rand(HORIZON, BATCH, ACTIONS), torch.rand(HORIZON, BATCH)
     windows = Batch(observations, *steps, ~yes, yes, torch.ones(BATCH))
     return {"default": lambda: lambda: agent.update(windows, 0, 0).read_metrics()}
+
+
+def walker_batch() -> tuple[torch.Tensor, ...]:
+    """The states, actions and rewards of one of TD-MPC2's batches."""
+    shapes = (4, BATCH, WALKER_STATE), (3, BATCH, WALKER_ACTIONS), (3, BATCH)
+    return tuple(map(torch.rand, shapes))
+
+
+def tdmpc2(case: str) -> dict[str, Callable[[], Work]]:
+    from benchmarks.authors import make_agent
+
+    agent = make_agent(Path(os.environ["TDMPC2"]))
+    shaken(agent.model)
+    states, actions, rewards = walker_batch()
+
+    def work() -> object:
+        if case == "update2":
+            return agent._update(states, actions, rewards[..., None])["total_loss"].item()
+        return agent.act(states[0, 0], eval_mode=True)
+
+    def compiled() -> Work:
+        """Their own mode, `reduce-overhead`, is for CUDA. One round is the same as the next."""
+        name = "_update" if case == "update2" else "_estimate_value"
+        setattr(agent, name, torch.compile(getattr(agent, name), dynamic=False))
+        return work
+
+    return {"eager": lambda: work, "compiled": compiled}
 
 
 def envs_in(case: str) -> int:
@@ -235,7 +275,7 @@ def main(who: str, case: str) -> None:
     work, about = fastest(globals()[who], case)
     print(json.dumps(about), file=answers)
     for _ in sys.stdin:
-        print(seconds(work), file=answers)
+        print(seconds(work) / (ACTS if case == "policy2" else 1), file=answers)
 
 
 if __name__ == "__main__":

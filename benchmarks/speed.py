@@ -1,7 +1,9 @@
-"""rlplatform beside LeRobot, TorchRL and Stable-Baselines3: `python benchmarks/speed.py [--json]`.
+"""rlplatform beside its peers: `python benchmarks/speed.py [--json]`.
 
 The peers are installed once, into the cache. Each side of a row has a process and one thread, and
 the two take turns. A ratio is the peer's median CPU time over ours.
+
+The rows of TD-MPC2's own code need `--tdmpc2`, a clone of github.com/nicklashansen/tdmpc2.
 
 The rows of imitation also need `--dataset`, a LeRobot v3.0 dataset with videos, and `--lerobot`,
 the Python of an environment with `lerobot[training,diffusion]==0.6.0`.
@@ -19,6 +21,7 @@ from pathlib import Path
 
 import torch
 
+from rlplatform.core import machine
 from rlplatform.storage.cache import cache_root, digest
 
 PEERS = {
@@ -27,6 +30,7 @@ PEERS = {
     "pyyaml-include==1.4.1 typing-inspect mypy-extensions",
     "torchrl": "torchrl==0.15.0 tensordict==0.15.7 pyvers hoptorch orjson hydra-core==1.3.2 "
     "omegaconf==2.3.0 antlr4-python3-runtime==4.9.3",
+    "tdmpc2": "tensordict==0.8.3 orjson",  # what the authors' code needs, which is not a package
 }
 # For each group that takes turns: the peer, its case, the turns, and our case for each row.
 GROUPS = [
@@ -34,6 +38,8 @@ GROUPS = [
     ("lerobot", "plan_16", 3, {"plan_16_envs_vs_lerobot": "plan_16"}),
     ("lerobot", "update", 5, {"update_vs_lerobot": "update"}),
     ("torchrl", "plan2", 7, {"plan_vs_torchrl": "plan2"}),
+    ("tdmpc2", "plan2", 7, {"plan_vs_tdmpc2": "plan2", "act_vs_tdmpc2": "policy2"}),
+    ("tdmpc2", "update2", 7, {"update_vs_tdmpc2": "update2"}),
     ("sb3", "solve", 3, {"solve_vs_sb3": "solve"}),
     ("lerobot", "act", 5, {"act_step_vs_lerobot": "act"}),
     ("lerobot", "diffusion", 3, {"diffusion_policy_step_vs_lerobot": "diffusion"}),
@@ -59,8 +65,9 @@ class Contestant:
             python = options.lerobot if who == "lerobot" else python
             script = ["imitators.py", who, case, options.dataset, str(options.batch)]
         elif who in PEERS:
-            paths.append(installed(who))
+            paths += [installed(who), Path(__file__).parents[1]]
         environment = os.environ | ONE_THREAD | {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "true"}
+        environment["TDMPC2"] = options.tdmpc2 or ""
         paths += filter(None, [os.environ.get("PYTHONPATH")])
         environment["PYTHONPATH"] = os.pathsep.join(map(str, paths))
         command = [python, "-P", Path(__file__).with_name(script[0]), *script[1:]]
@@ -97,6 +104,7 @@ def main() -> None:
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--only", nargs="+", metavar="CASE", choices=[group[1] for group in GROUPS])
     parser.add_argument("--install", action="store_true", help="install the peers, and stop")
+    parser.add_argument("--tdmpc2", metavar="CHECKOUT", help="for the rows of TD-MPC2's own code")
     parser.add_argument("--dataset", metavar="FOLDER", help="for the rows of imitation")
     parser.add_argument("--lerobot", metavar="PYTHON", help="for the rows of imitation")
     parser.add_argument("--batch", type=int, default=8, help="for the rows of imitation")
@@ -112,7 +120,7 @@ def main() -> None:
         cases -= IMITATION
     ratios, sides = {}, {}
     for peer, case, turns, rows in GROUPS:
-        if case not in cases:
+        if case not in cases or (peer == "tdmpc2" and not arguments.tdmpc2):
             continue
         with ExitStack() as stack:
             theirs = Contestant(stack, peer, case, arguments)
@@ -120,11 +128,13 @@ def main() -> None:
             for _ in range(turns):
                 for each in (theirs, *ours.values()):
                     each.take_turn()
-        sides |= {each.name: each.summary() for each in (theirs, *ours.values())}
+        sides[theirs.name] = theirs.summary()
         for row, each in ours.items():
-            ratios[row] = round(sides[theirs.name]["median"] / sides[each.name]["median"], 2)
+            sides[row] = each.summary()
+            ratios[row] = round(sides[theirs.name]["median"] / sides[row]["median"], 2)
             print(f"{row}: {ratios[row]}", file=sys.stderr if arguments.json else sys.stdout)
     answer = {"ratios": ratios, "seconds": sides, "matmul_peak_gflops": round(matmul_peak(), 1)}
+    answer["processor"] = machine.processor()
     if arguments.json:
         print(json.dumps(answer))
         return
@@ -136,7 +146,9 @@ def main() -> None:
         if "caching_seconds" in side:
             print(f", after {side['caching_seconds']:.1f} s to fill the cache", end="")
         print(f"; first calls, with any compiling: {first}" if first else "")
-    print(f"One core's matrix products reach {answer['matmul_peak_gflops']} GFLOP/s.")
+    print(
+        f"On one core of {answer['processor']}, products reach {answer['matmul_peak_gflops']} GFLOP/s."
+    )
 
 
 if __name__ == "__main__":

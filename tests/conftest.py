@@ -137,7 +137,7 @@ def graphs(request, monkeypatch, caplog):
     inner = lookup_backend("inductor" if request.config.getoption("--inductor") else "eager")
     found = []
 
-    def backend(graph, inputs):
+    def backend(graph, inputs, options):
         found.append(graph)
         return inner(graph, inputs)
 

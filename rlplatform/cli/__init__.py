@@ -20,8 +20,9 @@ from rlplatform.runs.logs import logging_to_console
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     try:
         arguments = parse(argv)
+        name = "import_checkpoint" if arguments.name == "import" else arguments.name
         with exits_as_errors(), _stdout_to_stderr(), logging_to_console() as arguments.log_file:
-            data, text, status = getattr(commands, arguments.name)(arguments)
+            data, text, status = getattr(commands, name)(arguments)
         if output := json.dumps(data) if arguments.json else text:
             _print(output)
     except (InputError, Failure) as error:

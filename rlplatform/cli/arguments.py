@@ -44,6 +44,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     _add_compare(commands)
     _add_export(commands)
+    add(
+        "import",
+        "Make a run from a checkpoint of TD-MPC2's authors.",
+        "CHECKPOINT: a .pt file",
+        example="env.id=dm_control/walker-walk-v0 name=walker",
+    ).add_argument("--task", type=int, metavar="N", help="its number, in a many-task checkpoint")
     _add_data(commands)
     ls = add("ls", "List runs and sweeps, or the trials of a sweep.")
     add("presets", "List the named configs.")
@@ -126,10 +132,11 @@ def _add_compare(commands: Any) -> None:
 
 def _add_export(commands: Any) -> None:
     summary = "Write a run's model as files that need torch alone, or ONNX Runtime."
-    add = (command := _add(commands, "export", summary)).add_argument
-    add("run", metavar="RUN", help="a run's folder")
+    target, example = "RUN: a run's folder", "planner.enabled=false"
+    add = (command := _add(commands, "export", summary, target, example=example)).add_argument
     add("--out", metavar="DIR", help="a local folder; default: exports/NAME, after the run")
     add("--onnx", action="store_true", help="write model.onnx too")
+    add("--compiled", action="store_true", help="write compiled.pt2 too, for this kind of CPU")
     add("--checkpoint", choices=["best", "last"], default="best", help="default: best")
     _add_tasks(command, "export")
 

@@ -109,8 +109,17 @@ def compare(arguments: Namespace) -> Answer:
 def export(arguments: Namespace) -> Answer:
     from rlplatform.export.command import export
 
-    options = (getattr(arguments, key) for key in ("out", "checkpoint", "onnx", "task"))
-    return *export(arguments.run, *options), 0
+    keys = "out", "checkpoint", "onnx", "task", "compiled", "overrides"
+    return *export(arguments.run, *(getattr(arguments, key) for key in keys)), 0
+
+
+def import_checkpoint(arguments: Namespace) -> Answer:
+    from rlplatform.launch.driver import execute
+    from rlplatform.launch.importing import spec_for_import
+
+    spec = spec_for_import(arguments.checkpoint, arguments.overrides, arguments.task)
+    result = execute(spec, stop := Stop(), arguments.log_file)
+    return _as_json(result), "", stop.exit_status if result.status == "stopped" else 0
 
 
 def data(arguments: Namespace) -> Answer:

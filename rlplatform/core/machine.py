@@ -1,6 +1,8 @@
 """The cores and memory that this process may use, which Slurm or a container may limit."""
 
 import os
+import platform
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,6 +26,13 @@ def memory() -> int:
     megabytes = _slurm("MEM_PER_NODE") or _slurm("MEM_PER_CPU") * cores()
     limits = [file.read_text().strip() for file in _limit_files() if file.is_file()]
     return min(have, megabytes * 2**20 or have, *(int(x) for x in limits if x.isdecimal()))
+
+
+def processor() -> str:
+    """The processor's model, or its architecture where the system does not say."""
+    listing = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.+)", listing.read_text()) if listing.is_file() else None
+    return model[1] if model else platform.machine()
 
 
 def is_in_memory(folder: Path) -> bool:

@@ -104,6 +104,8 @@ class Spaces:
     # The bounds that an environment declares for each state, flattened. They are not stored.
     limits: Mapping[str, np.ndarray] = field(default_factory=dict, compare=False, repr=False)
     tasks: tuple[Task, ...] = ()  # If there are any, these are the spaces that they share.
+    # Without tasks: the decisions in an episode that reaches its time limit, if it has one.
+    decisions: int | None = field(default=None, compare=False)
 
     def of_task(self, position: int) -> "Spaces":
         """The spaces of that task's environment. Without tasks, there is only one."""
@@ -135,6 +137,8 @@ class Spaces:
     def state_dict(self) -> dict[str, Any]:
         state = asdict(replace(self, limits={}, tasks=()))
         del state["limits"], state["tasks"]
+        if not self.decisions:
+            del state["decisions"]
         if self.tasks:
             state["tasks"] = [vars(x) | {"spaces": x.spaces.state_dict()} for x in self.tasks]
         return state

@@ -1,7 +1,8 @@
 """Which settings a continued run takes from its folder, and which it may change."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from os.path import relpath
+from pathlib import Path
 from typing import Any
 
 from rlplatform.config.base import (
@@ -13,10 +14,11 @@ from rlplatform.config.base import (
     leaves,
     on_resume,
 )
-from rlplatform.config.settings import Settings, validate
+from rlplatform.config.settings import Settings, merge, read_layer, validate
 from rlplatform.core.addresses import UPLOAD
 from rlplatform.core.errors import InputError, brief
 from rlplatform.experiment.request import Request
+from rlplatform.storage.store import Store
 
 Changes = dict[str, tuple[Any, Any]]  # key: (before, after)
 
@@ -36,6 +38,17 @@ def continued(request: Request, stored: Config, preset: str | None, given: list[
     asked = settings_of(request.config)
     keys = {"name", "storage", *request.given, *given} & set(asked)
     return validate(type(stored), settings_of(stored) | {key: asked[key] for key in keys})
+
+
+def overridden(config: Config, overrides: Mapping[str, Any]) -> Config:
+    """An existing run's config, with overrides."""
+    layer = read_layer(type(config), overrides, Path.cwd())
+    if "://" in str(layer.get("storage")):
+        layer["storage"] = Store.open(layer["storage"]).root
+    for key in ("name", "storage"):
+        if layer.get(key, getattr(config, key)) != getattr(config, key):
+            raise InputError(f"{key} follows from the run's folder. Move the folder to change it.")
+    return validate(type(config), merge(settings_of(config), layer))
 
 
 def after_a_move(stored: Config, stored_in: str, config: Config) -> Config:

@@ -136,6 +136,8 @@ class Setup:
     caveats: Mapping[str, str] = field(default_factory=dict)
     # Serves what only this machine has, such as a robot, at the given host. See `StartInfo`.
     _hand_over: Callable[[str], AbstractContextManager[Any]] | None = None
+    # Settings that were chosen for this machine. The run stores them with the user's own.
+    _measured: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Experiment(ABC):

@@ -1,4 +1,4 @@
-"""Comparing a file with its source model, on random inputs and with the same noise."""
+"""Comparing a file with its source model, on random inputs with the same noise, and timing it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from rlplatform.core.errors import InputError
-from rlplatform.export import onnx_model, program
+from rlplatform.core.timing import median_milliseconds
+from rlplatform.export import onnx_model
 from rlplatform.export.overrides import RecordNoise, StableTopK
 from rlplatform.export.signature import arguments_from, named, named_outputs, rows
 from rlplatform.nn.portable import Call
@@ -24,18 +25,19 @@ Inputs = Mapping[str, Tensor]
 RunBoth = Callable[[Inputs], tuple[Sequence[Tensor], Sequence[Tensor]]]
 
 
-def check_program(data: bytes, call: Call) -> dict[str, Any]:
-    module = program.from_bytes(data)
+def check_module(file: str, module: Callable[..., Any], call: Call) -> dict[str, Any]:
+    """For a file that torch loads."""
 
     def both(inputs: Inputs) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         with torch.random.fork_rng(devices=[]):
             expected = _outputs(call, call.source, inputs)
         return expected, _outputs(call, module, inputs)
 
-    return _compare("model.pt2", call, both)
+    found, one = _compare(file, call, both), arguments_from(call, _inputs(call, 1))
+    return found | {"milliseconds": median_milliseconds(lambda: module(*one))}
 
 
-def check_onnx(data: bytes, call: Call) -> dict[str, Any]:
+def check_onnx(data: bytes, call: Call, draws: int) -> dict[str, Any]:
     run = onnx_model.from_bytes(data)
 
     def both(inputs: Inputs) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
@@ -44,7 +46,9 @@ def check_onnx(data: bytes, call: Call) -> dict[str, Any]:
         drawn = recorded.array(len(next(iter(inputs.values()))))
         return expected, run({**inputs, "noise": drawn} if drawn.numel() else inputs)
 
-    return _compare("model.onnx", call, both)
+    found, one = _compare("model.onnx", call, both), dict(_inputs(call, 1))
+    one |= {"noise": torch.randn(1, draws)} if draws else {}
+    return found | {"milliseconds": median_milliseconds(lambda: run(one))}
 
 
 def _outputs(call: Call, function: Callable[..., Any], inputs: Inputs) -> list[Tensor]:

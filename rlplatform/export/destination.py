@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rlplatform.core.errors import InputError
 
-FILES = ("model.json", "model.pt2", "model.onnx")
+FILES = ("model.json", "model.pt2", "model.onnx", "compiled.pt2")
 _MANAGED = ("attempts", "checkpoints", "metrics", "replay")  # a run's own folders
 
 

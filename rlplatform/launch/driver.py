@@ -90,6 +90,9 @@ def execute(
             if remote:  # The learner opens the inputs again, and logs the same messages.
                 quieten_for_now(checking, logging.ERROR, "rlplatform")
             setup = stack.enter_context(prepare(spec, "check" if remote else "train", start))
+        if setup._measured:
+            config = changes.overridden(config, setup._measured)
+            spec = replace(spec, config=config)
         executor.check_cluster(run)
         stack.enter_context(stop.listening())
         attempt = Attempt(run, spec.known_attempts, _attempt_record(spec, setup, start))
@@ -105,6 +108,7 @@ def execute(
             log.info("%s: %s", verb, run.root)
             defined = defined_here([attempt.record["config"]]) if remote else {}
             work = Work(config, run, attempt.id, start, pause, None if remote else setup, defined)
+            work = replace(work, imported=spec.imported)
             if remote and setup._hand_over:
                 work = replace(
                     work, handed_over=stack.enter_context(setup._hand_over(executor.host))

@@ -11,10 +11,9 @@ from rlplatform.core.seeding import derive_seed, seeded
 from rlplatform.core.stopping import Stop
 from rlplatform.envs.config import EnvConfig
 from rlplatform.experiment import registry
-from rlplatform.experiment.changes import refuse_fixed
+from rlplatform.experiment.changes import overridden, refuse_fixed
 from rlplatform.experiment.interface import Experiment, StartInfo
 from rlplatform.launch import loop
-from rlplatform.launch.spec import overridden
 from rlplatform.runs import checkpoint_manager, folder
 from rlplatform.runs.folder import Result
 from rlplatform.runs.metrics import finite_or_none

@@ -23,10 +23,10 @@ from rlplatform.core.seeding import (
     seeded,
 )
 from rlplatform.experiment.changes import settings_of
-from rlplatform.experiment.interface import Experiment, LedExperiment, Metric, Setup
+from rlplatform.experiment.interface import Checkpoint, Experiment, LedExperiment, Metric, Setup
 from rlplatform.experiment.networks import refuse_diverged
-from rlplatform.launch.spec import open_inputs
-from rlplatform.runs import checkpoint_manager, folder
+from rlplatform.launch.spec import initial_weights, open_inputs
+from rlplatform.runs import checkpoint_manager
 from rlplatform.runs.attempts import require_ownership
 from rlplatform.runs.checkpoint import StoredCheckpoint
 from rlplatform.runs.metrics import MetricsLog, finite_or_none
@@ -78,6 +78,7 @@ class Work:
     setup: Setup | None  # None for a learner on another node, which opens the inputs itself
     defined: dict[str, Any]  # what a script or a notebook defines, which no import would find
     handed_over: Any = None  # how a learner on another node reaches what only the driver's has
+    imported: Checkpoint | None = None  # see `RunSpec`
 
 
 @exits_as_errors()
@@ -96,8 +97,8 @@ def train(work: Work, context: "LocalContext", report: Callable[[Event], None]) 
         rank_label = [context.rank] if context.rank and context.in_step else []
         stack.enter_context(seeded(derive_seed(config.seed, "experiment", *rank_label)))
         experiment = stack.enter_context(closing(setup.build(context)))
-        if config.init_from and not work.start:
-            experiment.load_weights(checkpoint_manager.best(folder.open_run(config.init_from)))
+        if not work.start and (weights := work.imported or initial_weights(config)):
+            experiment.load_weights(weights)
         if context.rank and isinstance(experiment, LedExperiment):
             experiment.follow_rank_0()
             return "followed", {}  # Only the outcome of rank 0 counts.

@@ -11,11 +11,11 @@ from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 from rlplatform.config.base import Config
-from rlplatform.config.settings import Settings, merge, read_layer, validate
+from rlplatform.config.settings import Settings, read_layer, validate
 from rlplatform.config.text import read_file
 from rlplatform.core.errors import InputError
 from rlplatform.experiment import changes, registry
-from rlplatform.experiment.interface import Experiment, Setup, StartInfo
+from rlplatform.experiment.interface import Checkpoint, Experiment, Setup, StartInfo
 from rlplatform.experiment.request import Request
 from rlplatform.runs import attempts, checkpoint_manager, folder
 from rlplatform.runs.checkpoint import StoredCheckpoint
@@ -31,6 +31,7 @@ class RunSpec:
     known_attempts: list[str]  # the attempts that the folder had when this was made
     previous: attempts.Record | None  # the attempt that this one continues
     origin: dict[str, Any]  # the preset, and the keys that the user set
+    imported: Checkpoint | None = None  # what `init_from` holds, if that is another program's file
 
 
 def spec_for_run(request: Request) -> RunSpec:
@@ -72,19 +73,8 @@ def spec_for_resume(location: str | os.PathLike[str], overrides: Mapping[str, An
             config = validate(type(stored), changes.settings_of(stored) | edited)
         except InputError as error:
             raise InputError(f"{error}\nMend {path}, or delete it to go on as before.") from None
-    config = overridden(_with_location(config, run), overrides)
+    config = changes.overridden(_with_location(config, run), overrides)
     return _continuing(config, stored, run, known, records, records[-1]["origin"])
-
-
-def overridden(config: Config, overrides: Mapping[str, Any]) -> Config:
-    """An existing run's config, with overrides."""
-    layer = read_layer(type(config), overrides, Path.cwd())
-    if "://" in str(layer.get("storage")):
-        layer["storage"] = Store.open(layer["storage"]).root
-    for key in ("name", "storage"):
-        if layer.get(key, getattr(config, key)) != getattr(config, key):
-            raise InputError(f"{key} follows from the run's folder. Move the folder to change it.")
-    return validate(type(config), merge(changes.settings_of(config), layer))
 
 
 def prepare(
@@ -107,7 +97,7 @@ def prepare(
         config = config.model_copy(update={"device": "auto"})  # The GPU may be another node's.
     choose_device(config.device)
     refuse_too_much(config)
-    return open_inputs(config, purpose, start)
+    return open_inputs(config, purpose, start, imported=spec.imported)
 
 
 def open_inputs(
@@ -115,22 +105,29 @@ def open_inputs(
     purpose: Literal["check", "train"],
     start: StoredCheckpoint | None,
     handed_over: Any = None,
+    imported: Checkpoint | None = None,
 ) -> AbstractContextManager[Setup]:
     """The part of `prepare` that a learner on another node does again, for its own cache."""
-    experiment, weights = registry.experiment_class(config.experiment), start
-    if config.init_from and start is None:
-        if experiment.load_weights is Experiment.load_weights:
-            raise InputError(f"init_from needs {config.experiment} to define load_weights.")
-        try:
-            source = folder.open_run(config.init_from)
-            weights = checkpoint_manager.best(source)
-        except InputError as error:
-            raise InputError(f"init_from: {error}") from None
-        if (other := folder.summarise(source)["experiment"]) != config.experiment:
-            raise InputError(f"init_from is a run of {other}. Give one of {config.experiment}.")
-    return experiment.open_inputs(
+    weights = start or imported or initial_weights(config)
+    return registry.experiment_class(config.experiment).open_inputs(
         config, StartInfo(purpose, weights, start is not None, handed_over)
     )
+
+
+def initial_weights(config: Config) -> StoredCheckpoint | None:
+    """The best checkpoint of the run that `init_from` names."""
+    if not config.init_from:
+        return None
+    if registry.experiment_class(config.experiment).load_weights is Experiment.load_weights:
+        raise InputError(f"init_from needs {config.experiment} to define load_weights.")
+    try:
+        source = folder.open_run(config.init_from)
+        weights = checkpoint_manager.best(source)
+    except InputError as error:
+        raise InputError(f"init_from: {error}") from None
+    if (other := folder.summarise(source)["experiment"]) != config.experiment:
+        raise InputError(f"init_from is a run of {other}. Give one of {config.experiment}.")
+    return weights
 
 
 def _refuse_unwritable(run: Store) -> None:

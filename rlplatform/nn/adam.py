@@ -62,16 +62,18 @@ class Adam:
         parameters: list[Any] = [self.parameters[i] for i in group]
         t, m, v = ([self.state[i][key] for i in group] for key in self.state[0])
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
-        adam(parameters, gradients, m, v, [], t, lr=lr, eps=self._eps, found_inf=skip, **_DEFAULTS)
+        _adam(parameters, gradients, m, v, t, lr, self._eps, skip)
 
 
-def in_plain_operations(*tensors: Sequence[Tensor], found_inf: Tensor, **settings: Any) -> None:
-    """`aten._fused_adam_` in ordinary operations, since the compiler cannot take the fused one."""
-    lr, beta1, beta2, eps = (settings[key] for key in ("lr", "beta1", "beta2", "eps"))
-    parameters, gradients, means, squares, _, (t, *_) = tensors  # All have taken t steps.
-    size, root = lr / (1 - beta1 ** t.double()), (1 - beta2 ** t.double()).sqrt()
-    size, root, go = size.float(), root.float(), found_inf == 0
-    for p, g, m, v in zip(parameters, gradients, means, squares, strict=True):
-        m.copy_(torch.where(go, beta1 * m + (1 - beta1) * g, m))
-        v.copy_(torch.where(go, beta2 * v + (1 - beta2) * g * g, v))
-        p.copy_(torch.where(go, p - size * m / (v.sqrt() / root + eps), p))
+@torch.library.custom_op("rlplatform::adam_", mutates_args=("parameters", "m", "v", "t"))
+def _adam(
+    parameters: list[Tensor],
+    gradients: list[Tensor],
+    m: list[Tensor],
+    v: list[Tensor],
+    t: list[Tensor],
+    lr: float,
+    eps: float,
+    skip: Tensor | None,
+) -> None:
+    adam(parameters, gradients, m, v, [], t, lr=lr, eps=eps, found_inf=skip, **_DEFAULTS)

@@ -16,6 +16,7 @@ from torch.nn import functional as F
 
 from rlplatform.nn.int8 import int8_layer
 from rlplatform.nn.layers import EnsembleLayerNorm, EnsembleLinear
+from rlplatform.nn.mish import Mish
 from rlplatform.nn.precision import NARROWEST
 
 FrozenLayer = Callable[[Tensor], Tensor]
@@ -98,6 +99,7 @@ def _elu(buffers: Buffers, y: Tensor) -> Tensor:
 
 # For each activation: its rewrite, the factor that its input needs, and its gain and offset.
 _REWRITTEN: dict[type, tuple[Callable[[Buffers, Tensor], Tensor], float, float, float]] = {
+    Mish: (_mish, -1.0, 1.0, 0.0),
     nn.Mish: (_mish, -1.0, 1.0, 0.0),
     nn.Tanh: (_tanh, 2.0, 2.0, -1.0),
     nn.ELU: (_elu, _LOG2_E, 1 / _LOG2_E, -1.0),

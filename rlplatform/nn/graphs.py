@@ -15,11 +15,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from rlplatform.nn import adam
-
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 Flat = Callable[..., Sequence[Tensor]]
+_OPTIONS: dict[str, Any] = {"size_asserts": False}  # Hundreds of them would run in every call.
 WARM_UP_CALLS = 3  # Libraries tune and allocate on their first calls, which cannot be captured.
 
 
@@ -32,10 +31,11 @@ class Graphs:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Graphs, ()  # A graph is tied to its owner's tensors, so a copy starts empty.
 
-    def run(self, function: Callable[..., T], *arguments: Any) -> T:
+    def run(self, function: Callable[..., T], *arguments: Any, key: Hashable = None) -> T:
+        """`key` is any other value that the function branches on."""
         leaves = tree_leaves(arguments)
         tensors = [x.contiguous() for x in leaves if isinstance(x, Tensor)]
-        key = tuple((x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x for x in leaves)
+        key = key, *((x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x for x in leaves)
         if key not in self._made:
             self._made[key] = _Graph(function, arguments, tensors[0].is_cuda)
         graph = self._made[key]
@@ -72,13 +72,10 @@ class _Graph:
                 get_cpp_compiler()  # Torch would find out only after a minute's work.
             log.info("Compiling a graph. Unless it is cached, that takes a minute or more.")
             # Dynamo would cut the graph at each backward pass, so trace on fake tensors first.
-            rewritten: Any = {torch.ops.aten._fused_adam_.default: adam.in_plain_operations}
-            trace = make_fx(
-                lambda *x: self._plain(*x), rewritten, "fake", _allow_non_fake_inputs=True
-            )
+            trace = make_fx(lambda *x: self._plain(*x), None, "fake", _allow_non_fake_inputs=True)
             with _RestoreGradients():
                 traced = trace(*tensors)
-            graph = torch.compile(traced, fullgraph=True, dynamic=False)
+            graph = torch.compile(traced, fullgraph=True, dynamic=False, options=_OPTIONS)
             self._fastest = torch.no_grad()(graph)
             return self._fastest(*tensors)
         except torch.OutOfMemoryError:

@@ -95,7 +95,7 @@ def trained_source(
     if settings.env.tasks:
         raise InputError(f"{run} learned one task. Give its environment as env.id.")
     torch.set_num_threads(config.threads)
-    agent = config if isinstance(config, OffPolicyConfig) else None
+    agent = config._settled(policy.spaces) if isinstance(config, OffPolicyConfig) else None
     return PolicySource(
         f"{config.name} ({checkpoint})",
         settings.model_copy(update={"env": _with_the_joints_of(policy, settings.env)}),

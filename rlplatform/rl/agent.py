@@ -37,7 +37,7 @@ class Update:
 
     metrics: Mapping[str, Tensor | float]  # logged as `train/NAME`
     priorities: Tensor | None = None  # [B], the windows' new priorities in replay
-    extras: Mapping[str, Tensor] = field(default_factory=dict)  # [H, B, ...]: new values for replay
+    extras: Mapping[str, Tensor] = field(default_factory=dict)  # [H, B, ...] to store, unless NaN
     applied: Tensor | bool = True  # False if the agent skipped it, and then the rest is ignored
 
     def read_metrics(self) -> dict[str, float]:

@@ -64,7 +64,6 @@ class Collector:
             reward_model.model.to(device)
         with seeded(0):  # These weights are always replaced.
             self._policy = make_policy().to(device).eval()
-        self._policy._batched = len(factories) > 1 or factories[0].batched
         self._built: dict[tuple[str, int, int], Simulation] = {}
         self._ongoing: BatchedPolicy | None = None  # in collection by steps
         self._inexact = False

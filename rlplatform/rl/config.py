@@ -14,6 +14,17 @@ if TYPE_CHECKING:
     from rlplatform.core.spaces import Spaces
 
 
+LONG_EPISODE = 1000  # decisions, which `auto` settings assume where there is no time limit
+SHORTEST_WARMUP = 1000  # decisions, with warmup_steps=auto
+
+
+def _warmup_steps(value: object) -> object:
+    with suppress(ValidationError):
+        if value == "auto" or (value := TypeAdapter(int).validate_python(value)) >= 0:
+            return value
+    raise ValueError("use a whole number from 0 up, or auto")
+
+
 def _round_length(value: object) -> object:
     if value in ("auto", "episode"):
         return value
@@ -24,6 +35,7 @@ def _round_length(value: object) -> object:
 
 
 RoundLength = Annotated[int | Literal["auto", "episode"], BeforeValidator(_round_length)]
+WarmupSteps = Annotated[int | Literal["auto"], BeforeValidator(_warmup_steps)]
 
 
 class ModelConfig(Section):
@@ -115,11 +127,11 @@ class OffPolicyConfig(Config):
     reward_shift: float = setting(
         0.0, "A number added to each decision's reward, in the dataset and online alike."
     )
-    warmup_steps: int = setting(
+    warmup_steps: WarmupSteps = setting(
         0,
         "Steps to collect before the first online update. Their actions are random, unless the "
-        "agent has been trained. The updates that they earn are then all made at once.",
-        ge=0,
+        "agent has been trained. The updates that they earn are then all made at once. `auto` "
+        "is five episodes of each task, and at least 1,000 decisions.",
     )
     utd: float = setting(
         1.0, "The update-to-data ratio: updates for each decision.", resume="tunable", ge=0
@@ -181,15 +193,32 @@ class OffPolicyConfig(Config):
     def largest_image_side(self) -> int | None:
         return self.model.image_size
 
+    def _settled(self, spaces: "Spaces") -> Self:
+        """The config that an agent is given, in which what follows from the task is a number."""
+        if self.warmup_steps != "auto":
+            return self
+        episodes = [(task.decisions, task.action_repeat) for task in spaces.tasks]
+        steps = sum(
+            max(SHORTEST_WARMUP, 5 * (decisions or LONG_EPISODE)) * repeat
+            for decisions, repeat in episodes or [(spaces.decisions, self.steps_per_decision)]
+        )
+        return self.model_copy(update={"warmup_steps": steps})
+
+    @property
+    def _warmup(self) -> int:
+        """`warmup_steps` or, until that is settled, the least that it can become."""
+        least = SHORTEST_WARMUP * self.steps_per_decision
+        return least if self.warmup_steps == "auto" else self.warmup_steps
+
     def _acts_at_random(self, step: int) -> bool:
-        return step < self.warmup_steps and not (self.init_from or self.offline_steps)
+        return step < self._warmup and not (self.init_from or self.offline_steps)
 
     def _is_trained_at(self, step: int) -> bool:
         return bool(self.init_from or (step and self.offline_steps) or self._is_past_warmup(step))
 
     def _is_past_warmup(self, step: int) -> bool:
         """Whether the updates on collected episodes have begun, once a run has reached `step`."""
-        return step > self.offline_steps and step - self.offline_steps >= self.warmup_steps
+        return step > self.offline_steps and step - self.offline_steps >= self._warmup
 
     def phase_end_steps(self) -> tuple[int, ...]:
         return self.offline_steps, self.offline_steps + (self.steps if self.env._is_set else 0)

@@ -99,6 +99,9 @@ class Leader(Learner):
         if self._state_sent:
             self._rewards.append(rewards)
 
+    def agent_changed(self) -> None:
+        self._state_sent, self._rewards = False, []
+
     def _update(self, chunk: Chunk, batches: range, step: int | None) -> dict[int, Update]:
         state = None if self._state_sent else _state_of(self.agent)
         news = state, self._rewards, self._policy_step

@@ -18,6 +18,7 @@ from rlplatform.core.errors import InputError
 from rlplatform.core.faults import mark_intact
 from rlplatform.core.means import Means
 from rlplatform.core.spaces import Spaces
+from rlplatform.experiment.changes import overridden
 from rlplatform.experiment.interface import LedExperiment
 from rlplatform.experiment.networks import modules_of, refuse_diverged
 from rlplatform.rl.agent import Agent
@@ -67,6 +68,9 @@ class OffPolicyExperiment(LedExperiment):
         with open_task(config, start) as inputs:
             check_rounds(config, inputs)
             cls.check_inputs(config, inputs)
+            measured = cls._measure(config, inputs.spaces, training=start.purpose != "evaluate")
+            config = overridden(config, measured) if measured else config
+            config = config._settled(inputs.spaces)
             if start.purpose != "evaluate":
                 make_policy = partial(cls.make_policy, config, inputs.spaces)
                 check_footprint(config, inputs, make_policy, start)
@@ -74,7 +78,12 @@ class OffPolicyExperiment(LedExperiment):
             fingerprint = inputs.dataset.fingerprint if inputs.dataset else None
             build = partial(cls, config, inputs=inputs)
             metric = cls._metric_for(config, inputs)
-            yield Setup(build, metric, fingerprint, _hand_over=inputs.hand_over)
+            yield Setup(build, metric, fingerprint, _hand_over=inputs.hand_over, _measured=measured)
+
+    @classmethod
+    def _measure(cls, config: Any, spaces: Spaces, training: bool) -> dict[str, Any]:
+        """The settings that depend on this machine, if any have yet to be chosen."""
+        return {}
 
     @classmethod
     def _metric_for(cls, config: OffPolicyConfig, inputs: TaskInputs) -> Metric:
@@ -95,7 +104,10 @@ class OffPolicyExperiment(LedExperiment):
     @classmethod
     def predictor(cls, config: Any, checkpoint: Checkpoint) -> tuple[Policy, tuple[Any, ...]]:
         saved = checkpoint.read("policy")
-        policy = cls.make_policy(config, Spaces.from_state_dict(saved["spaces"]))
+        spaces = Spaces.from_state_dict(saved["spaces"])
+        if measured := cls._measure(config, spaces, training=False):
+            config = overridden(config, measured)
+        policy = cls.make_policy(config._settled(spaces), spaces)
         policy.load_state_dict(saved["weights"])
         return policy, policy.example_inputs()
 
@@ -135,6 +147,8 @@ class OffPolicyExperiment(LedExperiment):
     def advance(self, target: int) -> tuple[int, Mapping[str, float]]:
         if self._inputs.dataset:
             self._calibrate()  # `init_from` may name a run that never got as far.
+            if self._inputs.dataset.terminates:
+                self._notice_termination()
         offline = self.step < self.config.offline_steps
         report = self._train_offline(target) if offline else self._play_round()
         self._learner.set_step(self.step)
@@ -253,6 +267,9 @@ class OffPolicyExperiment(LedExperiment):
             self.agent.calibrate(self.replay.call("statistics").result())
             self._calibrated = True
 
+    def _notice_termination(self) -> None:
+        """Called when replay gains an episode that has terminated."""
+
     def _train_offline(self, target: int) -> bool:
         """Returns whether a row is due. Until one is, metrics gather here, wherever it pauses."""
         config = self.config
@@ -289,6 +306,8 @@ class OffPolicyExperiment(LedExperiment):
             episodes = [replace(e, rewards=e.rewards + config.reward_shift) for e in episodes]
         self._learner.flush_writes()  # The offline phase may have left some.
         self.replay.call("add", episodes).result()
+        if any(each.terminated for each in episodes):
+            self._notice_termination()
         if self._calibrated and episodes:
             self._learner.observe_rewards(np.concatenate([each.rewards for each in episodes]))
 

@@ -19,7 +19,7 @@ from rlplatform.experiment.interface import StartInfo
 from rlplatform.nn.prepare import prepared_shapes
 from rlplatform.rl.config import OffPolicyConfig, Reading
 from rlplatform.rl.reward_model import RewardModel
-from rlplatform.rl.tasks import describe_task, list_tasks, shared_spaces
+from rlplatform.rl.tasks import describe_task, list_tasks, longest_episode, shared_spaces
 from rlplatform.storage import eviction
 
 if TYPE_CHECKING:
@@ -88,9 +88,13 @@ def open_task(config: OffPolicyConfig, start: StartInfo) -> Iterator[TaskInputs]
             spaces = shared_spaces(described, config.model.image_size, stored)
             inputs = _together(each, spaces, config, start)
         else:
-            inputs = open_one(config.env, config.dataset, stored, origin)
+            plain = stored and replace(stored, decisions=None)  # It is no part of a cache's key.
+            inputs = open_one(config.env, config.dataset, plain, origin)
+            learned = stored.decisions if stored and progress else None
+            spaces = replace(inputs.spaces, decisions=learned or longest_episode(inputs))
+            inputs = replace(inputs, spaces=spaces)
         if not evaluating:
-            _warn_of_budget(config)
+            _warn_of_budget(config._settled(inputs.spaces))
         elif inputs.dataset and not (inputs.dataset.held_out or inputs.factories):
             raise InputError("This run has no held-out episodes. Evaluate it with an env.id.")
         yield replace(inputs, evaluating=evaluating)
@@ -204,8 +208,8 @@ def _warn_of_budget(config: OffPolicyConfig) -> None:
     if not config.env._is_set:
         log.info("There is no env.id, so the run ends after offline_steps, and `steps` is unused.")
         return
-    if 0 < config.steps < config.warmup_steps:
+    if 0 < config.steps < config._warmup:
         log.warning(
-            f"steps is {config.steps} and warmup_steps is {config.warmup_steps}, so the run "
+            f"steps is {config.steps} and warmup_steps is {config._warmup}, so the run "
             "may end before it has learned anything."
         )

@@ -61,7 +61,9 @@ class Chunk:
             writes["priority"] = first, priorities.cpu().numpy()
         rows = self.arrays["rows"][k]  # [H, B]
         for name, values in update.extras.items():
-            writes[EXTRA + name] = rows[mask], values.detach().cpu().numpy()[mask]
+            new = values.detach().cpu().numpy()
+            changed = mask & ~np.isnan(new).reshape(*mask.shape, -1).any(-1)
+            writes[EXTRA + name] = rows[changed], new[changed]
         return writes
 
 
@@ -160,6 +162,9 @@ class Learner:
 
     def observe_rewards(self, rewards: np.ndarray) -> None:
         self.agent.observe_rewards(rewards)
+
+    def agent_changed(self) -> None:
+        """Called after a change to the agent that no update has made."""
 
     def flush_writes(self) -> None:
         """Bring replay up to date with every update so far."""

@@ -42,7 +42,6 @@ class Policy(Portable):
     state_size = 0  # numbers that it remembers from one decision to the next
     frames = 1  # images that it stacks in its state, and that a batch therefore has to reach back
     extra_shapes: Mapping[str, tuple[int, ...]] = {}  # of one decision's extras
-    _batched = False  # True in the collector of a batched simulator, or of several tasks
     _replan_every = 1  # the decisions of a plan that it carries out
     _remedy_for_slowness = "Or use a faster device, or a smaller policy."
 

@@ -45,7 +45,7 @@ def list_tasks(
     In a run that starts from one with tasks, `env.id` and `dataset` describe a task too.
     """
     known = {task.name: task for task in stored.tasks} if stored else {}
-    if not (config.env.tasks or known or getattr(config, "_needs_tasks", False)):
+    if not (config.env.tasks or known):
         return []
     _refuse_single_task_settings(config, stored)
     same_run = start.resumed or start.purpose == "evaluate"
@@ -69,15 +69,18 @@ def list_tasks(
 
 
 def describe_task(settings: TaskSettings, inputs: TaskInputs) -> Task:
-    if factory := inputs.factory:
-        steps, repeat = factory.time_limit, factory.config.action_repeat
-        if not steps and simulators.extra_for(factory.id) == "dmcontrol":
-            steps = DMCONTROL_STEPS
-        decisions = steps and -(-steps // repeat)
-    else:
-        assert inputs.dataset
-        repeat, decisions = settings.dataset.stride, max(inputs.dataset.lengths)
-    return Task(settings.name, inputs.spaces, repeat, decisions, settings.index)
+    repeat = inputs.factory.config.action_repeat if inputs.factory else settings.dataset.stride
+    return Task(settings.name, inputs.spaces, repeat, longest_episode(inputs), settings.index)
+
+
+def longest_episode(inputs: TaskInputs) -> int | None:
+    """In decisions: the environment's time limit, or else what the dataset shows."""
+    if not (factory := inputs.factory):
+        return max(inputs.dataset.lengths) if inputs.dataset else None
+    steps = factory.time_limit
+    if not steps and simulators.extra_for(factory.id) == "dmcontrol":
+        steps = DMCONTROL_STEPS
+    return steps and -(-steps // factory.config.action_repeat)
 
 
 def shared_spaces(
@@ -114,7 +117,7 @@ def _refuse_single_task_settings(config: OffPolicyConfig, stored: Spaces | None)
     if stored and not stored.tasks:
         raise InputError(
             "The stored model learned a single task, and has no input for the task. Give it an "
-            "env.id and a number as its discount, or start from a run that had env.tasks."
+            "env.id, or start from a run that had env.tasks."
         )
     if config.env.tasks and config.dataset.path:
         raise InputError(

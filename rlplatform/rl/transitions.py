@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -50,6 +50,10 @@ class Transitions:
     # If it joins the datasets of several tasks: each task's own, and the rows that it has here.
     tasks: dict[str, tuple["Transitions", range]] = field(default_factory=dict)
     weights: tuple[float, ...] = ()  # each episode's, in drawing
+
+    @cached_property
+    def terminates(self) -> bool:
+        return bool(cache.load(self.table)["terminated"].any())
 
     @property
     def origin(self) -> Any:

@@ -1,13 +1,14 @@
 """Loading a trained model from a run. Nothing here writes to the run's folder."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from rlplatform.config.base import Config
 from rlplatform.core.errors import InputError
 from rlplatform.core.faults import exits_as_errors
 from rlplatform.experiment import registry
+from rlplatform.experiment.changes import overridden, refuse_fixed
 from rlplatform.runs import checkpoint_manager, folder
 from rlplatform.runs.checkpoint import StoredCheckpoint
 from rlplatform.storage.store import Store
@@ -17,14 +18,26 @@ if TYPE_CHECKING:
 
 
 def load(
-    run: str | os.PathLike[str], checkpoint: Literal["best", "last"] = "best"
+    run: str | os.PathLike[str], checkpoint: Literal["best", "last"] = "best", **overrides: Any
 ) -> "torch.nn.Module":
-    """A run's trained model, on the CPU and in evaluation mode. It needs no Ray and no MLflow."""
+    """A run's trained model, on the CPU and in evaluation mode. It needs no Ray and no MLflow.
+
+    Args:
+        overrides: Settings that a resumed run could change, such as `planner={"enabled": False}`.
+    """
     if checkpoint not in ("best", "last"):
         raise InputError(f'checkpoint is {checkpoint!r}. Use "best" or "last".')
     with exits_as_errors():
         store = folder.open_run(run)
-        return predictor(store, folder.stored_config(store), checkpoint)
+        return predictor(store, config_of(store, overrides), checkpoint)
+
+
+def config_of(store: Store, overrides: Mapping[str, Any]) -> Config:
+    """A run's config, with overrides of how its trained model acts on the CPU."""
+    stored = folder.stored_config(store)
+    config = overridden(stored, overrides) if overrides else stored
+    refuse_fixed(stored, config, "A trained model takes only the settings that a resumed run can.")
+    return config.model_copy(update={"device": "cpu"})
 
 
 def predictor(store: Store, config: Config, checkpoint: str) -> "torch.nn.Module":

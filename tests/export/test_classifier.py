@@ -78,7 +78,7 @@ def test_of_two_cameras_the_cropped_one_keeps_its_resolution():
         call = call_of(model, None)
         module = program.from_bytes(program.to_bytes(model, call))
         onnx = onnx_model.to_bytes(model, call, 0, list(call.outputs))
-        assert check.check_onnx(onnx, call)["largest_difference"] < 1e-3
+        assert check.check_onnx(onnx, call, 0)["largest_difference"] < 1e-3
     shapes = {"wrist": (1, 30, 40, 3), "front": (1, 50, 50, 3)}
     frames = {name: torch.randint(256, shape, dtype=torch.uint8) for name, shape in shapes.items()}
     assert_close(module(frames)[0], model(frames))

@@ -51,8 +51,10 @@ def converted(model):
     with torch.no_grad():
         call = call_of(model.eval().requires_grad_(False), model.example_inputs())
         first = program.to_bytes(model, call)
-        second = onnx_model.to_bytes(model, call, onnx_model.noise_size(call), list(call.outputs))
-        check.check_program(first, call), check.check_onnx(second, call)
+        draws = onnx_model.noise_size(call)
+        second = onnx_model.to_bytes(model, call, draws, list(call.outputs))
+        check.check_module("model.pt2", program.from_bytes(first), call)
+        check.check_onnx(second, call, draws)
     return program.from_bytes(first), onnx_model.from_bytes(second)
 
 

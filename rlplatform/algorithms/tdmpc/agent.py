@@ -109,7 +109,9 @@ class TDMPCAgent(Agent):
             if self.config.clone_first and step < self.config.offline_steps:
                 return self._clone(batch, draws)
             if self._compiled:
-                results = self._graphs.run(self._update, batch, draws)
+                results = self._graphs.run(
+                    self._update, batch, draws, key=self.model.predicts_termination
+                )
             else:
                 results = self._update(batch, draws)
         return TwoStepUpdate(**results, scheduled=self.scheduled_settings(step))
@@ -138,7 +140,7 @@ class TDMPCAgent(Agent):
         with bf16_if(config.precision):
             loss, metrics = self.policy_loss(model, batch, draws)
         policy_applied, policy_norm = self.policy_optimizer.minimise(
-            loss, config.grad_clip, only_if=applied, learners=self.learners
+            loss, config.grad_clip, only_if=applied & draws.policy_is_due, learners=self.learners
         )
 
         self.applied += applied

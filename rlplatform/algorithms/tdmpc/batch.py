@@ -32,6 +32,7 @@ class Draws(NamedTuple):
     model: LossDraws
     policy: LossDraws
     expectile: Tensor | None = None  # FOWM's κ and 1 − κ, where their schedule stands
+    policy_is_due: Tensor | bool = True  # BMPC's policy sits out the updates of the warm-up.
 
 
 def draw(

@@ -1,17 +1,20 @@
 """TD-MPC's settings. The defaults are those of FOWM on xArm."""
 
-from typing import Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 
 from rlplatform.config.base import Section, setting
 from rlplatform.config.schedules import Fraction, schedule_within
 from rlplatform.core.schedule import Schedule
-from rlplatform.rl.config import ModelConfig, OffPolicyConfig
+from rlplatform.rl.config import LONG_EPISODE, ModelConfig, OffPolicyConfig
+
+if TYPE_CHECKING:
+    from rlplatform.core.spaces import Spaces
 
 # For each variant: the size of the groups that its latents come in, and whether its networks can
 # have a termination head. It is stated here so that a config can be checked without torch.
-_NETWORKS = {"fowm": (1, False), "original": (1, False), "tdmpc2": (8, True)}
+_NETWORKS = {"fowm": (1, False), "original": (1, False), "tdmpc2": (8, True), "bmpc": (8, True)}
 
 
 def _scale(value: object) -> object:
@@ -43,8 +46,17 @@ class WorldModelConfig(ModelConfig):
         "FOWM's networks, with LayerNorm, Mish and latents in (0, 1). "
         "Otherwise the original's, with ELU and unbounded latents. TD-MPC2 has its own.",
     )
-    termination: bool = setting(
-        False, "Learn where episodes terminate, and plan no reward beyond. TD-MPC2 only."
+    dropout: float = setting(
+        0.01,
+        "Share of the Q ensemble's first layer that an update drops. TD-MPC2 and BMPC only.",
+        resume="tunable",
+        ge=0,
+        lt=1,
+    )
+    termination: bool | Literal["auto"] = setting(
+        False,
+        "Learn where episodes terminate, and plan no reward beyond. `auto` begins to once an "
+        "episode has terminated. TD-MPC2 and BMPC only.",
     )
     normalize_states: bool = setting(
         False, "Standardise states by the mean and deviation of the data before the first update."
@@ -60,6 +72,24 @@ class WorldModelConfig(ModelConfig):
         min_length=1,
     )
     frames: int = setting(1, "Images are stacked over this many decisions.", ge=1, le=16)
+
+
+class FittedConfig(Section):
+    budget_ms: float | None = setting(
+        None, "A run fills this in: the budget that it measured for.", resume="tunable", gt=0
+    )
+    processor: str | None = setting(
+        None, "A run fills this in: what it measured on.", resume="operational"
+    )
+    iterations: int = setting(
+        0,
+        "A run fills this in: the rounds that fit. 0 is the policy alone.",
+        resume="tunable",
+        ge=0,
+    )
+    samples: int = setting(
+        1, "A run fills this in: the Gaussian sequences that fit.", resume="tunable", ge=1
+    )
 
 
 class PlannerConfig(Section):
@@ -82,6 +112,15 @@ class PlannerConfig(Section):
     )
     momentum: float = setting(
         0.1, "Share of the old mean that a round keeps.", resume="tunable", ge=0, lt=1
+    )
+    start: Literal["previous", "policy"] = setting(
+        "previous",
+        "The first round samples around the last decision's plan, or around the mean of the "
+        "policy's sequences. The second needs fewer samples once the policy is good.",
+        resume="tunable",
+    )
+    initial_std: float = setting(
+        2.0, "The sampling deviation of the first round.", resume="tunable", gt=0, le=2
     )
     min_std: Std = setting(
         0.05,
@@ -110,6 +149,33 @@ class PlannerConfig(Section):
         "On a CPU, score plans with 8-bit hidden layers. It is faster, and picks other actions.",
         resume="tunable",
     )
+    budget_ms: float | None = setting(
+        None,
+        "Milliseconds that one action may take. The machine is measured, and `iterations` and "
+        "`samples` are lowered until a plan fits. If none does, the policy acts alone.",
+        resume="tunable",
+        gt=0,
+    )
+    fitted: FittedConfig = FittedConfig()
+
+    def _within_budget(self) -> Self:
+        """With the sizes that were fitted to the budget, once they have been."""
+        if not self.budget_ms or self.budget_ms != self.fitted.budget_ms:
+            return self
+        return self._shrunk(self.fitted.iterations, self.fitted.samples)
+
+    def _shrunk(self, iterations: int, samples: int) -> Self:
+        """The policy's sequences and the elites shrink with the samples, down to a few."""
+        sizes: dict[str, object] = {"enabled": False}
+        if iterations:
+            samples = min(samples, self.samples)
+            own, elites = (
+                max(min(count, 4), round(count * samples / self.samples))
+                for count in (self.policy_samples, self.elites)
+            )
+            sizes = {"iterations": min(iterations, self.iterations), "samples": samples}
+            sizes |= {"policy_samples": own, "elites": min(elites, samples + own)}
+        return self.model_copy(update=sizes | {"budget_ms": None})
 
     @model_validator(mode="after")
     def _enough_candidates(self) -> Self:
@@ -118,7 +184,24 @@ class PlannerConfig(Section):
                 f"planner.elites is {self.elites}, more than planner.samples and "
                 f"planner.policy_samples together ({self.samples + self.policy_samples}). Lower it"
             )
+        if self.start == "policy" and not self.policy_samples:
+            raise ValueError("planner.start=policy needs planner.policy_samples of 1 or more")
         return self
+
+
+class ReanalysisConfig(Section):
+    every: int = setting(
+        10,
+        "BMPC plans again for some of a batch, once in this many updates.",
+        resume="tunable",
+        ge=1,
+    )
+    windows: int = setting(
+        20,
+        "The batch's windows that it then plans for, at each of their decisions. 0 turns it off.",
+        resume="tunable",
+        ge=0,
+    )
 
 
 class LossConfig(Section):
@@ -138,14 +221,21 @@ class LossConfig(Section):
     entropy: float = setting(
         1e-4, "Weight of the policy's entropy. TD-MPC2 only.", resume="tunable", ge=0
     )
+    policy_value: float = setting(
+        0.0,
+        "Weight with which BMPC's policy also climbs the model's value of its action, which the "
+        "paper's does not. It makes up for a small planner and for rare reanalysis.",
+        resume="tunable",
+        ge=0,
+    )
     advantage_scale: float = setting(
         3.0, "The policy's data weighs exp(β·advantage). FOWM only.", resume="tunable", ge=0
     )
 
 
 class TDMPCConfig(OffPolicyConfig):
-    variant: Literal["fowm", "original", "tdmpc2"] = setting(
-        "fowm", "Which paper's agent to train: FOWM, the original TD-MPC, or TD-MPC2."
+    variant: Literal["fowm", "original", "tdmpc2", "bmpc"] = setting(
+        "fowm", "Which paper's agent to train: FOWM, the original TD-MPC, TD-MPC2 or BMPC."
     )
     clone_first: bool = setting(
         False,
@@ -156,7 +246,7 @@ class TDMPCConfig(OffPolicyConfig):
     discount: Discount = setting(
         0.9,
         "γ, per decision. `auto` gives each task of T decisions 1 − 5/T, kept within 0.95 and "
-        "0.995. It treats `env.id` as `env.tasks` with one entry.",
+        "0.995.",
         resume="tunable",
     )
     absorbing: bool = setting(
@@ -199,6 +289,7 @@ class TDMPCConfig(OffPolicyConfig):
     )
     model: WorldModelConfig = WorldModelConfig()
     planner: PlannerConfig = PlannerConfig()
+    reanalysis: ReanalysisConfig = ReanalysisConfig()
     loss: LossConfig = LossConfig()
 
     @model_validator(mode="after")
@@ -210,14 +301,16 @@ class TDMPCConfig(OffPolicyConfig):
                 f"{group}. Use {width + group - width % group}"
             )
         if self.model.termination and not can_terminate:
-            raise ValueError("model.termination needs variant=tdmpc2. Otherwise use absorbing=true")
+            raise ValueError(
+                "model.termination needs variant=tdmpc2 or bmpc. Or use absorbing=true"
+            )
         has_dataset = self.dataset.path or self.env._has_datasets
         if self.planner.trust_region and not (has_dataset or self.init_from):
             raise ValueError("planner.trust_region is measured on a dataset. Set dataset.path")
-        if self._position and (self.planner.trust_region or self.env.tasks or self._needs_tasks):
+        if self._position and (self.planner.trust_region or self.env.tasks):
             raise ValueError(
-                "model.relative_to does not go with planner.trust_region, env.tasks or "
-                "discount=auto. Set it to null"
+                "model.relative_to does not go with planner.trust_region or env.tasks. Set it to "
+                "null"
             )
         if self.reward_scale == "return_range" and not has_dataset:
             raise ValueError("reward_scale=return_range needs a dataset. Use a number, or auto")
@@ -230,7 +323,14 @@ class TDMPCConfig(OffPolicyConfig):
             return self.model.relative_to
         return self.env.position or ("state" if self.env._is_lerobot else None)
 
-    @property
-    def _needs_tasks(self) -> bool:
-        """A discount of its own belongs to a task, so `env.id` then counts as a list of one."""
-        return self.discount == "auto"
+    def _settled(self, spaces: "Spaces") -> Self:
+        """With several tasks, `discount=auto` stays, since each task has its own."""
+        config = super()._settled(spaces)
+        if self.discount == "auto" and not spaces.tasks:
+            config = config.model_copy(update={"discount": discount_for(spaces.decisions)})
+        return config.model_copy(update={"planner": self.planner._within_budget()})
+
+
+def discount_for(decisions: int | None) -> float:
+    """TD-MPC2's rule, for episodes of that length."""
+    return min(max(1 - 5 / (decisions or LONG_EPISODE), 0.95), 0.995)

@@ -1,27 +1,33 @@
 """The TD-MPC family as an experiment. `rl/experiment.py` has the schedule that trains it."""
 
+import logging
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch.nn import Module
 
 from rlplatform import Checkpoint
 from rlplatform.algorithms.tdmpc.agent import TDMPCAgent
-from rlplatform.algorithms.tdmpc.config import TDMPCConfig
+from rlplatform.algorithms.tdmpc.bmpc_agent import BMPCAgent
+from rlplatform.algorithms.tdmpc.budget import fit_to_budget
+from rlplatform.algorithms.tdmpc.config import TDMPCConfig, discount_for
 from rlplatform.algorithms.tdmpc.fowm_agent import FOWMAgent
 from rlplatform.algorithms.tdmpc.original_agent import OriginalAgent
 from rlplatform.algorithms.tdmpc.policy import PlanningPolicy
 from rlplatform.algorithms.tdmpc.relative import Steps
 from rlplatform.algorithms.tdmpc.tdmpc2_agent import TDMPC2Agent
+from rlplatform.algorithms.tdmpc.tdmpc2_model import TDMPC2Model
 from rlplatform.core.errors import InputError
 from rlplatform.core.spaces import Spaces
 from rlplatform.rl.experiment import OffPolicyExperiment
 from rlplatform.rl.inputs import TaskInputs
 
+log = logging.getLogger(__name__)
 AGENTS: dict[str, type[TDMPCAgent]] = {
     "fowm": FOWMAgent,
     "original": OriginalAgent,
     "tdmpc2": TDMPC2Agent,
+    "bmpc": BMPCAgent,
 }
 
 
@@ -34,11 +40,17 @@ class TDMPC(OffPolicyExperiment):
         "Train with the preset fowm-offline, which sets planner.trust_region, or act with "
         "planner.enabled=false."
     )
+    _warned_of_termination = False
     policy: PlanningPolicy
 
     @classmethod
     def make_policy(cls, config: TDMPCConfig, spaces: Spaces) -> PlanningPolicy:
-        return PlanningPolicy(config, spaces, (cls.Agent or AGENTS[config.variant]).make_model)
+        make_model = (cls.Agent or AGENTS[config.variant]).make_model
+        return PlanningPolicy(config._settled(spaces), spaces, make_model)
+
+    @classmethod
+    def _measure(cls, config: TDMPCConfig, spaces: Spaces, training: bool) -> dict[str, Any]:
+        return fit_to_budget(config, lambda each: cls.make_policy(each, spaces), training)
 
     def make_agent(self, policy: PlanningPolicy) -> TDMPCAgent:
         if policy.relative and (limit := self._inputs.limit or self.config.env.max_action_change):
@@ -79,6 +91,8 @@ class TDMPC(OffPolicyExperiment):
                 "reward_scale is return_range, and every episode of the dataset has the same "
                 "return. Use a number, or auto."
             )
+        if inputs.factory and not inputs.spaces.tasks:
+            _warn_of_dmcontrol_settings(config, inputs.spaces)
 
     @property
     def phase(self) -> str:  # type: ignore[override]
@@ -91,6 +105,33 @@ class TDMPC(OffPolicyExperiment):
         if self.config.clone_first and not self._inputs.evaluating:
             self.policy.set_step(0)  # The other run's step must not decide whether this one plans.
 
+    def _notice_termination(self) -> None:
+        model, config = self.policy.model, self.config
+        if model.predicts_termination or not isinstance(model, TDMPC2Model):
+            return
+        if config.model.termination == "auto":
+            log.info("An episode has terminated, so the model now learns to predict that.")
+            model.has_terminated.fill_(True)
+            model.predicts_termination = True
+            self._learner.agent_changed()
+        elif not (config.absorbing or self._warned_of_termination):
+            self._warned_of_termination = True
+            log.warning(
+                "This task's episodes can terminate, and plans count on rewards beyond that. Start "
+                "a run with model.termination=auto, as the preset tdmpc2-auto does."
+            )
+
     def parameter_counts(self) -> Mapping[str, int]:
         parts = {"total": self.policy.model, **dict(self.policy.model.named_children())}
         return {name: sum(p.numel() for p in part.parameters()) for name, part in parts.items()}
+
+
+def _warn_of_dmcontrol_settings(config: TDMPCConfig, spaces: Spaces) -> None:
+    """The preset `tdmpc2` has the numbers that the paper's rules give for DMControl alone."""
+    from_preset = (config.variant, config.discount, config.warmup_steps) == ("tdmpc2", 0.99, 5000)
+    if from_preset and spaces.decisions and spaces.decisions != 500:
+        log.warning(
+            f"discount and warmup_steps are TD-MPC2's for episodes of 500 decisions, and these "
+            f"have {spaces.decisions}, for which its discount is "
+            f"{discount_for(spaces.decisions):.3g}. Set both to auto, as the preset tdmpc2-auto does."
+        )

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from rlplatform.nn.layers import EnsembleLayerNorm, EnsembleLinear, orthogonal_init
+from rlplatform.nn.mish import Mish
 
 if TYPE_CHECKING:
     from rlplatform.algorithms.tdmpc.config import TDMPCConfig, WorldModelConfig
@@ -25,6 +26,8 @@ Shapes = Mapping[str, tuple[int, ...]]
 class LatentModel(nn.Module, ABC):
     """What the planner and the update need of any paper's networks."""
 
+    predicts_termination = False
+    imitates_planner = False  # If so, replay keeps the planner's distribution for each decision.
     encoder: Encoder
     dynamics: nn.Sequential
     policy: nn.Sequential
@@ -82,6 +85,14 @@ class LatentModel(nn.Module, ABC):
 
     @abstractmethod
     def mean_action(self, z: Tensor) -> Tensor: ...
+
+    def values(self, z: Tensor, a: Tensor) -> Tensor:
+        """Each member's value [E, ...] of taking `a` at z."""
+        return self.q(z, a)
+
+    def final_values(self, z: Tensor, eps: Tensor) -> Tensor:
+        """Each member's value [E, ...] of following the policy from z, with which a plan ends."""
+        return self.q(z, self.pi(z, eps))
 
     @abstractmethod
     def value_of_pair(self, q: Tensor) -> Tensor:
@@ -206,7 +217,7 @@ def _block(config: WorldModelConfig, inputs: int, outputs: int) -> list[nn.Modul
     M = config.hidden
 
     def activation() -> list[nn.Module]:
-        return [nn.LayerNorm(M), nn.Mish()] if config.layer_norm else [nn.ELU()]
+        return [nn.LayerNorm(M), Mish()] if config.layer_norm else [nn.ELU()]
 
     hidden = [nn.Linear(inputs, M), *activation(), nn.Linear(M, M), *activation()]
     return [*hidden, nn.Linear(M, outputs)]

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from rlplatform.algorithms.tdmpc.config import TDMPCConfig
 
 MAX_STD = 2.0
+NARROWEST = 1e-3  # the least deviation of an expert, whose logarithm has to be finite
 BROKEN = -1e30  # stands in for a score that is not finite, so that it ranks last
 
 
@@ -29,6 +30,12 @@ class LatentRollout(NamedTuple):
     G: Tensor  # [B, N]
     alive: Tensor  # [B, N]
     z: Tensor  # [B, N, L], after the last action
+
+
+class Plan(NamedTuple):
+    action: Tensor  # [B, A], with the exploration noise
+    mean: Tensor  # [B, H, A], which the next plan starts from
+    expert: Tensor  # [B, 2, A]: the action before that noise, and the log of its deviation
 
 
 class Region(NamedTuple):
@@ -86,7 +93,7 @@ def roll_out(model: LatentModel, config: TDMPCConfig, z: Tensor, actions: Tensor
     for t in range(H):
         next_z, reward = model.next(z, actions[:, t])
         if penalty:
-            reward = reward - penalty * model.q(z, actions[:, t]).std(0)
+            reward = reward - penalty * model.values(z, actions[:, t]).std(0)
         G = G + model.discount(z, config) ** t * alive * reward
         if (continues := model.continues(z := next_z)) is not None:
             alive = alive * continues
@@ -103,7 +110,7 @@ def add_final_value(
 ) -> Tensor:
     """The whole score: that sum, plus the value of the last latent."""
     G, alive, z = rollout
-    q = model.q(z, model.pi(z, noise))  # [E, B, N]
+    q = model.final_values(z, noise)  # [E, B, N]
     value = model.value_of_pair(q.gather(0, pair.T[..., None].expand(-1, -1, G.shape[1])))
     if penalty := config.planner.uncertainty:
         value = value - penalty * q.std(0)
@@ -119,8 +126,9 @@ def plan(
     noise: Tensor,
     explore: bool,
     scorer: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] | None = None,
-) -> tuple[Tensor, Tensor]:
-    """The action [B, A] for latents [B, L], and the final mean, from the starting one [B, H, A].
+    policy: Callable[[Tensor, Tensor], Tensor] | None = None,
+) -> Plan:
+    """Plan for latents [B, L], from the starting mean [B, H, A]. `policy` replaces `model.pi`.
 
     It searches the box [-1, 1]. That is all actions or, with `planner.trust_region`, the
     actions within that distance of the policy's own. The mean is in the box's coordinates.
@@ -129,7 +137,7 @@ def plan(
     scorer = scorer or partial(score, model, config)
     eps = _cut(noise, noise_shapes(config, H, A))
 
-    from_policy = _policy_sequences(model, z, eps["policy"])  # [B, H, P, A]
+    from_policy = _policy_sequences(model, policy or model.pi, z, eps["policy"])  # [B, H, P, A]
     region = trust_region(model, config, z, mean)
     if region:
         from_policy = ((from_policy - region.origin) / region.radius).clamp(-1.0, 1.0)
@@ -137,7 +145,9 @@ def plan(
     def as_actions(x: Tensor) -> Tensor:
         return model.masked(z[:, None, None], region.actions(x) if region else x)
 
-    std = torch.full_like(mean, MAX_STD)
+    if planner.start == "policy":
+        mean = from_policy.mean(2)
+    std = torch.full_like(mean, planner.initial_std)
     for i in range(planner.iterations):
         sampled = (mean[:, :, None] + std[:, :, None] * eps["samples"][:, i]).clamp(-1.0, 1.0)
         candidates = torch.cat([sampled, from_policy], 2)
@@ -157,27 +167,31 @@ def plan(
     # One elite, drawn by weight: Φ turns the normal draw into a uniform one.
     uniform = 0.5 * (1 + torch.erf(eps["elite"] / 2**0.5))
     drawn = (weight.cumsum(1) < uniform).sum(1).clamp(max=planner.elites - 1)
-    action = elites[:, 0].gather(1, drawn[:, None, None].expand(-1, 1, A))[:, 0]
-    if explore:
-        action = (action + std[:, 0] * eps["explore"]).clamp(-1.0, 1.0)
-    action = as_actions(action[:, None, None])[:, 0, 0]
+    chosen = elites[:, 0].gather(1, drawn[:, None, None].expand(-1, 1, A))[:, 0]
     # If every score is broken, the elites are random samples, which must not pass for a plan.
-    return torch.where(best[:, :1].float() > BROKEN / 2, action, torch.nan), mean
+    action = chosen = torch.where(best[:, :1].float() > BROKEN / 2, chosen, torch.nan)
+    if explore:
+        action = (chosen + std[:, 0] * eps["explore"]).clamp(-1.0, 1.0)
+    action, chosen = (as_actions(x[:, None, None])[:, 0, 0] for x in (action, chosen))
+    deviation = std[:, 0] * region.radius if region else std[:, 0]
+    return Plan(action, mean, torch.stack([chosen, deviation.clamp(min=NARROWEST).log()], 1))
 
 
 def trust_region(model: LatentModel, config: TDMPCConfig, z: Tensor, mean: Tensor) -> Region | None:
     if not config.planner.trust_region or model.trust_region_unit is None:
         return None
     radius = (config.planner.trust_region * model.trust_region_unit).clamp(1e-6, 2.0)
-    return Region(_policy_sequences(model, z, torch.zeros_like(mean[:, :, None])), radius)
+    return Region(_policy_sequences(model, model.pi, z, torch.zeros_like(mean[:, :, None])), radius)
 
 
-def _policy_sequences(model: LatentModel, z: Tensor, noise: Tensor) -> Tensor:
+def _policy_sequences(
+    model: LatentModel, policy: Callable[[Tensor, Tensor], Tensor], z: Tensor, noise: Tensor
+) -> Tensor:
     """The policy's actions [B, H, P, A] as it follows the dynamics, with noise of that shape."""
     H, P = noise.shape[1:3]
     actions, z = [], z[:, None].expand(-1, P, -1)
     for t in range(H):
-        actions.append(model.pi(z, noise[:, t]))
+        actions.append(policy(z, noise[:, t]))
         if t < H - 1:
             z = model.next_latent(torch.cat([z, actions[-1]], -1))
     return torch.stack(actions, 1)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -58,6 +59,8 @@ class PlanningPolicy(Policy):
         if config.planner.trust_region:
             self.model.trust_region_unit = torch.ones(A)  # until the dataset has been measured
 
+        if self.model.imitates_planner:
+            self.extra_shapes = {"expert": (2, A)}
         self.relative = Steps(spaces, config._position) if config._position else None
 
         self._compile, self._precision = config.compile, config.precision
@@ -102,18 +105,15 @@ class PlanningPolicy(Policy):
         scorer, B = self._scorer(state), state.shape[0]
         with tf32_if(self._precision, state.device):
             if scorer or not self._compile:
-                return Decision(
-                    *self._decide(observation, state, noise, explore, self._horizon, scorer)
-                )
+                return self._decide(observation, state, noise, explore, self._horizon, scorer)
             # Episodes end at different times, and each size of batch would be compiled anew. So on
             # a CPU they take turns, and a GPU's batch is filled up to a power of two.
             size = 1 if state.is_cpu else 1 << (B - 1).bit_length()
-            turns = []
+            turns, key = [], self.model.predicts_termination
             for start in range(0, B, size):
                 turn = tree_map(partial(_rows, start, size), (observation, state, noise))
-                turns.append(self._graphs.run(self._decide, *turn, explore, self._horizon))
-        action, state = (torch.cat(each)[:B] for each in zip(*turns, strict=True))
-        return Decision(action, state)
+                turns.append(self._graphs.run(self._decide, *turn, explore, self._horizon, key=key))
+        return tree_map(lambda *each: torch.cat(each)[:B], *turns)
 
     def _plan(
         self, seen: Sequence[Observation], skipped: int, state: Tensor, noise: Tensor, explore: bool
@@ -145,7 +145,7 @@ class PlanningPolicy(Policy):
         explore: bool,
         horizon: int,
         scorer: Scorer | None = None,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> Decision:
         mean, started, *history = state.split(self._state_parts, dim=1)
         observation = dict(observation)
         for index, key in enumerate(self._stacked):
@@ -156,6 +156,7 @@ class PlanningPolicy(Policy):
             observation[key] = stack.unflatten(1, (-1, *self.shapes[key][1:]))
 
         model, config = self.model, self.config
+        expert = state.new_zeros(state.shape[0], 2, model.action_size)  # N(0, 1), unless it plans
         with bf16_if("fp32" if scorer else self._precision):
             z = model.encode(observation)
             if not horizon:  # The noise is the planner's floor, as TD-MPC2's own σ is untrained.
@@ -163,7 +164,7 @@ class PlanningPolicy(Policy):
                 action = (model.mean_action(z) + std * noise[:, : model.action_size]).clamp(-1, 1)
             elif config.planner.enabled:
                 start = planner.warm_start(mean.unflatten(1, (self._longest, -1)), horizon)
-                action, mean = planner.plan(
+                action, mean, expert = planner.plan(
                     model, config, z, start, self._min_std, noise, explore, scorer
                 )
                 mean = F.pad(mean, (0, 0, 0, self._longest - horizon)).flatten(1)
@@ -177,7 +178,8 @@ class PlanningPolicy(Policy):
             action = history[-1] = torch.where(started > 0, smoothed, action)
         if self.relative:
             action = self.relative.to_actions(action.float(), observation["state"])
-        return action, torch.cat([mean, torch.ones_like(started), *history], 1)
+        state = torch.cat([mean, torch.ones_like(started), *history], 1)
+        return Decision(action, state, {"expert": expert.float()} if self.extra_shapes else {})
 
     def _scorer(self, x: Tensor) -> Scorer | None:
         plans = self.config.planner.enabled and self._horizon
@@ -185,8 +187,7 @@ class PlanningPolicy(Policy):
         wanted = self._int8 or (is_worthwhile(self.config) and self._precision != "bf16")
         if usable and wanted and not exporting():
             return Scorer(self.model, self.config, self._int8)
-        # Many small plans add up to a large one. Other runs keep the rounding that they began with.
-        together = self._batched and self._precision != "bf16"
+        together = self._precision != "bf16" and not exporting()  # Many small plans add up.
         if usable and together and is_worthwhile(self.config, len(x)):
             return Scorer(self.model, self.config, int8=False, together=TOGETHER)
         return None
@@ -198,7 +199,9 @@ class PlanningPolicy(Policy):
     def _exported_call(self) -> Call:
         # An export is the readable planner in float32, and is checked against that.
         self._int8, self._compile, self._precision = False, False, "fp32"
-        return super()._exported_call()
+        call, keys = super()._exported_call(), ("enabled", "iterations", "samples")
+        sizes = {key: getattr(self.config.planner, key) for key in keys}
+        return replace(call, about={**call.about, "planner": sizes})
 
 
 def _rows(start: int, count: int, x: Tensor) -> Tensor:

@@ -36,9 +36,8 @@ class Scorer:
         self._together = together
         self.config, self.model, buffers = config, copy(model), Buffers()
         self.model._modules = dict(model._modules)  # The copy has its methods, on frozen heads.
-        for name in ("dynamics", "reward", "policy", "termination"):
-            if (head := getattr(model, name, None)) is not None:
-                setattr(self.model, name, Frozen(head, buffers, int8))
+        for name in ("dynamics", "reward", "policy", *["termination"] * model.predicts_termination):
+            setattr(self.model, name, Frozen(getattr(model, name), buffers, int8))
         self.model.q = _Members(model.q, buffers, int8)
         self._from_policy: dict[int, planner.LatentRollout] = {}
 

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from rlplatform.algorithms.tdmpc.config import TDMPCConfig, discount_for
 from rlplatform.core.spaces import Spaces, Task
 from rlplatform.nn.growing import widen, with_means
 from rlplatform.nn.prepare import prepared_shapes
 
 if TYPE_CHECKING:
-    from rlplatform.algorithms.tdmpc.config import TDMPCConfig
     from rlplatform.algorithms.tdmpc.policy import PlanningPolicy
 
 
@@ -88,6 +88,4 @@ def _within_norm_1(embeddings: Tensor) -> Tensor:
 
 
 def _discount(config: TDMPCConfig, task: Task) -> float:
-    if config.discount != "auto":
-        return config.discount
-    return min(max(1 - 5 / task.decisions, 0.95), 0.995) if task.decisions else 0.995
+    return discount_for(task.decisions) if config.discount == "auto" else config.discount

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from rlplatform.algorithms.tdmpc.agent import Metrics, ModelLoss, TDMPCAgent, min_of
 from rlplatform.algorithms.tdmpc.batch import Draws, can_act, draw
 from rlplatform.algorithms.tdmpc.model import Shapes
-from rlplatform.algorithms.tdmpc.tdmpc2_model import DROPOUT, TDMPC2Model
+from rlplatform.algorithms.tdmpc.tdmpc2_model import TDMPC2Model
 from rlplatform.nn.adam import Adam
 from rlplatform.nn.two_hot import cross_entropy, expected_value
 from rlplatform.rl.agent import Batch
@@ -38,27 +38,32 @@ class TDMPC2Agent(TDMPCAgent):
         self.q_scale = torch.ones((), device=self.device)  # S
 
     def model_loss(self, batch: Batch, draws: Draws) -> ModelLoss:
-        model, a, (eps, pair, kept) = self.model, batch.action, draws.model
+        model, (eps, pair, kept) = self.model, draws.model
         z, z_next = self._encode(batch, draws, model.encoder)
         with torch.no_grad():
             q_next = min_of(pair, self.target_q(z_next, model.pi(z_next, eps)))
             y = self._td_target(batch, z_next, q_next)
+        return self._two_hot_loss(batch, z, z_next, model.q.logits(z[:-1], batch.action, kept), y)
 
-        q, reward = model.q.logits(z[:-1], a, kept), batch.reward * model.reward_scale
+    def _two_hot_loss(
+        self, batch: Batch, z: Tensor, z_next: Tensor, q: Tensor, y: Tensor
+    ) -> ModelLoss:
+        """The model's loss, given the logits q [E, H, B, bins] and their target y [H, B]."""
+        model, a, reward = self.model, batch.action, batch.reward * self.model.reward_scale
         terms = {  # each [H, B]
             "consistency": self._consistency_error(batch, z, z_next),
             "reward": cross_entropy(model.reward(torch.cat([z[:-1], a], -1)), reward),
             "q": cross_entropy(q, y).mean(0),
         }
         terms = self._sum_over_time(batch, terms)
-        if model.termination is not None:
+        if model.predicts_termination:
             logit, label = model.termination(z[1:]).squeeze(-1), batch.terminated.float()
             error = F.binary_cross_entropy_with_logits(logit, label, reduction="none")
             terms["termination"] = (batch.mask * error).sum(0)
         loss = self._combine(batch, terms, z, expected_value(q.detach()), y)
         # The bins would hide an infinite reward, which has to skip the update. Adding 0·y would
         # not do, because the compiler drops it.
-        finite = (batch.mask * y).sum(0).isfinite().all()
+        finite = (batch.mask * (y + reward)).sum(0).isfinite().all()
         return loss._replace(loss=loss.loss.masked_fill(~finite, torch.nan))
 
     def policy_loss(
@@ -76,7 +81,8 @@ class TDMPC2Agent(TDMPCAgent):
         return -(self.rho * acting * gain).mean(), metrics
 
     def draw(self, batch: Batch, step: int, seed: int, training: bool) -> Draws:
-        return draw(self.config, batch, seed, augment=training, dropout=DROPOUT if training else 0)
+        dropout = self.config.model.dropout if training else 0
+        return draw(self.config, batch, seed, augment=training, dropout=dropout)
 
     def observe_rewards(self, rewards: np.ndarray) -> None:
         """The scale stays, because the bins reach 22,000 as they are and cannot be rescaled."""
@@ -97,7 +103,7 @@ class TDMPC2Agent(TDMPCAgent):
     def _update(self, batch: Batch, draws: Draws) -> dict[str, Any]:
         update = super()._update(batch, draws)
         moved = update["policy_metrics"]["q_scale"]
-        self.q_scale.copy_(moved.where(update["applied"], self.q_scale))
+        self.q_scale.copy_(moved.where(update["applied"] & draws.policy_is_due, self.q_scale))
         return update
 
 

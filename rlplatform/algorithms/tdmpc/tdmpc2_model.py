@@ -16,17 +16,21 @@ from torch import Tensor, nn
 
 from rlplatform.algorithms.tdmpc.model import Encoder, LatentModel, Shapes, convolutions
 from rlplatform.nn.layers import EnsembleLayerNorm, EnsembleLinear
+from rlplatform.nn.mish import Mish
 from rlplatform.nn.two_hot import BINS, expected_value
 
 if TYPE_CHECKING:
     from rlplatform.algorithms.tdmpc.config import WorldModelConfig
 
 SIMPLEX = 8  # values in each of SimNorm's groups
-DROPOUT = 0.01
 
 
 class TDMPC2Model(LatentModel):
-    def __init__(self, config: WorldModelConfig, shapes: Shapes, actions: int) -> None:
+    has_terminated: Tensor  # with `termination=auto`: whether an episode has, in this run's data
+
+    def __init__(
+        self, config: WorldModelConfig, shapes: Shapes, actions: int, q_sees_actions: bool = True
+    ) -> None:
         super().__init__(shapes, actions)
         L, M = config.latent + self.context_size, config.hidden
         self.encoder = Encoder(shapes, partial(_encoder, config))
@@ -35,7 +39,9 @@ class TDMPC2Model(LatentModel):
         )
         self.reward = nn.Sequential(*_mlp(L + actions, M, M, BINS))
         self.policy = nn.Sequential(*_mlp(L, M, M, 2 * actions))
-        self.q = TwoHotQEnsemble(config.q_count, L + actions, M)
+        self.q = TwoHotQEnsemble(
+            config.q_count, L + actions if q_sees_actions else L, M, config.dropout
+        )
         self.termination = nn.Sequential(*_mlp(L, M, M, 1)) if config.termination else None
         for layer in self.modules():
             if isinstance(layer, nn.Linear | EnsembleLinear):
@@ -43,6 +49,12 @@ class TDMPC2Model(LatentModel):
                 nn.init.zeros_(layer.bias)
         for head in (self.reward, self.q.rest):
             nn.init.zeros_(head[-1].get_parameter("weight"))
+        self.predicts_termination = config.termination is True
+        if self.termination and config.termination == "auto":
+            # The head may come into use late, and must not end every plan until it has learned.
+            nn.init.constant_(self.termination[-1].get_parameter("bias"), -3)
+            self.register_buffer("has_terminated", torch.tensor(False))
+            self.register_load_state_dict_post_hook(_follow_terminations)
 
     def scale(self, observation: Mapping[str, Tensor]) -> dict[str, Tensor]:
         scaled = super().scale(observation)
@@ -69,7 +81,13 @@ class TDMPC2Model(LatentModel):
         return q.mean(0)
 
     def continues(self, z: Tensor) -> Tensor | None:
-        return None if self.termination is None else self.termination(z).squeeze(-1) <= 0
+        if self.termination is None or not self.predicts_termination:
+            return None
+        return self.termination(z).squeeze(-1) <= 0
+
+
+def _follow_terminations(model: TDMPC2Model, incompatible_keys: object) -> None:
+    model.predicts_termination = bool(model.has_terminated)
 
 
 class SimNorm(nn.Module):
@@ -82,14 +100,14 @@ class SimNorm(nn.Module):
 class TwoHotQEnsemble(nn.Module):
     """Every member's Q(z, a) in one pass: [E, ...]."""
 
-    def __init__(self, members: int, inputs: int, hidden: int) -> None:
+    def __init__(self, members: int, inputs: int, hidden: int, dropout: float) -> None:
         super().__init__()
-        self.members = members
+        self.members, self.dropout = members, dropout
         self.first = EnsembleLinear(members, inputs, hidden, orthogonal=False)
         self.rest = nn.Sequential(
-            *(EnsembleLayerNorm(members, hidden), nn.Mish()),
+            *(EnsembleLayerNorm(members, hidden), Mish()),
             EnsembleLinear(members, hidden, hidden, orthogonal=False),
-            *(EnsembleLayerNorm(members, hidden), nn.Mish()),
+            *(EnsembleLayerNorm(members, hidden), Mish()),
             EnsembleLinear(members, hidden, BINS, orthogonal=False),
         )
 
@@ -100,7 +118,7 @@ class TwoHotQEnsemble(nn.Module):
         """[E, ..., bins]. There is dropout only if it is told which units are `kept`."""
         x = self.first(torch.cat([z, a], -1).flatten(0, -2).expand(self.members, -1, -1))
         if kept is not None:
-            x = x * (kept / (1 - DROPOUT))
+            x = x * (kept / (1 - self.dropout))
         return self.rest(x).reshape(self.members, *z.shape[:-1], BINS)
 
     def stack(self) -> list[nn.Module]:
@@ -112,7 +130,7 @@ class TwoHotQEnsemble(nn.Module):
 def _mlp(*widths: int) -> list[nn.Module]:
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise(widths):
-        layers += [nn.Linear(inputs, outputs), nn.LayerNorm(outputs), nn.Mish()]
+        layers += [nn.Linear(inputs, outputs), nn.LayerNorm(outputs), Mish()]
     return layers[:-2]
 
 

@@ -90,14 +90,14 @@ def test_a_large_plan_takes_the_fast_path_and_picks_the_same_action(monkeypatch)
     torch.testing.assert_close(fast, policy(observation), atol=1e-4, rtol=0)
 
 
-def test_many_small_plans_take_the_fast_path_only_for_a_batched_simulator():
+def test_many_small_plans_take_the_fast_path_together(monkeypatch):
     policy, observation = make(**{"model.hidden": 16}), torch.rand(scorer.TOGETHER + 1, 3)
-    assert not policy._scorer(observation)
+    assert policy._scorer(observation) and not policy._scorer(observation[:1])
     torch.manual_seed(1)
-    readable, policy._batched = policy(observation), True
-    assert policy._scorer(observation)
+    fast = policy(observation)
+    monkeypatch.setattr(scorer, "SMALLEST", 10**9)
     torch.manual_seed(1)
-    torch.testing.assert_close(policy(observation), readable, atol=1e-4, rtol=0)
+    torch.testing.assert_close(fast, policy(observation), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("int8", [False, True])
