@@ -20,21 +20,20 @@ from torch.utils._pytree import tree_map
 
 FIXTURES = Path(__file__).parents[1] / "tests/algorithms/tdmpc/authors"
 # The figures of their config.yaml for the model of 5M parameters, and of DMControl's walker.
-SETTINGS = {
-    **dict(obs="state", obs_shape={"state": (24,)}, action_dim=6, episode_length=500),
-    **dict(multitask=False, task_dim=0, episodic=False, compile=False, mpc=True),
-    **dict(num_enc_layers=2, enc_dim=256, mlp_dim=512, latent_dim=512, simnorm_dim=8),
-    **dict(num_q=5, dropout=0.01, num_bins=101, vmin=-10, vmax=10, bin_size=0.2),
-    **dict(log_std_min=-10, log_std_max=2, entropy_coef=1e-4, horizon=3, batch_size=256),
-    **dict(iterations=6, num_samples=512, num_pi_trajs=24, num_elites=64, temperature=0.5),
-    **dict(min_std=0.05, max_std=2, lr=3e-4, enc_lr_scale=0.3, grad_clip_norm=20, tau=0.01),
-    **dict(consistency_coef=20, reward_coef=0.1, value_coef=0.1, rho=0.5),
-    **dict(discount_denom=5, discount_min=0.95, discount_max=0.995),
-}
-SMALL = dict(enc_dim=16, mlp_dim=16, latent_dim=16, num_q=3, batch_size=8, dropout=0.2)
-SMALL |= dict(iterations=3, num_samples=40, num_pi_trajs=6, num_elites=8)
-MANY_TASKS = dict(multitask=True, tasks=["a", "b"], task_dim=4, action_dims=[6, 1], num_q=2)
-MANY_TASKS |= dict(episode_lengths=[500, 500])
+SETTINGS = {"obs": "state", "obs_shape": {"state": (24,)}, "action_dim": 6, "episode_length": 500}
+SETTINGS |= {"multitask": False, "task_dim": 0, "episodic": False, "compile": False, "mpc": True}
+SETTINGS |= {"num_enc_layers": 2, "enc_dim": 256, "mlp_dim": 512, "latent_dim": 512, "num_q": 5}
+SETTINGS |= {"simnorm_dim": 8, "num_bins": 101, "vmin": -10, "vmax": 10, "bin_size": 0.2}
+SETTINGS |= {"log_std_min": -10, "log_std_max": 2, "entropy_coef": 1e-4, "dropout": 0.01}
+SETTINGS |= {"iterations": 6, "num_samples": 512, "num_pi_trajs": 24, "num_elites": 64}
+SETTINGS |= {"horizon": 3, "temperature": 0.5, "min_std": 0.05, "max_std": 2, "batch_size": 256}
+SETTINGS |= {"lr": 3e-4, "enc_lr_scale": 0.3, "grad_clip_norm": 20, "tau": 0.01, "rho": 0.5}
+SETTINGS |= {"consistency_coef": 20, "reward_coef": 0.1, "value_coef": 0.1}
+SETTINGS |= {"discount_denom": 5, "discount_min": 0.95, "discount_max": 0.995}
+SMALL = {"enc_dim": 16, "mlp_dim": 16, "latent_dim": 16, "num_q": 3, "batch_size": 8}
+SMALL |= {"dropout": 0.2, "iterations": 3, "num_samples": 40, "num_pi_trajs": 6, "num_elites": 8}
+MANY_TASKS = {"multitask": True, "tasks": ["a", "b"], "task_dim": 4, "action_dims": [6, 1]}
+MANY_TASKS |= {"episode_lengths": [500, 500], "num_q": 2}
 
 
 class OnTheCpu(TorchFunctionMode):

@@ -7,7 +7,6 @@ first tries its modes, and goes on with the fastest.
 import json
 import os
 import sys
-import tempfile
 import time
 import types
 from collections.abc import Callable
@@ -22,7 +21,6 @@ IMAGE, STATE, ACTIONS = (3, 84, 84), 4, 4  # FOWM's xArm
 WALKER_STATE, WALKER_ACTIONS = 24, 6
 BATCH, HORIZON = 256, 5
 ACTS = 200  # actions of the policy alone that are timed together
-SOLVED, LOOK_EVERY, MOST_STEPS = -200, 200, 20_000
 
 
 def seconds(work: Work) -> float:
@@ -186,60 +184,6 @@ def torchrl(case: str) -> dict[str, Callable[[], Work]]:
     return {"eager": lambda: plan, "compiled": compiled}
 
 
-class Solved(Exception):
-    pass
-
-
-class Stopwatch:
-    """Training's CPU seconds until 30 fixed episodes average −200. Playing those is left out."""
-
-    def __init__(self) -> None:
-        import gymnasium as gym
-
-        self.envs, self.spent = gym.make_vec("Pendulum-v1", num_envs=30), 0.0
-        self.since = time.process_time()
-
-    def look(self, act: Callable, repeat: int) -> None:
-        self.spent += time.process_time() - self.since
-        observation, state, total = self.envs.reset(seed=1000)[0], None, 0.0
-        for step in range(200):
-            if step % repeat == 0:
-                action, state = act(observation, state)
-            observation, reward, *_ = self.envs.step(np.asarray(action))
-            total += reward.mean()
-        if total >= SOLVED:
-            raise Solved(self.spent)
-        self.since = time.process_time()
-
-
-def solve_with_ours(seed: int) -> None:
-    import rlplatform
-    from rlplatform.algorithms.tdmpc.experiment import TDMPC
-
-    def evaluate(self: TDMPC, seed: int) -> dict[str, float]:
-        watch.look(self.policy, self.policy.action_repeat)
-        return {"eval/return": -1e9 - self.step}
-
-    TDMPC.evaluate = evaluate
-    import_module("rlplatform.launch.driver")
-    import_module("rlplatform.runtime.executor")
-    with tempfile.TemporaryDirectory() as storage:
-        settings = {"runtime": "local", "tracking.uri": "off", "storage": storage, "seed": seed}
-        watch = Stopwatch()
-        rlplatform.run("tdmpc-pendulum", steps=MOST_STEPS, eval_every=LOOK_EVERY, **settings)
-
-
-def solve_with_sb3(seed: int) -> None:
-    from stable_baselines3 import SAC
-
-    torch.optim.Adam([torch.zeros(1)])  # The first optimiser imports much of torch.
-    watch = Stopwatch()
-    model = SAC("MlpPolicy", "Pendulum-v1", learning_rate=1e-3, seed=seed, device="cpu")
-    for _ in range(MOST_STEPS // LOOK_EVERY):
-        model.learn(LOOK_EVERY, reset_num_timesteps=False)
-        watch.look(lambda observation, _: model.predict(observation, deterministic=True), 1)
-
-
 def fastest(contestant: Callable, case: str) -> tuple[Work, dict]:
     works, tried = {}, {}
     for name in contestant(case):
@@ -262,15 +206,6 @@ def main(who: str, case: str) -> None:
     os.dup2(2, 1)
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    if case == "solve":
-        print(json.dumps({"mode": "default"}), file=answers)
-        for seed, _ in enumerate(sys.stdin):
-            try:
-                {"ours": solve_with_ours, "sb3": solve_with_sb3}[who](seed)
-                sys.exit(f"{who} did not solve Pendulum-v1 in {MOST_STEPS} steps.")
-            except Solved as solved:
-                print(solved.args[0], file=answers)
-        return
     import_module("torch._dynamo").config.recompile_limit = 64  # Every head shares one `forward`.
     work, about = fastest(globals()[who], case)
     print(json.dumps(about), file=answers)

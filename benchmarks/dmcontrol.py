@@ -1,6 +1,7 @@
-"""`tdmpc-dmcontrol` beside the papers: `python -m benchmarks.dmcontrol train|plot|film ...`.
+"""Presets beside the papers: `python -m benchmarks.dmcontrol train|plot|film ...`.
 
-`train` writes one curve for each task and seed. `plot` draws them beside the published returns.
+`train` writes one curve for each task and seed, and adds the last checkpoint's scores, with the
+planner and without, to a table. `plot` draws them beside the published returns.
 `film` makes the README's picture from runs that `train --storage` has kept.
 """
 
@@ -16,11 +17,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from filelock import FileLock
 from matplotlib.figure import Figure
 from PIL import Image
 
 import rlplatform
 from benchmarks.learning import command
+from rlplatform.core import machine
 from rlplatform.envs.factory import EnvFactory
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -29,17 +32,21 @@ TASKS = {
     "cartpole-swingup": "cartpole-swingup",
     "reacher-easy": "reacher-easy",
     "cup-catch": "ball_in_cup-catch",
+    "finger-spin": "finger-spin",
+    "walker-walk": "walker-walk",
+    "cheetah-run": "cheetah-run",
 }
 PUBLISHED = {
     "tdmpc-2022": ("TD-MPC, 2022", ""),
     "tdmpc": ("TD-MPC", "s"),
     "tdmpc2": ("TD-MPC2", "^"),
+    "bmpc": ("BMPC", ""),
     "sac": ("SAC", "v"),
     "dreamerv3": ("DreamerV3", "D"),
     "mrq": ("MR.Q", ""),
 }
 CREDIT = "Published means, from the result files of the authors of TD-MPC, TD-MPC2, BMPC and MR.Q."
-LAST_STEP = 100_000
+LAST_STEP, PENDULUM_STEPS = 100_000, 10_000
 
 
 def cpu_minutes() -> float:
@@ -47,18 +54,37 @@ def cpu_minutes() -> float:
     return (used.ru_utime + used.ru_stime) / 60
 
 
-def train(task: str, seed: int, storage: str, curves: Path) -> None:
-    settings = [f"env.id=dm_control/{TASKS[task]}-v0", f"seed={seed}", f"name={task}-{seed}"]
-    settings += [f"storage={storage}", "runtime=local", "tracking.uri=off", "eval_video=false"]
+def train(preset: str, task: str, seed: int, storage: str, curves: Path) -> None:
+    """The curve is that of the training episodes, so that no time goes to evaluations."""
+    name = f"dm_control/{TASKS[task]}-v0" if task in TASKS else task
+    settings = [f"env.id={name}", f"seed={seed}", f"name={task}-{seed}", f"storage={storage}"]
+    settings += ["runtime=local", "tracking.uri=off", "eval_video=false", "eval_episodes=0"]
+    settings += [] if task in TASKS else [f"steps={PENDULUM_STEPS}", "compile=false"]
     before = cpu_minutes()
-    run = command("run", "tdmpc-dmcontrol", *settings)
-    rows = map(json.loads, Path(run["run"], "metrics.jsonl").read_text().splitlines())
-    points = [(row["step"], round(row["eval/return"], 1)) for row in rows if "eval/return" in row]
-    curves.mkdir(parents=True, exist_ok=True)
-    with (curves / f"{task}-seed{seed}.csv").open("w", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows([("step", "return"), *points])
+    run = command("run", preset, *settings)["run"]
     spent = cpu_minutes() - before
-    print(f"{task}, seed {seed}: {points[-1][1]} after {spent:.1f} core-minutes", flush=True)
+    rows = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())
+    points = [(row["step"], round(row["train/return"], 1)) for row in rows if "train/return" in row]
+    (curves := curves / preset).mkdir(parents=True, exist_ok=True)
+    write(curves / f"{task}-seed{seed}.csv", [("step", "return"), *points])
+
+    scores = {"task": task, "seed": seed}
+    episodes = "--episodes", "10" if task in TASKS else "100"
+    for column, plans in (("planner", "true"), ("policy", "false")):
+        found = command("eval", run, *episodes, f"planner.enabled={plans}", "compile=false")
+        scores[column] = round(found["metrics"]["eval/return"], 1)
+    scores |= {"cpu_minutes": round(spent, 1), "processor": machine.processor()}
+    with FileLock(Path(storage, "scores.lock")):  # Another core may be training too.
+        earlier = read(table) if (table := curves / "scores.csv").exists() else []
+        kept = [row for row in earlier if (row["task"], row["seed"]) != (task, str(seed))]
+        ordered = sorted([*kept, scores], key=lambda row: (row["task"], int(row["seed"])))
+        write(table, [list(scores), *(row.values() for row in ordered)])
+    print(scores, flush=True)
+
+
+def write(path: Path, rows: list) -> None:
+    with path.open("w", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows(rows)
 
 
 def read(path: Path) -> list[dict[str, str]]:
@@ -71,27 +97,34 @@ def plot(curves: Path, published: Path, out: Path) -> None:
     for row in read(published):
         if int(row["step"]) <= LAST_STEP:
             theirs[row["task"], row["method"]].append((int(row["step"]) / 1000, float(row["mean"])))
-    figure = Figure(figsize=(9, 3.4), dpi=110, layout="constrained")
-    for axes, task in zip(figure.subplots(1, 3, sharey=True), TASKS, strict=True):
-        seeds = [read(path) for path in sorted(curves.glob(f"{task}-seed*.csv"))]
+    scores, means = read(curves / "bmpc-small/scores.csv"), []
+    figure = Figure(figsize=(9.5, 6), dpi=110, layout="constrained")
+    for axes, task in zip(figure.subplots(2, 3, sharex=True, sharey=True).flat, TASKS, strict=True):
+        seeds = [read(path) for path in sorted(curves.glob(f"bmpc-small/{task}-seed*.csv"))]
         steps = [int(row["step"]) / 1000 for row in seeds[0]]
         returns = [[float(row["return"]) for row in rows] for rows in seeds]
         for each in returns:
             axes.plot(steps, each, color="C0", alpha=0.3, linewidth=1)
         mean = list(map(statistics.fmean, zip(*returns, strict=True)))
-        axes.plot(steps, mean, color="C0", linewidth=2.5, label="rlplatform")
+        axes.plot(steps, mean, color="C0", linewidth=2.5, label="bmpc-small, while exploring")
+        final = statistics.fmean(float(row["planner"]) for row in scores if row["task"] == task)
+        axes.plot(LAST_STEP / 1000, final, "*C0", markersize=14, label="bmpc-small, evaluated")
         for index, (method, (name, marker)) in enumerate(PUBLISHED.items(), 1):
             # A line between two points 100,000 steps apart would be invented.
             points = theirs[task, method][-1:] if marker else theirs[task, method]
             style = {"marker": marker, "linestyle": "" if marker else "--", "color": f"C{index}"}
-            axes.plot(*zip(*points, strict=True), label=name, **style)
-        axes.set(title=task, xlabel="simulator steps, in thousands", ylim=(0, 1030))
+            axes.plot(*zip(*points, strict=True), label=name, linewidth=1, markersize=5, **style)
+        axes.set(
+            title=task, xlabel="simulator steps, in thousands", ylabel="return", ylim=(0, 1030)
+        )
         axes.spines[["top", "right"]].set_visible(False)
-        paper = theirs[task, "tdmpc"][-1][1]
-        print(f"{task}: {mean[-1]:.0f}, which is {mean[-1] / paper:.0%} of TD-MPC's {paper:.0f}")
-    figure.axes[0].set_ylabel("return")
+        axes.label_outer()
+        means.append((final, theirs[task, "tdmpc2"][-1][1]))
+        print("{}: {:.0f}, against TD-MPC2's {:.0f}".format(task, *means[-1]))
+    ours, paper = np.mean(means, 0)
+    print(f"The mean is {ours:.0f}, which is {ours / paper:.1%} of TD-MPC2's {paper:.0f}.")
     handles = axes.get_legend_handles_labels()
-    figure.legend(*handles, loc="outside upper center", ncols=7, frameon=False)
+    figure.legend(*handles, loc="outside upper center", ncols=5, frameon=False)
     figure.supxlabel(CREDIT, fontsize=8, color="0.4")
     figure.savefig(out)
 
@@ -121,7 +154,10 @@ def main() -> None:
     parser.add_argument("--curves", type=Path, default=DOCS / "curves")
     commands = parser.add_subparsers(dest="command", required=True)
     training, plotting = commands.add_parser("train"), commands.add_parser("plot")
-    training.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    training.add_argument(
+        "--tasks", nargs="+", choices=[*TASKS, "Pendulum-v1"], default=list(TASKS)
+    )
+    training.add_argument("--preset", default="bmpc-small")
     training.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     training.add_argument("--storage", help="keep the runs here")
     plotting.add_argument("published", type=Path, help="a CSV of task, method, step and mean")
@@ -137,7 +173,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for task in arguments.tasks:
             for seed in arguments.seeds:
-                train(task, seed, arguments.storage or scratch, arguments.curves)
+                train(arguments.preset, task, seed, arguments.storage or scratch, arguments.curves)
 
 
 if __name__ == "__main__":

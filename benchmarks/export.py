@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 FIRST_SEED = 1_000_000
@@ -40,13 +41,13 @@ def play(name: str, decide: Callable, about: dict, episodes: int) -> None:
     error = statistics.stdev(returns) / episodes**0.5
     print(
         f"{name}: return {statistics.fmean(returns):.1f} ± {error:.1f} over {episodes} episodes, "
-        f"{1000 * statistics.median(times):.1f} ms a decision"
+        f"{1000 * statistics.median(times):.2f} ms a decision"
     )
 
 
 def score(folder: Path, episodes: int) -> None:
     sys.modules.update(dict.fromkeys(BLOCKED))  # Importing any of them now raises.
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "AOTI_RUNTIME_CHECK_INPUTS": "1"}
     import onnxruntime
     import torch
 
@@ -57,14 +58,16 @@ def score(folder: Path, episodes: int) -> None:
     module = torch.export.load(folder / "model.pt2").module()
     session = onnxruntime.InferenceSession(folder / "model.onnx", options)
 
-    def with_torch(observation, state):
+    def with_torch(module, observation, state):
         return [x.numpy() for x in module(torch.from_numpy(observation), torch.from_numpy(state))]
 
     def with_onnx(observation, state):
         noise = torch.randn(about["onnx"]["noise_shape"]).numpy()
         return session.run(None, {"observation": observation, "state": state, "noise": noise})
 
-    play("model.pt2", with_torch, about, episodes)
+    play("model.pt2", partial(with_torch, module), about, episodes)
+    package = torch._inductor.aoti_load_package(folder / "compiled.pt2")
+    play("compiled.pt2", partial(with_torch, package), about, episodes)
     play("model.onnx", with_onnx, about, episodes)
 
 
@@ -83,7 +86,7 @@ def main() -> None:
             settings = ["runtime=local", "tracking.uri=off", "name=demo", f"storage={folder}"]
             subprocess.run([*command, "run", "tdmpc-pendulum", *settings], check=True)
         run, out, began = arguments.run or f"{folder}/demo", f"{folder}/export", time.monotonic()
-        subprocess.run([*command, "export", run, "--onnx", "--out", out], check=True)
+        subprocess.run([*command, "export", run, "--onnx", "--compiled", "--out", out], check=True)
         sizes = (f"{path.name} {path.stat().st_size / 1e3:.0f} kB" for path in Path(out).iterdir())
         print(f"export: {time.monotonic() - began:.0f} s; {', '.join(sorted(sizes))}", flush=True)
         alone = [sys.executable, "-I", __file__, f"--score={out}"]

@@ -3,6 +3,8 @@
 The peers are installed once, into the cache. Each side of a row has a process and one thread, and
 the two take turns. A ratio is the peer's median CPU time over ours.
 
+The row of walker-walk takes over an hour, so it runs only with `--only walker`.
+
 The rows of TD-MPC2's own code need `--tdmpc2`, a clone of github.com/nicklashansen/tdmpc2.
 
 The rows of imitation also need `--dataset`, a LeRobot v3.0 dataset with videos, and `--lerobot`,
@@ -11,6 +13,7 @@ the Python of an environment with `lerobot[training,diffusion]==0.6.0`.
 
 import argparse
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -41,10 +44,11 @@ GROUPS = [
     ("tdmpc2", "plan2", 7, {"plan_vs_tdmpc2": "plan2", "act_vs_tdmpc2": "policy2"}),
     ("tdmpc2", "update2", 7, {"update_vs_tdmpc2": "update2"}),
     ("sb3", "solve", 3, {"solve_vs_sb3": "solve"}),
+    ("sb3", "walker", 3, {"walker_vs_sb3": "walker"}),
     ("lerobot", "act", 5, {"act_step_vs_lerobot": "act"}),
     ("lerobot", "diffusion", 3, {"diffusion_policy_step_vs_lerobot": "diffusion"}),
 ]
-IMITATION = {"act", "diffusion"}
+IMITATION, RACES = {"act", "diffusion"}, {"solve", "walker"}
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 
@@ -64,7 +68,9 @@ class Contestant:
         if case in IMITATION:
             python = options.lerobot if who == "lerobot" else python
             script = ["imitators.py", who, case, options.dataset, str(options.batch)]
-        elif who in PEERS:
+        elif case in RACES:
+            script = ["races.py", who, case, str(options.sac_seconds)]
+        if who in PEERS and case not in IMITATION:
             paths += [installed(who), Path(__file__).parents[1]]
         environment = os.environ | ONE_THREAD | {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "true"}
         environment["TDMPC2"] = options.tdmpc2 or ""
@@ -81,7 +87,7 @@ class Contestant:
         self.times.append(self._answer())
 
     def summary(self) -> dict:
-        spread = {"least": min(self.times), "most": max(self.times)}
+        spread = {"least": min(self.times), "most": max(self.times), "each": self.times}
         return {"median": statistics.median(self.times), **spread, **self.about}
 
     def _answer(self):
@@ -105,6 +111,9 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", metavar="CASE", choices=[group[1] for group in GROUPS])
     parser.add_argument("--install", action="store_true", help="install the peers, and stop")
     parser.add_argument("--tdmpc2", metavar="CHECKOUT", help="for the rows of TD-MPC2's own code")
+    parser.add_argument(
+        "--sac-seconds", type=float, default=math.inf, help="stop SAC here, for a lower bound"
+    )
     parser.add_argument("--dataset", metavar="FOLDER", help="for the rows of imitation")
     parser.add_argument("--lerobot", metavar="PYTHON", help="for the rows of imitation")
     parser.add_argument("--batch", type=int, default=8, help="for the rows of imitation")
@@ -113,7 +122,7 @@ def main() -> None:
         for peer in PEERS:
             installed(peer)
         return
-    cases = set(arguments.only or [group[1] for group in GROUPS])
+    cases = set(arguments.only or [group[1] for group in GROUPS if group[1] != "walker"])
     if not (arguments.dataset and arguments.lerobot):
         if arguments.only and cases & IMITATION:
             parser.error("act and diffusion need --dataset and --lerobot")
@@ -146,9 +155,7 @@ def main() -> None:
         if "caching_seconds" in side:
             print(f", after {side['caching_seconds']:.1f} s to fill the cache", end="")
         print(f"; first calls, with any compiling: {first}" if first else "")
-    print(
-        f"On one core of {answer['processor']}, products reach {answer['matmul_peak_gflops']} GFLOP/s."
-    )
+    print(f"{answer['processor']}: a core's products reach {answer['matmul_peak_gflops']} GFLOP/s.")
 
 
 if __name__ == "__main__":

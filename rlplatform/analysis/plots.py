@@ -1,10 +1,10 @@
-"""A comparison's figures."""
+"""The figures of a comparison, and of a run's report."""
 
 import io
 import math
 import textwrap
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib
@@ -17,6 +17,7 @@ from rlplatform.analysis.ranking import MIN_RUNS
 from rlplatform.analysis.reading import ComparedRun
 from rlplatform.core.errors import printable
 from rlplatform.runs.curves import literal
+from rlplatform.runs.metrics import Row
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
@@ -94,6 +95,27 @@ def parameters(comparison: Comparison) -> Figure | None:
     if len(tasks) > 1:
         labels = [_text(task, 70) for task in dots]
         figure.legend(dots.values(), labels, loc="outside lower center", frameon=False)
+    return figure
+
+
+def metrics(rows: Sequence[Row], titles: Mapping[str, Sequence[str]]) -> Figure:
+    """For each title, a panel with those metrics of one run. Long curves are smoothed."""
+    figure, panels = _panels(min(len(titles), MAX_PANELS), legend_lines=0)
+    for (title, names), axes in zip(titles.items(), panels, strict=False):
+        for name, colour in zip(names, COLOURS, strict=False):
+            points = np.array(
+                [(r["step"], r[name]) for r in rows if r.get(name) is not None], float
+            )
+            x, y = np.transpose(
+                [run.mean(0) for run in np.array_split(points, min(len(points), 300))]
+            )
+            label = _text(name.removeprefix("diagnostics/"), 30)
+            axes.plot(x, y, color=colour, marker="." if len(x) < 30 else "", label=label)
+        axes.set(xlabel="step")
+        axes.set_title(_text(title, 45), fontsize=10)
+        axes.ticklabel_format(axis="x", scilimits=(-3, 4))
+        if len(names) > 1:
+            axes.legend(frameon=False, fontsize=8)
     return figure
 
 

@@ -31,7 +31,13 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     tune.add_argument("--dry-run", action="store_true", help="check it, and list its trials")
     evaluate = add("eval", "Score the best checkpoint afresh.", "RUN: a run's folder")
     evaluate.add_argument("--episodes", type=int, metavar="N", help="how many episodes to average")
+    evaluate.add_argument("--video", action="store_true", help="film one, into evaluations/NAME")
     _add_tasks(evaluate, "score")
+    report = add("report", "Write a page that shows a run, and says what looks wrong.")
+    report.add_argument("run", metavar="RUN", help="a run's folder")
+    report.add_argument("--out", metavar="FILE", help="default: reports/NAME.html, after the run")
+    summary = "Send a run or a sweep that has ended to its trackers."
+    add("sync", summary, "RUN: its folder", example="tracking.wandb=PROJECT")
     _add_deploy(commands)
     predict = add("predict", "Score pictures with a classifier, or plan with a planner.")
     predict.add_argument("run", metavar="RUN", help="a run's folder")

@@ -79,9 +79,12 @@ def eval(arguments: Namespace) -> Answer:
 
     if arguments.episodes is not None:
         arguments.overrides["eval_episodes"] = arguments.episodes
-    result = evaluation.evaluate(arguments.run, arguments.overrides, arguments.task)
+    options = arguments.overrides, arguments.task, arguments.video
+    result = evaluation.evaluate(arguments.run, *options)
     lines = [f"{key}: {number(value)}" for key, value in result.metrics.items()]
     lines = [f"Best checkpoint, step {result.step}", *lines, *result.caveats.values()]
+    lines = [evaluation.as_table(result.episodes), "", *lines] if result.episodes else lines
+    lines += [f"Video: {path}" for path in result.videos]
     return _as_json(result), "\n".join(lines), 0
 
 
@@ -122,6 +125,18 @@ def import_checkpoint(arguments: Namespace) -> Answer:
     return _as_json(result), "", stop.exit_status if result.status == "stopped" else 0
 
 
+def report(arguments: Namespace) -> Answer:
+    from rlplatform.analysis.report import report
+
+    return *report(arguments.run, arguments.out), 0
+
+
+def sync(arguments: Namespace) -> Answer:
+    from rlplatform.runs.tracking.sync import sync
+
+    return *sync(arguments.run, arguments.overrides), 0
+
+
 def data(arguments: Namespace) -> Answer:
     from rlplatform.cli import data_commands
 
@@ -150,6 +165,6 @@ def presets(arguments: Namespace) -> Answer:
 
 
 def ui(arguments: Namespace) -> Answer:
-    from rlplatform.runs.ui import serve
+    from rlplatform.runs.tracking.ui import serve
 
     return {}, "", serve(arguments.storage.removeprefix("storage="), arguments.port)

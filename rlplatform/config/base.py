@@ -65,6 +65,23 @@ class Tracking(Section):
     experiment: str = operational(
         "rlplatform", "The MLflow experiment that a new run goes in.", min_length=1, max_length=200
     )
+    wandb: str | None = operational(
+        None,
+        "Also copy the run to this project in Weights & Biases: `PROJECT` or `ENTITY/PROJECT`.",
+    )
+    tensorboard: bool = operational(
+        False, "Also write TensorBoard's events, in the folder `tensorboard` of the run."
+    )
+
+    @field_validator("wandb", mode="before")
+    @classmethod
+    def _project(cls, name: object) -> object:
+        if str(name).lower() in ("off", "false"):
+            return None
+        named = re.fullmatch(r"([\w.-]+/)?[^/\\#?%:]{1,128}", str(name))
+        if name is not None and (not named or str(name).lower() == "true"):
+            raise ValueError("give a project's name, without \\ # ? % or :, or off")
+        return name
 
     @field_validator("uri", mode="before")
     @classmethod

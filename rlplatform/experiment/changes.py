@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from os.path import relpath
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from rlplatform.config.base import (
     Config,
@@ -20,6 +20,7 @@ from rlplatform.core.errors import InputError, brief
 from rlplatform.experiment.request import Request
 from rlplatform.storage.store import Store
 
+C = TypeVar("C", bound=Config)
 Changes = dict[str, tuple[Any, Any]]  # key: (before, after)
 
 
@@ -40,7 +41,7 @@ def continued(request: Request, stored: Config, preset: str | None, given: list[
     return validate(type(stored), settings_of(stored) | {key: asked[key] for key in keys})
 
 
-def overridden(config: Config, overrides: Mapping[str, Any]) -> Config:
+def overridden(config: C, overrides: Mapping[str, Any]) -> C:
     """An existing run's config, with overrides."""
     layer = read_layer(type(config), overrides, Path.cwd())
     if "://" in str(layer.get("storage")):

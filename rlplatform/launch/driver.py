@@ -29,7 +29,7 @@ from rlplatform.runs.curves import learning_curve
 from rlplatform.runs.folder import Result
 from rlplatform.runs.logs import LogFile, logging_to_console
 from rlplatform.runs.metrics import read_rows, refresh_view
-from rlplatform.runs.tracker import Tracker
+from rlplatform.runs.tracking.handle import Trackers
 from rlplatform.runtime.temporary import quieten_for_now
 from rlplatform.storage.store import Store
 
@@ -80,7 +80,7 @@ def execute(
             refresh_view(run)
             folder.refresh_summary(run)
         if not in_a_trial:
-            _update_mlflow(run, config, records[-1])
+            _update_trackers(run, config, records[-1])
         return _summarise(run, start.step)
 
     with ExitStack() as stack:
@@ -97,13 +97,13 @@ def execute(
         stack.enter_context(stop.listening())
         attempt = Attempt(run, spec.known_attempts, _attempt_record(spec, setup, start))
         log_file.attach(run, attempt.require_ownership)
-        tracker = None
+        trackers = None
         try:
             if _newest_checkpoint(run) != known:  # An attempt that seemed dead has just saved.
                 start = checkpoint_manager.last(run)
             run.write("config.yaml", dump(attempt.record["config"]).encode())
             folder.refresh_summary(run)
-            tracker = Tracker(run, attempt.id, "off" if in_a_trial else config.tracking.uri)
+            trackers = Trackers(run, attempt.id, None if in_a_trial else config.tracking)
             verb = f"Continuing from step {start.step}" if start else "Starting"
             log.info("%s: %s", verb, run.root)
             defined = defined_here([attempt.record["config"]]) if remote else {}
@@ -113,7 +113,7 @@ def execute(
                 work = replace(
                     work, handed_over=stack.enter_context(setup._hand_over(executor.host))
                 )
-            status, outcome = run_with_restarts(work, executor, attempt, tracker, stop)
+            status, outcome = run_with_restarts(work, executor, attempt, stop)
         except BaseException as raised:
             # No signal interrupts a trial, so there a KeyboardInterrupt is an error like any other.
             by_a_signal = isinstance(raised, KeyboardInterrupt) and not in_a_trial
@@ -130,20 +130,18 @@ def execute(
             outcome = {"error": " ".join([f"{type(error).__name__}: {error}", *notes])[-2000:]}
             if isinstance(error, Superseded | Outage) or not interrupted:
                 with suppress(OSError):  # The first error is the one to show.
-                    _end_attempt(run, attempt, tracker, "failed", outcome)
+                    _end_attempt(run, attempt, trackers, "failed", outcome)
                 if error is raised:
                     raise
                 raise error from raised
             status = "stopped"
             if not isinstance(error, InterruptedError):  # Otherwise, training had not begun.
                 log.warning("Stopped at once by %r. The last checkpoint stands.", error)
-        _end_attempt(run, attempt, tracker, status, outcome)
+        _end_attempt(run, attempt, trackers, status, outcome)
     return _summarise(run, start.step if start else None)
 
 
-def run_with_restarts(
-    work: Work, executor: "Executor", attempt: Attempt, tracker: Tracker, stop: Stop
-) -> Outcome:
+def run_with_restarts(work: Work, executor: "Executor", attempt: Attempt, stop: Stop) -> Outcome:
     """Run the learner. After a process or a node dies, go on from the last checkpoint."""
     from rlplatform.runtime.executor import context_here
     from rlplatform.runtime.placement import Misfit
@@ -152,7 +150,7 @@ def run_with_restarts(
     while True:
         try:
             executor.start(stop)
-            with closing(Reporter(work.run, attempt, tracker)) as report:
+            with closing(Reporter(work.run, attempt)) as report:
                 if executor.placement.learner:
                     return executor.run_remotely(partial(train, work), stop, report)
                 with context_here(executor.placement, stop) as context:
@@ -187,7 +185,6 @@ class Reporter:
 
     run: Store
     attempt: Attempt
-    tracker: Tracker
     progress: Progress | None = None
 
     def __call__(self, event: loop.Event) -> None:
@@ -202,8 +199,6 @@ class Reporter:
                 self.progress.show(row)
             case loop.Saved(checkpoint):
                 log.info("Saved checkpoint %s.", checkpoint, extra=FILE_ONLY)
-                if self.tracker.mlflow_id not in (None, record["mlflow_id"]):
-                    self.attempt.update(mlflow_id=self.tracker.mlflow_id)
                 folder.refresh_summary(self.run)
 
     def close(self) -> None:
@@ -225,13 +220,13 @@ def _newest_checkpoint(run: Store) -> str | None:
     return next((checkpoint.name for checkpoint in checkpoint_manager.readable(run)), None)
 
 
-def _update_mlflow(run: Store, config: Config, record: attempts.Record) -> None:
-    """Mirror a finished run, if its MLflow server was down or it now names another one."""
-    if record.get("mirrored") and config.tracking.uri == record["config"]["tracking"]["uri"]:
+def _update_trackers(run: Store, config: Config, record: attempts.Record) -> None:
+    """Mirror a finished run, if a tracker was down or it now names another one."""
+    if record.get("mirrored") and config.tracking == folder.stored_config(run, record).tracking:
         return
-    tracker = Tracker(run, attempts.first_id(record), config.tracking.uri)
-    if tracker.close() and not record.get("mirrored"):
-        attempts.save(run, record | {"mirrored": True, "mlflow_id": tracker.mlflow_id})
+    if Trackers(run, attempts.first_id(record), config.tracking).close():
+        if not record.get("mirrored"):
+            attempts.save(run, record | {"mirrored": True})
         folder.refresh_summary(run)
 
 
@@ -278,7 +273,7 @@ def _attempt_record(spec: RunSpec, setup: Setup, start: StoredCheckpoint | None)
 
 
 def _end_attempt(
-    run: Store, attempt: Attempt, tracker: Tracker | None, status: str, outcome: dict[str, Any]
+    run: Store, attempt: Attempt, trackers: Trackers | None, status: str, outcome: dict[str, Any]
 ) -> None:
     try:
         is_owner = attempts.is_owner(run, attempt.id)
@@ -294,10 +289,8 @@ def _end_attempt(
         try:
             attempt.end(status, **outcome)
         finally:
-            if tracker:
-                mirrored = tracker.close()
-                mlflow_id = tracker.mlflow_id or attempt.record["mlflow_id"]
-                attempt.update(mirrored=mirrored, mlflow_id=mlflow_id)
+            if trackers:
+                attempt.update(mirrored=trackers.close())
     if attempts.is_owner(run, attempt.id):
         folder.refresh_summary(run)
 

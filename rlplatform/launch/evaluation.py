@@ -1,12 +1,16 @@
 """`rlplatform eval`. Nothing here writes to the run's folder."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from dataclasses import dataclass, field
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from rlplatform.config.base import Config
-from rlplatform.core.errors import InputError
+from rlplatform.core.console import number, table
+from rlplatform.core.errors import InputError, printable
 from rlplatform.core.seeding import derive_seed, seeded
 from rlplatform.core.stopping import Stop
 from rlplatform.envs.config import EnvConfig
@@ -17,11 +21,23 @@ from rlplatform.launch import loop
 from rlplatform.runs import checkpoint_manager, folder
 from rlplatform.runs.folder import Result
 from rlplatform.runs.metrics import finite_or_none
+from rlplatform.storage.store import Store
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Evaluation(Result):
+    episodes: list[dict[str, Any]] = field(default_factory=list)  # none, unless it plays any
+    videos: list[str] = field(default_factory=list)
 
 
 def evaluate(
-    run: str | os.PathLike[str], overrides: Mapping[str, Any], tasks: Sequence[str] = ()
-) -> Result:
+    run: str | os.PathLike[str],
+    overrides: Mapping[str, Any],
+    tasks: Sequence[str] = (),
+    video: bool = False,
+) -> Evaluation:
     """Score a run's best checkpoint on seeds that played no part in choosing it."""
     store = folder.open_run(run)
     stored = folder.stored_config(store)
@@ -30,6 +46,10 @@ def evaluate(
             f"--episodes sets eval_episodes, and {stored.experiment} has no such setting. "
             "Leave it out."
         )
+    if "eval_video" in type(stored).model_fields:
+        overrides = {**overrides, "eval_video": video}
+    elif video:
+        raise InputError(f"--video films an episode, and {stored.experiment} plays none.")
     config = with_tasks(stored, overrides, tasks)
     free = config.keys_free_in_evaluation()
     remedy = f"An evaluation can change {', '.join(free)} and the settings that a resumed run can."
@@ -45,6 +65,7 @@ def evaluate(
         config = config.model_copy(update={"runtime": "local", "workers": 1})
     refuse_too_much(config)
     with (
+        TemporaryDirectory() as scratch,
         kind.open_inputs(config, StartInfo("evaluate", best)) as setup,
         Stop(at_once=True).listening(),  # SIGTERM must still close a robot, and end Ray.
         open_context(config, Stop()) as context,
@@ -56,9 +77,37 @@ def evaluate(
         else:
             experiment.load_weights(best)
         seed = derive_seed(config.seed, "fresh evaluation")
+        context.run, context.step = Store(scratch) if video else None, best.step
         scores = loop.evaluate(experiment, setup.metric, seed)
+        videos = _keep_videos(Store(scratch), store.name) if video else []
+    episodes = [{k: x for k, x in each.items() if x is not None} for each in context._episodes]
     status = folder.summarise(store)["status"]
-    return Result(store.root, status, best.step, None, finite_or_none(scores), dict(setup.caveats))
+    found = finite_or_none(scores), dict(setup.caveats), episodes, videos
+    return Evaluation(store.root, status, best.step, None, *found)
+
+
+def _keep_videos(scratch: Store, name: str) -> list[str]:
+    out = Store.open("evaluations") / name
+    if not (files := [file for file in scratch.names("media") if file.endswith(".mp4")]):
+        log.warning("There is no video, as this evaluation has no environment that can be drawn.")
+    try:
+        for file in files:
+            out.write(file, scratch.read(f"media/{file}"))
+    except OSError as error:  # The scores are still worth showing.
+        log.warning("There is no video, as %s cannot be written: %s", out.root, error)
+        return []
+    return list(map(out.path, files))
+
+
+def as_table(episodes: Sequence[Mapping[str, Any]]) -> str:
+    def cell(value: Any) -> str:
+        if isinstance(value, bool):
+            return "yes" if value else "no"
+        return number(value) if isinstance(value, float) else printable(str(value))
+
+    columns = list({key: None for each in episodes for key in each})
+    rows = [[cell(each.get(key, "")) for key in columns] for each in episodes]
+    return table([[key.replace("_", " ").upper() for key in columns], *rows])
 
 
 def with_tasks(stored: Config, overrides: Mapping[str, Any], names: Sequence[str]) -> Config:

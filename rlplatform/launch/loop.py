@@ -233,6 +233,7 @@ class Loop:
         def due(period: int, last: int) -> bool:
             return state.step // period > last // period or (ending and last != state.step)
 
+        began = time.monotonic()
         scores = self.evaluate() if due(config.eval_every, state.evaluated) else {}
         if scores is None:
             return
@@ -240,7 +241,8 @@ class Loop:
             self.check_ownership()
             seconds = round(time.monotonic() - self.began, 3)
             row = {"step": state.step, "phase": self.experiment.phase, "seconds": seconds}
-            figures = finite_or_none(self.means.pop() | scores)
+            taken = {"time/evaluation": time.monotonic() - began} if scores else {}
+            figures = finite_or_none(self.means.pop() | scores | taken)
             row |= {name: value for name, value in figures.items() if name not in row}
             self.metrics.write(row)
             self.report(Logged(row))
@@ -294,6 +296,7 @@ class Loop:
         self.experiment.save(checkpoint)
         if best_scores or not self.metric.ranked:
             scores = finite_or_none(best_scores or {})
+            scores = {key: x for key, x in scores.items() if not key.startswith("diagnostics/")}
             self.best = {"checkpoint": checkpoint.name, "step": self.state.step, "metrics": scores}
         self.state.saved, self.state.unlogged = self.state.step, self.means.sums
         self.state.seconds = time.monotonic() - self.began

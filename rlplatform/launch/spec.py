@@ -19,6 +19,7 @@ from rlplatform.experiment.interface import Checkpoint, Experiment, Setup, Start
 from rlplatform.experiment.request import Request
 from rlplatform.runs import attempts, checkpoint_manager, folder
 from rlplatform.runs.checkpoint import StoredCheckpoint
+from rlplatform.runs.tracking.trackers import require_clients
 from rlplatform.storage.store import Store
 
 
@@ -93,6 +94,7 @@ def prepare(
             "absolute path, as in storage=/data/runs."
         )
     _refuse_unwritable(spec.run)
+    require_clients(config.tracking)
     if purpose == "check" and config.device == "cuda" and not starts_its_own():
         config = config.model_copy(update={"device": "auto"})  # The GPU may be another node's.
     choose_device(config.device)

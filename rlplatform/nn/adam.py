@@ -1,6 +1,6 @@
 """Torch's fused Adam, with the decision to skip a step left on the device."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch

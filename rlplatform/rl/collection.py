@@ -24,7 +24,7 @@ from rlplatform.rl.config import OffPolicyConfig
 from rlplatform.rl.inputs import TaskInputs
 from rlplatform.rl.policy import Policy
 from rlplatform.rl.pool import RolloutRequest, spawn_collectors
-from rlplatform.rl.scores import Collected, summarise
+from rlplatform.rl.scores import Collected, Diagnose, summarise
 
 log = logging.getLogger(__name__)
 ROUND_LENGTH = 16  # decisions, unless `round_length` gives a number
@@ -122,8 +122,14 @@ class Collection:
         metrics["time/collect"] = (time.perf_counter() - began) / steps
         return Collected(episodes, steps, metrics)
 
-    def evaluate(self, policy: Policy, seed: int) -> dict[str, float]:
-        return self._pool.evaluate(policy, seed, self._config.eval_episodes, self._cut)
+    def evaluate(self, policy: Policy, seed: int, diagnose: Diagnose | None) -> dict[str, float]:
+        """A robot is not asked to play more episodes for the sake of the diagnostics."""
+        config, pool = self._config, self._pool
+        scores, first = pool.evaluate(policy, seed, config.eval_episodes, self._cut, bool(diagnose))
+        found = diagnose(first.episodes) if diagnose and first.episodes else {}
+        if diagnose and policy._plans and not config.env.exclusive:
+            found["planner_gain"] = pool.planner_gain(policy, seed, first, self._cut)
+        return scores | {f"diagnostics/{name}": value for name, value in found.items()}
 
     def state_dict(self) -> dict[str, Any]:
         """Its keys are part of the run format."""

@@ -72,15 +72,21 @@ class Collector:
         self._policy.load_state_dict({key: torch.tensor(value) for key, value in weights.items()})
 
     def play(
-        self, seeds: Sequence[int], mode: Mode, record_video: bool = False, cut: int | None = None
+        self,
+        seeds: Sequence[int],
+        mode: Mode,
+        record_video: bool = False,
+        cut: int | None = None,
+        keep: bool = False,
     ) -> Round:
         """Play one whole episode of each task for each seed, side by side.
 
         A video shows each task's first. An episode that goes on for over `cut` steps is ended
-        there, except in an evaluation that has a time limit.
+        there, except in an evaluation that has a time limit. An evaluation returns only how its
+        episodes went, unless it is told to `keep` them.
         """
         assert len(seeds) == 1 or not self._robot
-        role, keep = ("evaluation", False) if mode == "evaluate" else ("collection", True)
+        role, keep = ("evaluation", keep) if mode == "evaluate" else ("collection", True)
         policy, sights, films = self._batched(role, len(seeds), record_video), [], []
 
         def draw(function: Callable[..., Tensor], size: int, rollouts: list[Rollout]) -> Tensor:
@@ -94,6 +100,10 @@ class Collector:
                 films += [Film(first[0].places[0])] if record_video else []
                 sights += first
             rollouts = [place.rollout for sight in sights for place in sight.places]
+            for place in (place for sight in sights for place in sight.places):
+                place.rollout.result.seed = (
+                    None if place.simulation.factory.batched else place.rollout.number
+                )
             generators = {x: _generator(x.number, "policy") for x in rollouts}
             began = time.perf_counter()
             policy.observe(sights, keep)
@@ -114,6 +124,10 @@ class Collector:
         done = _round_of(rollouts, keep)
         done.episodes = [replace(episode, number=None) for episode in done.episodes]
         return done
+
+    def play_without_planner(self, seeds: Sequence[int], cut: int | None) -> Round:
+        with self._policy._without_planner():
+            return self.play(seeds, "evaluate", cut=cut)
 
     def collect(self, seed: int, number: int, mode: Mode, envs: int, length: int) -> Round:
         """Make round `number`: go on for `length` decisions in `envs` environments of each task."""

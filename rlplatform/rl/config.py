@@ -123,6 +123,11 @@ class OffPolicyConfig(Config):
     eval_video: bool = setting(
         True, "Save a video of one episode of each evaluation.", resume="operational"
     )
+    diagnostics: bool = setting(
+        True,
+        "At each evaluation, also measure how well the agent's model predicts, if it has one.",
+        resume="operational",
+    )
     horizon: int = setting(1, "Decisions H in a training window.", ge=1, le=100)
     reward_shift: float = setting(
         0.0, "A number added to each decision's reward, in the dataset and online alike."

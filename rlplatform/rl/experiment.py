@@ -33,6 +33,7 @@ from rlplatform.rl.policy import Policy
 from rlplatform.rl.pool import collector_resources
 from rlplatform.rl.replay import Shard, load_replay, save_replay
 from rlplatform.rl.replay_setup import spawn_replay
+from rlplatform.rl.scores import Diagnose
 
 if TYPE_CHECKING:
     from rlplatform.rl.realtime.collection import RealTimeCollection
@@ -169,9 +170,15 @@ class OffPolicyExperiment(LedExperiment):
             if self.step == self._pretrained_at:
                 warn_if_too_fast(scores, self._remedy_for_leaving_the_data)
         if self._collection and self._inputs.plays_evaluations(self.config):
+            wanted = self.config.diagnostics and not self._inputs.evaluating
             with self._playing():
-                scores |= self._collection.evaluate(self.policy, seed)
+                diagnose = self._diagnoser() if wanted else None
+                scores |= self._collection.evaluate(self.policy, seed, diagnose)
         return scores
+
+    def _diagnoser(self) -> Diagnose | None:
+        """An agent with a model can say how well that describes an evaluation's episodes."""
+        return None
 
     def save(self, checkpoint: Checkpoint) -> None:
         if self.context.stopping:

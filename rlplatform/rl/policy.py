@@ -71,6 +71,15 @@ class Policy(Portable):
         """
         return self.decide(seen[-1], state, noise, explore)[:2]
 
+    @property
+    def _plans(self) -> bool:
+        """Whether a planner improves on a policy network that could also act alone."""
+        return False
+
+    @contextmanager
+    def _without_planner(self) -> Iterator[None]:
+        yield
+
     def set_step(self, step: int) -> None:
         """Follow the run's step. Collectors see only what is kept in parameters and buffers."""
 

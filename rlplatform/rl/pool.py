@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 EVALUATION_BATCH = 10  # episodes of a task that one collector plays side by side
 MOST_EVALUATION_ENVS = 50  # over all tasks, as long as each has one
+MOST_REPLAYED = 4  # episodes of a task that the policy plays again, without its planner
 Call = tuple[Any, ...]  # the name of a collector's method, and its arguments
 
 
@@ -133,20 +134,37 @@ class CollectorPool:
         request.generation = self._generations[request.collector]
 
     def evaluate(
-        self, policy: Policy, seed: int, episodes: int, cut: int | None = None
-    ) -> dict[str, float]:
-        """Play `episodes` of each task. Every agent meets the same ones for a given `seed`."""
+        self, policy: Policy, seed: int, episodes: int, cut: int | None = None, keep: bool = False
+    ) -> tuple[dict[str, float], Round]:
+        """Play `episodes` of each task. Every agent meets the same ones for a given `seed`.
+
+        Returns their scores, and the first few of them, with what was seen if it is to `keep` that.
+        """
         seeds = [derive_seed(seed, episode) for episode in range(episodes)]
         batch = min(-(-episodes // self.size), self._side_by_side)
         weights, requests = weights_of(policy), []
         for turn, start in enumerate(range(0, episodes, batch)):
             video = self._report.wants_video and turn == 0
-            call = "play", seeds[start : start + batch], "evaluate", video, cut
+            call = "play", seeds[start : start + batch], "evaluate", video, cut, keep and turn == 0
             requests.append(RolloutRequest(turn % self.size, weights, call))
             self._send(requests[-1], with_weights=turn < self.size)
-        results = [result for request in requests for result in self.finish(request).results]
+        rounds = [self.finish(request) for request in requests]
+        results = [result for done in rounds for result in done.results]
         self._report.add(results, cut)
-        return summarise(results, "eval")
+        return summarise(results, "eval"), rounds[0]
+
+    def planner_gain(self, policy: Policy, seed: int, first: Round, cut: int | None) -> float:
+        """The return that the policy alone loses in an evaluation's `first` episodes.
+
+        Where each episode has its own seed, a few of them are enough to play again.
+        """
+        count = len(first.results) // max(1, len(policy.spaces.tasks))
+        seeds = [derive_seed(seed, episode) for episode in range(count)]
+        if all(result.seed for result in first.results):
+            seeds = seeds[: min(MOST_REPLAYED, -(-count // 2))]
+        alone = self.finish(self.start(0, policy, ("play_without_planner", seeds, cut))).results
+        planned = [result for result in first.results if result.seed in (None, *seeds)]
+        return fmean(x.total_reward for x in planned) - fmean(x.total_reward for x in alone)
 
     def _warn_if_late(self, results: Sequence[EpisodeResult]) -> None:
         """It warns once. An episode's first decision does not count, as nothing is moving yet."""

@@ -23,6 +23,7 @@ class EpisodeResult:
     """How one episode went."""
 
     task: str | None = None  # None unless the run has several
+    seed: int | None = None  # of its reset, if it was played whole and had one of its own
     steps: int = 0
     total_reward: float = 0.0
     max_reward: float = -math.inf

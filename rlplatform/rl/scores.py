@@ -1,7 +1,7 @@
 """How some episodes went: their metrics, their videos and what to warn of."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean, pstdev
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from rlplatform.rl.replay import Episode
 from rlplatform.rl.rollout import EpisodeResult
 
 log = logging.getLogger(__name__)
+Diagnose = Callable[[Sequence[Episode]], dict[str, float]]  # from fresh episodes to named figures
 
 
 class Collected(NamedTuple):
@@ -28,6 +29,11 @@ class EpisodeReport:
         self._context, self.wants_video, self._warned_of_cuts = context, wants_video, False
 
     def add(self, results: Sequence[EpisodeResult], cut: int | None) -> None:
+        self._context._episodes = [  # type: ignore[attr-defined]
+            {"task": x.task, "seed": x.seed, "steps": x.steps, "return": x.total_reward}
+            | {"max_reward": x.max_reward, "success": x.success}
+            for x in results
+        ]
         for result in results:
             if result.video:
                 name = f"eval-{result.task}.mp4" if result.task else "eval.mp4"

@@ -93,6 +93,8 @@ def summarise(run: Store) -> dict[str, Any]:
     manifest = newest.manifest if newest else {}
     best = manifest.get("best") or {}
     dead = record["status"] == "running" and not attempts.is_live(run, record)
+    notes = {name: run.read_json(f"tracking/{name}") or {} for name in run.names("tracking")}
+    ids = {name.removesuffix(".json"): note.get("id") for name, note in notes.items()}
     return {
         "format_version": FORMAT_VERSION,
         "id": record["run_id"],
@@ -114,7 +116,8 @@ def summarise(run: Store) -> dict[str, Any]:
         "workers": record["config"]["workers"],
         "versions": record["versions"],
         "git": record["git"],
-        "mlflow_id": record.get("mlflow_id"),
+        "mlflow_id": ids.get("mlflow", record.get("mlflow_id")),  # Older runs have it there.
+        "wandb_id": ids.get("wandb"),
     }
 
 

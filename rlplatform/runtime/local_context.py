@@ -23,6 +23,7 @@ class LocalContext:
         self.device, self._stop = device, stop
         self.step = 0
         self.run: Store | None = None  # Media are saved here, unless it is None.
+        self._episodes: list[dict[str, Any]] = []  # how each of the last evaluation's went
         self._workers: list[Any] = []
 
     @property

@@ -18,7 +18,7 @@ from rlplatform.experiment.request import ConfigSource
 from rlplatform.runs import attempts, checkpoint_manager, sweep
 from rlplatform.runs.folder import adopt, read_attempts, stored_config
 from rlplatform.runs.logs import LogFile, logging_to_console
-from rlplatform.runs.tracker import Tracker
+from rlplatform.runs.tracking.handle import Trackers
 from rlplatform.storage.store import Store
 from rlplatform.sweeps import report
 from rlplatform.sweeps.checks import CheckedSweep, check, continued, scored_differences
@@ -129,13 +129,13 @@ def run_sweep(plan: SweepPlan, stop: Stop, log_file: LogFile) -> SweepResult:
     reserving = available_slots(examples, budget.concurrency, budget.gpus, folder)
     with reserving if state.has_work() else nullcontext() as slots, stop.listening():
         attempt = attempts.Attempt(owner, plan.seen, {"config": {}})
-        dispatcher, status, tracker = Dispatcher(plan, attempt.id, stop), "failed", None
+        dispatcher, status, trackers = Dispatcher(plan, attempt.id, stop), "failed", None
         try:
             dispatcher.save()
             log_file.attach(folder, attempt.require_ownership)
             log.info("%s: %s", "Continuing" if plan.stored else "Starting", folder.root)
             log.info("%s", report.outline(state))
-            tracker = Tracker(folder, attempt.id, examples[0].tracking.uri)
+            trackers = Trackers(folder, attempt.id, examples[0].tracking)
             dispatcher.tick()
             if slots and state.has_work():
                 count = trials_in_memory(examples, slots.concurrency or 1)
@@ -158,8 +158,8 @@ def run_sweep(plan: SweepPlan, stop: Stop, log_file: LogFile) -> SweepResult:
                     dispatcher.conclude(status)
             finally:
                 attempt.end(status)
-                if tracker:
-                    tracker.close(len(state.trials))
+                if trackers:
+                    trackers.close(len(state.trials))
     return report.result_of(state, folder, status, plan.checked.caveats)
 
 

@@ -1,10 +1,6 @@
-import base64
 import csv
-import hashlib
 import json
 import re
-import shutil
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +14,7 @@ from rlplatform.analysis import statistics
 from rlplatform.analysis.command import compare
 from rlplatform.analysis.comparison import gather
 from rlplatform.analysis.ranking import rank
-from tests.helpers import PATIENCE
+from tests.helpers import chromium_page
 from tests.sweeps.samples import BASE, height, luck
 
 NAMES = ("<script>alert(1)", "=1+1")
@@ -107,23 +103,14 @@ def test_names_stay_text_in_the_page_and_the_csv(compared):
 
 
 @pytest.mark.integration
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_the_page_opens_in_chromium_with_no_error_and_its_tables_sort(compared, tmp_path):
-    # The copy clicks a heading. The page's policy would forbid that script, so it is let in.
-    click = "document.querySelectorAll('th')[2].click()"
-    digest = base64.b64encode(hashlib.sha256(click.encode()).digest())
-    page = (compared[1] / "report.html").read_text()
-    page = page.replace("script-src", f"script-src 'sha256-{digest.decode()}'")
-    Path("clicked.html").write_text(page.replace("</body>", f"<script>{click}</script></body>"))
-    browser = ["chromium", "--headless", "--no-sandbox", "--disable-gpu", "--enable-logging=stderr"]
-    browser += ["--host-resolver-rules=MAP * ~NOTFOUND", "--disable-background-networking"]
-    browser += ["--no-proxy-server", f"--user-data-dir={tmp_path}/profile", "--dump-dom"]
-    shown = subprocess.run(
-        [*browser, "clicked.html"], capture_output=True, text=True, timeout=PATIENCE
-    )
-    assert "CONSOLE" not in shown.stderr and 'aria-sort="ascending"' in shown.stdout
-    assert shown.stdout.index("x=1.3") < shown.stdout.index("x=0.3")
-    assert page.index("x=0.3") < page.index("x=1.3")
+def test_the_page_opens_in_chromium_with_no_error_and_its_tables_sort(compared):
+    with chromium_page() as (page, problems):
+        page.goto((compared[1] / "report.html").as_uri())
+        before = page.locator("table").first.inner_text()
+        page.locator("th").nth(2).click()
+        after = page.locator("table").first.inner_text()
+    assert before.index("x=0.3") < before.index("x=1.3") and not problems
+    assert after.index("x=1.3") < after.index("x=0.3")
 
 
 @pytest.mark.parametrize(

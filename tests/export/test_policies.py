@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -188,3 +189,28 @@ def test_a_policy_that_has_only_cloned_is_exported_without_its_planner():
     observation, state = policy.example_inputs()
     cloned = policy.model.mean_action(policy.model.encode(policy.prepare(observation)))
     assert_close(model(observation, state)[0], policy.to_environment(cloned))
+
+
+COMPILED = """
+import os, sys
+os.environ["AOTI_RUNTIME_CHECK_INPUTS"] = "1"
+sys.modules.update(dict.fromkeys(["rlplatform", "einops", "gymnasium"]))
+import json, pytest, torch
+
+policy, plain = torch._inductor.aoti_load_package("compiled.pt2"), torch.export.load("model.pt2")
+seen, state = torch.rand(1, 3), torch.zeros(json.load(open("model.json"))["state_shape"])
+torch.testing.assert_close(policy(seen, state)[0], plain.module()(seen, state)[0])
+for wrong in (seen.double(), seen[:, :2], seen * torch.nan):
+    with pytest.raises(RuntimeError):
+        policy(wrong, state)
+"""
+
+
+def test_the_policy_alone_is_exported_and_compiled_and_refuses_bad_input(call):
+    run = rlplatform.run(TINY, **PENDULUM | {"variant": "bmpc", "steps": 0, "eval_episodes": 0}).run
+    status, out, err = call("export", run, "planner.enabled=false", "--compiled", "--out", "out")
+    assert (status, out.count("One call takes")) == (0, 2), err
+    about = json.loads(Path("out/model.json").read_text())
+    assert about["overrides"] == {"planner.enabled": False} and not about["planner"]["enabled"]
+    subprocess.run([sys.executable, "-I", "-c", COMPILED], cwd="out", check=True)
+    assert "would become another experiment" in call("export", run, "model.hidden=8")[2]

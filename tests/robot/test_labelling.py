@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import signal
 import subprocess
 import urllib.error
@@ -17,10 +16,7 @@ from rlplatform.rl.config import RewardModelConfig
 from rlplatform.rl.reward_model import RewardModel
 from tests.algorithms.classifier import samples
 from tests.data import files
-from tests.helpers import COMMAND, PATIENCE, started
-
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-sync"]
-QUIET += ["--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+from tests.helpers import COMMAND, PATIENCE, chromium_page, started
 
 
 @contextmanager
@@ -37,15 +33,13 @@ def status(address, body=None):
 
 
 @pytest.mark.integration
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_keys_label_the_episodes_and_a_classifier_reads_the_file():
-    from playwright.sync_api import expect, sync_playwright
+    from playwright.sync_api import expect
 
     root = files.lerobot("<b>set", camera="video", lengths=(12, 13, 14, 15))
     expect.set_options(timeout=60_000)
-    with served(root) as (server, address), sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
-        (page := browser.new_page()).goto(address)
+    with served(root) as (server, address), chromium_page() as (page, _):
+        page.goto(address)
         expect(page.locator("h1")).to_have_text("Label <b>set")
         expect(page.locator("#place")).to_contain_text("Episode 0, frame 11")
         for key in ["ArrowLeft", "ArrowLeft", "s", "f", "Shift+ArrowLeft", "ArrowRight", "S"]:

@@ -12,8 +12,8 @@ from mlflow import MlflowClient
 
 import rlplatform
 from examples.regression import Regression
-from rlplatform.runs.mirror import MlflowStore, _legal
-from rlplatform.runs.mirroring import RunMirror
+from rlplatform.runs.tracking.mlflow_mirror import RunMirror
+from rlplatform.runs.tracking.mlflow_store import MlflowStore, _legal
 from rlplatform.storage.store import Store
 from tests import helpers
 from tests.helpers import COMMAND, SINE, TINY, checkpoints, free_port, rows, summary, wait_until
@@ -94,7 +94,7 @@ def test_a_server_that_is_down_stops_nothing_and_catches_up(
     url = f"http://127.0.0.1:{port}"
     early = rlplatform.run(SINE, name="early", tracking={"uri": url})
     assert early.status == "finished"
-    assert "MLflow's copy of this run is incomplete" in capsys.readouterr().err
+    assert "copy of this run in MLflow is incomplete" in capsys.readouterr().err
 
     advance, client = Regression.advance, MlflowClient(url)
 

@@ -8,8 +8,8 @@ from mlflow import MlflowClient
 
 import rlplatform
 from examples.regression import Regression
-from rlplatform.runs import mirroring
-from rlplatform.runs.mirror import MlflowStore
+from rlplatform.runs.tracking import mlflow_mirror, process
+from rlplatform.runs.tracking.mlflow_store import MlflowStore
 from rlplatform.storage.store import Store
 from tests.helpers import SINE, rows, summary, wait_until
 from tests.sweeps.plain_loop import without_tune
@@ -70,7 +70,7 @@ def test_a_run_is_copied_again_after_it_or_its_experiment_is_deleted(uri, monkey
 def test_a_mirror_that_dies_is_reported_and_replaced_at_the_end(uri, monkeypatch):
     def kill_the_mirror():
         children = psutil.Process().children()
-        (mirror,) = (each for each in children if mirroring.__name__ in each.cmdline())
+        (mirror,) = (each for each in children if process.__name__ in each.cmdline())
         mirror.kill()
         wait_until(lambda: "has died" in Path("runs/sine/log.txt").read_text())
 
@@ -84,7 +84,7 @@ def test_a_sweep_stays_together_in_an_experiment_that_is_renamed(uri):
     for trials in (1, 2):
         with without_tune():
             folder = rlplatform.tune(hill(budget={"trials": trials}), steps=1).sweep
-        mirror = mirroring.SweepMirror(Store.open(folder), MlflowStore(uri))
+        mirror = mlflow_mirror.SweepMirror(Store.open(folder), MlflowStore(uri))
         list(mirror.sync())
         client.rename_experiment(mirror.remote.experiment_id, "renamed")
     assert len(runs_in(client, "renamed")) == 3 and not runs_in(client, "rlplatform")

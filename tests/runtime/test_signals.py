@@ -81,7 +81,7 @@ def test_after_sigterm_to_every_process_an_agent_continues_exactly_from_that_ste
     config = AGENT | {"workers": 2, "steps": 160, "eval_every": 1000}
     cause("endless", episode(7))
     with in_trouble(config | {"runtime": "ray", "tracking": {"uri": None}}) as (process, family):
-        for name in ("gcs_server", "raylet", "ray::Replay", "ray::Collector", "runs.mirroring"):
+        for name in ("gcs_server", "raylet", "ray::Replay", "ray::Collector", "tracking.process"):
             assert name in names(family)
         assert terminate_all(process, family)["step"] == 60
     assert summary("runs/tiny")["mlflow_id"]

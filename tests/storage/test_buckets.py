@@ -15,8 +15,8 @@ from mlflow import MlflowClient
 import rlplatform
 from examples.regression import Regression
 from rlplatform.runs import checkpoint_manager
-from rlplatform.runs.mirroring import StorageMirror
-from rlplatform.runs.ui import database_folder
+from rlplatform.runs.tracking.mlflow_mirror import StorageMirror
+from rlplatform.runs.tracking.ui import database_folder
 from rlplatform.storage.cache import cache_root
 from rlplatform.storage.downloads import local_copy
 from rlplatform.storage.store import Store

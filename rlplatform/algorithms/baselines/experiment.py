@@ -87,7 +87,7 @@ class Baseline(Experiment):
         return self.step, metrics
 
     def evaluate(self, seed: int) -> Mapping[str, float]:
-        return self.pool.evaluate(self.policy, seed, self.config.eval_episodes)
+        return self.pool.evaluate(self.policy, seed, self.config.eval_episodes)[0]
 
     def save(self, checkpoint: Checkpoint) -> None:
         saved = {"spaces": self.policy.spaces.state_dict(), "hidden": self.config.hidden}

@@ -49,7 +49,12 @@ def fit_to_budget(
                 break
             chosen, taken = size, measured
     _announce(planner._shrunk(*chosen), budget, taken)
-    fitted = dict(budget_ms=budget, processor=processor, iterations=chosen[0], samples=chosen[1])
+    fitted = {
+        "budget_ms": budget,
+        "processor": processor,
+        "iterations": chosen[0],
+        "samples": chosen[1],
+    }
     return {f"planner.fitted.{key}": value for key, value in fitted.items()}
 
 

@@ -326,9 +326,12 @@ class TDMPCConfig(OffPolicyConfig):
     def _settled(self, spaces: "Spaces") -> Self:
         """With several tasks, `discount=auto` stays, since each task has its own."""
         config = super()._settled(spaces)
-        if self.discount == "auto" and not spaces.tasks:
-            config = config.model_copy(update={"discount": discount_for(spaces.decisions)})
+        if not spaces.tasks:
+            config = config.model_copy(update={"discount": self._discount_for(spaces.decisions)})
         return config.model_copy(update={"planner": self.planner._within_budget()})
+
+    def _discount_for(self, decisions: int | None) -> float:
+        return discount_for(decisions) if self.discount == "auto" else self.discount
 
 
 def discount_for(decisions: int | None) -> float:

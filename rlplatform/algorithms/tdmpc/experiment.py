@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, ClassVar
 
 from torch.nn import Module
@@ -11,6 +12,7 @@ from rlplatform.algorithms.tdmpc.agent import TDMPCAgent
 from rlplatform.algorithms.tdmpc.bmpc_agent import BMPCAgent
 from rlplatform.algorithms.tdmpc.budget import fit_to_budget
 from rlplatform.algorithms.tdmpc.config import TDMPCConfig, discount_for
+from rlplatform.algorithms.tdmpc.diagnostics import diagnose
 from rlplatform.algorithms.tdmpc.fowm_agent import FOWMAgent
 from rlplatform.algorithms.tdmpc.original_agent import OriginalAgent
 from rlplatform.algorithms.tdmpc.policy import PlanningPolicy
@@ -21,6 +23,7 @@ from rlplatform.core.errors import InputError
 from rlplatform.core.spaces import Spaces
 from rlplatform.rl.experiment import OffPolicyExperiment
 from rlplatform.rl.inputs import TaskInputs
+from rlplatform.rl.scores import Diagnose
 
 log = logging.getLogger(__name__)
 AGENTS: dict[str, type[TDMPCAgent]] = {
@@ -105,6 +108,9 @@ class TDMPC(OffPolicyExperiment):
         if self.config.clone_first and not self._inputs.evaluating:
             self.policy.set_step(0)  # The other run's step must not decide whether this one plans.
 
+    def _diagnoser(self) -> Diagnose:
+        return partial(diagnose, self.policy)
+
     def _notice_termination(self) -> None:
         model, config = self.policy.model, self.config
         if model.predicts_termination or not isinstance(model, TDMPC2Model):
@@ -133,5 +139,5 @@ def _warn_of_dmcontrol_settings(config: TDMPCConfig, spaces: Spaces) -> None:
         log.warning(
             f"discount and warmup_steps are TD-MPC2's for episodes of 500 decisions, and these "
             f"have {spaces.decisions}, for which its discount is "
-            f"{discount_for(spaces.decisions):.3g}. Set both to auto, as the preset tdmpc2-auto does."
+            f"{discount_for(spaces.decisions):.3g}. Set both to auto, or use tdmpc2-auto."
         )

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
@@ -95,6 +96,18 @@ class PlanningPolicy(Policy):
             self._horizon = 0  # There is no model to plan with yet.
         self._min_std.fill_(schedule.value_at(self.config.planner.min_std, step))
 
+    @property
+    def _plans(self) -> bool:
+        return bool(self.config.planner.enabled and self._horizon)
+
+    @contextmanager
+    def _without_planner(self) -> Iterator[None]:
+        horizon, self._horizon = self._horizon, 0
+        try:
+            yield
+        finally:
+            self._horizon = horizon
+
     def adapt_weights(self, weights: dict[str, Tensor], stored: Spaces) -> dict[str, Tensor]:
         return adapt_weights(weights, stored, self)
 
@@ -104,7 +117,7 @@ class PlanningPolicy(Policy):
     ) -> Decision:
         scorer, B = self._scorer(state), state.shape[0]
         with tf32_if(self._precision, state.device):
-            if scorer or not self._compile:
+            if scorer or not (self._compile and self._plans):
                 return self._decide(observation, state, noise, explore, self._horizon, scorer)
             # Episodes end at different times, and each size of batch would be compiled anew. So on
             # a CPU they take turns, and a GPU's batch is filled up to a power of two.
@@ -127,7 +140,7 @@ class PlanningPolicy(Policy):
             now[key] = torch.cat([each[key].float() for each in seen], 1)
         state = torch.cat([mean, started, *history], 1)
         action, state, _ = self.decide(seen[-1], state, noise, explore)
-        if not (self.config.planner.enabled and self._horizon):
+        if not self._plans:
             return action, state
         mean = state[:, : self._horizon * A].unflatten(1, (-1, A))
         if self.config.planner.trust_region:
@@ -182,8 +195,7 @@ class PlanningPolicy(Policy):
         return Decision(action, state, {"expert": expert.float()} if self.extra_shapes else {})
 
     def _scorer(self, x: Tensor) -> Scorer | None:
-        plans = self.config.planner.enabled and self._horizon
-        usable = plans and x.is_cpu and self._min_std.dtype == torch.float32
+        usable = self._plans and x.is_cpu and self._min_std.dtype == torch.float32
         wanted = self._int8 or (is_worthwhile(self.config) and self._precision != "bf16")
         if usable and wanted and not exporting():
             return Scorer(self.model, self.config, self._int8)

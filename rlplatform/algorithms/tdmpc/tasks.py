@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from rlplatform.algorithms.tdmpc.config import TDMPCConfig, discount_for
-from rlplatform.core.spaces import Spaces, Task
+from rlplatform.core.spaces import Spaces
 from rlplatform.nn.growing import widen, with_means
 from rlplatform.nn.prepare import prepared_shapes
 
 if TYPE_CHECKING:
+    from rlplatform.algorithms.tdmpc.config import TDMPCConfig
     from rlplatform.algorithms.tdmpc.policy import PlanningPolicy
 
 
@@ -37,7 +37,7 @@ class TaskContext(nn.Module):
         self.register_buffer("discounts", torch.zeros(self.count, 1), persistent=False)
         for task in spaces.tasks:
             self.masks[task.index, : task.spaces.action_size] = 1
-            self.discounts[task.index] = _discount(config, task)
+            self.discounts[task.index] = config._discount_for(task.decisions)
 
     def forward(self, state: Tensor) -> Tensor:
         """The contexts [..., width] of prepared states, which end in their task as one-hot."""
@@ -85,7 +85,3 @@ def adapt_weights(
 
 def _within_norm_1(embeddings: Tensor) -> Tensor:
     return embeddings / embeddings.norm(dim=1, keepdim=True).clamp(min=1.0)
-
-
-def _discount(config: TDMPCConfig, task: Task) -> float:
-    return discount_for(task.decisions) if config.discount == "auto" else config.discount

@@ -82,7 +82,8 @@ class RealTimeCollection:
             self._offer(policy)
         return self._has_episode() or self._robot.has_failed()
 
-    def evaluate(self, policy: Policy, seed: int) -> dict[str, float]:
+    def evaluate(self, policy: Policy, seed: int, diagnose: object) -> dict[str, float]:
+        """Only `rlplatform eval` asks for this, and it makes no diagnostics."""
         self._offer(policy)
         seeds = [derive_seed(seed, episode) for episode in range(self._config.eval_episodes)]
         played = self._call("evaluate", seeds)

@@ -1,36 +1,21 @@
-"""Keeping MLflow in step with the folders of runs and sweeps.
-
-Run as a program with FOLDER ATTEMPT URI, this is the mirror process of one run or sweep. It syncs
-every few seconds, and once more when it is asked to exit or the training process is killed.
-"""
+"""Keeping MLflow in step with the folders of runs and sweeps."""
 
 import json
-import logging
-import os
-import select
-import signal
-import sys
-import tempfile
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-from filelock import BaseFileLock, FileLock
+from filelock import Timeout
 
 from rlplatform.core.console import log, progress_bar
 from rlplatform.core.errors import first_line
 from rlplatform.runs import attempts, sweep
-from rlplatform.runs.checkpoint import checksum
 from rlplatform.runs.folder import read_attempts
-from rlplatform.runs.mirror import ID_TAG, STATUS, MlflowRun, MlflowStore
-from rlplatform.runs.tracker import FINAL_SYNC_SECONDS
+from rlplatform.runs.tracking.interface import Mirror, Snapshot, lock_on, numbers, record_id
+from rlplatform.runs.tracking.mlflow_store import ID_TAG, STATUS, MlflowRun, MlflowStore
 from rlplatform.storage.store import Store
 
-PERIOD_SECONDS = 3.0
-BUCKET_SECONDS = 15.0  # Longer, because each request to a bucket costs money.
 _PARENT, _TRIAL, _SYNCED = "mlflow.parentRunId", "rlplatform.trial", "rlplatform.synced"
 _FOLDER, _ATTEMPT = "rlplatform.folder", "rlplatform.attempt"
 _REBUILT = "rlplatform.rebuilt"  # the ended attempt that `StorageMirror` last copied, or "live"
@@ -72,20 +57,24 @@ def _claim(folder: Store, mlflow: MlflowStore, experiment: str) -> MlflowRun:
     return remote
 
 
-class RunMirror:
-    def __init__(self, run: Store, mlflow: MlflowStore) -> None:
+class RunMirror(Mirror):
+    def __init__(self, run: Store, mlflow: MlflowStore, read_only: bool = False) -> None:
+        self._read_only = read_only
         experiment = attempts.records(run)[-1]["config"]["tracking"]["experiment"]
         self.run, self.remote = run, _claim(run, mlflow, experiment)
 
     def sync(self) -> Iterator[None]:
-        self.remote.sync(self.run)
+        self.remote.send(Snapshot.of(self.run))
+        if not self._read_only:
+            record_id(self.run, "mlflow", self.remote.id)
         yield
 
 
-class SweepMirror:
+class SweepMirror(Mirror):
     """A sweep is a parent run in MLflow, with a child run for each trial, tagged with its name."""
 
-    def __init__(self, folder: Store, mlflow: MlflowStore) -> None:
+    def __init__(self, folder: Store, mlflow: MlflowStore, read_only: bool = False) -> None:
+        self._read_only = read_only
         self.folder, self.mlflow, record = folder, mlflow, sweep.read(folder)
         assert record
         self.remote = _claim(folder, mlflow, record["tracking"])
@@ -123,11 +112,13 @@ class SweepMirror:
             self.children[name] = self.mlflow.create(self.remote.experiment_id, name, tags)
         child = self.children[name]
         if trial["status"] in ("finished", "stopped"):
-            child.send_rows([{"step": trial["step"], "seconds": None, "score": trial["score"]}], 0)
+            child.send_points([(trial["step"], time.time(), numbers({"score": trial["score"]}))])
         tags = {"rlplatform.stage": trial["stage"], "rlplatform.error": trial["error"]}
         child.send_settings({}, {key: value for key, value in tags.items() if value})
         if attempts.records(run):
-            child.sync(run, status)
+            child.send(Snapshot.of(run), status)
+            if not self._read_only:
+                record_id(run, "mlflow", child.id)
         child.send_status(status)
         return child
 
@@ -161,78 +152,15 @@ class StorageMirror:
         mark = "live" if live else f"{records[-1]['id']} {records[-1]['status']}"
         if self._done.get(folder.name) == mark != "live":
             return
-        with _lock_on(folder):
+        # A run that has a mirror process holds the lock, and is tried again at the next refresh.
+        with suppress(Timeout), lock_on(folder, "mlflow", self._mlflow.uri).acquire(timeout=0):
             found = _find_own(folder, self._mlflow, deleted_too=True)
             tracks_itself = self._shared and found and _REBUILT not in found.tags
             settled = found and (found.deleted or found.tags.get(_REBUILT) == mark != "live")
             if not (tracks_itself or settled):
-                mirror = (SweepMirror if is_sweep else RunMirror)(folder, self._mlflow)
+                mirror = (SweepMirror if is_sweep else RunMirror)(folder, self._mlflow, True)
                 mirror.remote.send_settings({}, {_REBUILT: "live"})
                 for _ in mirror.sync():
                     pass
                 mirror.remote.send_settings({}, {_REBUILT: mark})
-        self._done[folder.name] = mark
-
-
-def _lock_on(folder: Store) -> BaseFileLock:
-    """A lock for syncing. A killed run's mirror may still be at work when the next one starts."""
-    name = f"rlplatform-{os.getuid()}-{checksum(os.fsencode(folder.root))[:16]}"
-    return FileLock(Path(tempfile.gettempdir(), name))
-
-
-def main(location: str, attempt: str, uri: str) -> int:
-    messages = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # MLflow prints links there.
-
-    def send(**message: str) -> None:
-        with suppress(BrokenPipeError):
-            messages.write(json.dumps(message) + "\n")
-
-    class Relay(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            send(warning=record.getMessage())
-
-    def wait_for_close() -> None:
-        select.select([sys.stdin], [], [])
-        closed.set()
-        signal.alarm(FINAL_SYNC_SECONDS)  # The parent may be dead, and the server may hang.
-
-    log.addHandler(Relay(logging.WARNING))
-    closed = threading.Event()
-    threading.Thread(target=wait_for_close, daemon=True).start()
-    folder, mirror, healthy = Store.open(location), None, True
-    is_sweep = sweep.is_sweep(folder)
-    owner, kind = (sweep.owner(folder), SweepMirror) if is_sweep else (folder, RunMirror)
-    period = BUCKET_SECONDS if folder.remote else PERIOD_SECONDS
-    while True:
-        final, began, fresh = closed.is_set(), time.monotonic(), mirror is None
-        try:
-            with _lock_on(folder):
-                records = attempts.records(owner)
-                if not records or attempts.first_id(records[-1]) != attempt:
-                    return 0
-                if final and attempts.is_live(owner, records[-1]):
-                    time.sleep(0.5)  # It was killed, and takes a moment to go.
-                if mirror is None:
-                    mirror = kind(folder, MlflowStore(uri))
-                    send(mlflow_id=mirror.remote.id)
-                for _ in mirror.sync():
-                    if closed.is_set():
-                        signal.alarm(FINAL_SYNC_SECONDS)  # Each trial sent restarts the time limit.
-            healthy = True
-        except Exception as error:
-            mirror = None  # Start afresh, as part of a batch may have been stored.
-            if not fresh:
-                continue  # Its run may have been deleted, which the fresh start mends at once.
-            if healthy:
-                reason = " ".join(str(error).split())[:200]
-                log.warning("MLflow at %s is not taking updates. The run goes on. %s", uri, reason)
-            healthy = False
-        if final:
-            return 0 if healthy else 1
-        rest = min(10 * (time.monotonic() - began), 60)
-        closed.wait(max(period, rest) if healthy else 10)
-
-
-if __name__ == "__main__":
-    os._exit(main(*sys.argv[1:]))  # Tearing MLflow down takes a second, and saves nothing.
+            self._done[folder.name] = mark

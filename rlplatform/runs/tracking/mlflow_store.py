@@ -5,7 +5,6 @@ import logging
 import re
 import time
 from collections.abc import Callable, Iterator
-from datetime import datetime
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -18,18 +17,20 @@ from mlflow.entities import Experiment, Metric, Param, Run, RunTag, ViewType
 from mlflow.exceptions import MlflowException
 
 from rlplatform.config.base import dotted
-from rlplatform.runs import attempts
-from rlplatform.runs.folder import summarise
-from rlplatform.runs.metrics import Row, read_rows
-from rlplatform.runs.tracker import sqlite_uri
+from rlplatform.runs.tracking.interface import Snapshot, TrackedRun, numbers
 from rlplatform.storage.store import Store
 
 log = logging.getLogger(__name__)
 STATUS = {"running": "RUNNING", "finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 ID_TAG = "rlplatform.id"
+_TIMES = "seconds", "time/"
 
 
-class MlflowRun:
+def sqlite_uri(path: str) -> str:
+    return "sqlite:///" + path.replace("%", "%25").replace("?", "%3F")
+
+
+class MlflowRun(TrackedRun):
     """One run in MLflow. It remembers what MLflow already has, and sends only the rest."""
 
     def __init__(self, client: MlflowClient, run: Run) -> None:
@@ -40,19 +41,22 @@ class MlflowRun:
         self.experiment_id = run.info.experiment_id
         self.deleted = run.info.lifecycle_stage == "deleted"
 
-    def sync(self, run: Store, status: str | None = None) -> None:
-        summary = summarise(run)  # Read first, so that "finished" comes with every row.
-        record, status = attempts.records(run)[-1], status or STATUS[summary["status"]]
-        tags = {ID_TAG: summary["id"], "rlplatform.folder": run.root}
+    def send(self, snapshot: Snapshot, status: str | None = None) -> None:
+        """A step that is made again takes another time, so times are sent once they are final."""
+        summary, status = snapshot.summary, status or STATUS[snapshot.summary["status"]]
+        tags = {ID_TAG: summary["id"], "rlplatform.folder": snapshot.run.root}
         tags |= {f"rlplatform.{word}": text for word, text in summary["caveats"].items()}
         if summary["git"]:
             tags["mlflow.source.git.commit"] = summary["git"]["commit"]
-        self.send_settings(record["config"] | {"parameters": summary["parameters"]}, tags)
-        created = datetime.fromisoformat(summary["created"]).timestamp()
-        ending = record.get("test", {}) | {"step": summary["step"], "seconds": None}
-        self.send_rows([*read_rows(run), ending], created)
+        self.send_settings(snapshot.config, tags)
+        points = []
+        for row in snapshot.rows:
+            values, final = numbers(row), snapshot.is_final(row["step"])
+            values = {k: x for k, x in values.items() if final or not k.startswith(_TIMES)}
+            points.append((row["step"], snapshot.created + row["seconds"], values))
+        self.send_points([*points, (summary["step"], time.time(), numbers(snapshot.results))])
         self.send_status(status)
-        self._send_media(run, final=status != "RUNNING")
+        self._send_media(snapshot.run, final=status != "RUNNING")
 
     def send_status(self, status: str) -> None:
         if status == self._status:
@@ -82,19 +86,17 @@ class MlflowRun:
         self._params |= new
         self.tags |= tags
 
-    def send_rows(self, rows: list[Row], created: float) -> None:
-        """Send the steps that MLflow lacks. It would keep both values of a step sent twice."""
+    def send_points(self, rows: list[tuple[int, float, dict[str, float]]]) -> None:
+        """Each row is a step, a time and values. MLflow would keep a step twice."""
         while self._keys:
             history = self._client.get_metric_history(self.id, key := self._keys.pop())
             self._reached[key] = max(point.step for point in history)
-        points = []
-        for row in rows:
-            when = time.time() if row["seconds"] is None else created + row["seconds"]
-            for name, value in row.items():
-                key = _legal(name)
-                is_number = name != "step" and isinstance(value, int | float)
-                if is_number and row["step"] > self._reached.get(key, -1):
-                    points.append(Metric(key, value, int(1000 * when), row["step"]))
+        points = [
+            Metric(key, value, int(1000 * when), step)
+            for step, when, values in rows
+            for name, value in values.items()
+            if step > self._reached.get(key := _legal(name), -1)
+        ]
         if points:
             self._client.log_batch(self.id, metrics=points)
         self._reached |= {point.key: point.step for point in points}
@@ -114,6 +116,7 @@ class MlflowRun:
 
 class MlflowStore:
     def __init__(self, uri: str) -> None:
+        self.uri = uri
         self._artifacts: str | None = None
         if uri.startswith("sqlite:"):
             database = Path(uri.removeprefix("sqlite:///"))

@@ -11,7 +11,7 @@ import psutil
 from rlplatform.core.errors import InputError
 from rlplatform.core.stopping import Stop
 from rlplatform.runs import sweep
-from rlplatform.runs.tracker import MLFLOW_ENVIRONMENT, sqlite_uri
+from rlplatform.runs.tracking.trackers import MLFLOW_ENVIRONMENT
 from rlplatform.storage.cache import cache_root, digest
 from rlplatform.storage.store import Store
 
@@ -38,7 +38,8 @@ def serve(location: str, port: int) -> int:
     except (OSError, OverflowError) as error:
         raise InputError(f"Cannot listen on port {port} ({error}). Use another --port.") from None
     os.environ.update({"MLFLOW_LOGGING_LEVEL": "WARNING"} | os.environ | MLFLOW_ENVIRONMENT)
-    from rlplatform.runs.mirroring import StorageMirror
+    from rlplatform.runs.tracking.mlflow_mirror import StorageMirror
+    from rlplatform.runs.tracking.mlflow_store import sqlite_uri
 
     mirror = StorageMirror(storage, home)
     mirror.refresh()

@@ -1,0 +1,1 @@
+"""Copies of runs in trackers: MLflow, Weights & Biases and TensorBoard."""
