@@ -47,6 +47,7 @@ FOWM = {
     **{"loss.consistency": 20, "loss.reward": 0.5, "loss.value": 0.1, "loss.rho": 0.5},
     **{"loss.expectile": 0.9, "loss.entropy": 1e-4, "loss.advantage_scale": 3},
     **{"planner.trust_region": None, "planner.smoothing": 0, "loss.policy": 0},
+    **{"planner.start": "previous", "planner.initial_std": 2, "model.dropout": 0.01},
 }
 TDMPC2 = FOWM | {
     **{"variant": "tdmpc2", "horizon": 3, "discount": 0.99, "grad_clip": 20, "ema_every": 1},

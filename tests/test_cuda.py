@@ -31,6 +31,7 @@ CASES = {
     "tdmpc2": (TINY, OFFLINE | {"variant": "tdmpc2", "model.termination": True}),
     "compiled": (TINY, OFFLINE | {"compile": True, "collector_device": "learner"}),
     "extra loss": (TINY, OFFLINE | {"experiment": "examples.extra_loss:DecoderTDMPC"}),
+    "bmpc": (TINY, {"variant": "bmpc", "model.termination": "auto", "diagnostics": True}),
     "tasks": (TINY, {"variant": "tdmpc2", "env.tasks": TASKS, "offline_steps": 10, **TASK_DATA}),
     "td3": (
         ROOT / "examples/td3.yaml",

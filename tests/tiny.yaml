@@ -13,6 +13,7 @@ log_every: 25
 eval_every: 100
 eval_episodes: 2
 eval_video: false
+diagnostics: false
 checkpoint_every: 40
 horizon: 2
 batch_size: 8

@@ -15,6 +15,7 @@ from tests.helpers import SINE, TINY, chromium_page, snapshot
 # Real runs, whose evaluations `python -m benchmarks.diagnosis` has saved.
 DIAGNOSED = sorted(Path(__file__).with_name("diagnosed").glob("*.jsonl"))
 NO_REWARD = {"env.wrappers": [{"id": "benchmarks.diagnosis:NoReward"}], "steps": 450, "utd": 0.01}
+NO_REWARD |= {"eval_every": 200}
 
 
 def saved(file):
@@ -110,7 +111,7 @@ def test_it_replaces_only_its_own_page(call):
 @pytest.mark.integration
 def test_the_page_shows_everything_in_a_browser_with_no_network(call):
     name = "<img src=x onerror=alert(1)> $a_b$"
-    run = rlplatform.run(TINY, **NO_REWARD, name=name, eval_video=True, eval_every=200).run
+    run = rlplatform.run(TINY, **NO_REWARD, name=name, eval_video=True, diagnostics=True).run
     assert "The reward has been 0 at every step" in call("report", run, "--out", "page.html")[1]
     with chromium_page() as (page, problems):
         page.context.set_offline(True)

@@ -75,6 +75,9 @@ def output(name, model):
 
 def assert_nearly(row, expected, name):
     """The tolerance is for processors other than the one that made the fixtures."""
+    row = {
+        key: x for key, x in row.items() if not key.startswith("diagnostics/")
+    }  # They are newer.
     near = partial(pytest.approx, rel=1e-3, abs=1e-4)
     if "tdmpc2" in name:  # At this size it amplifies rounding, most of all in gradients' norms.
         near = partial(pytest.approx, rel=0.03)

@@ -39,6 +39,7 @@ integration = pytest.mark.integration
 TWO = {"runtime": "ray", "learners": 2}
 SHORT = {"steps": 80, "utd": 0.5, "planner.enabled": False, "replay.alpha": 0.6}
 NOISY = SHORT | {"experiment": "tests.runtime.led:NoisyTDMPC", "checkpoint_every": 20}
+REANALYSIS = {"reanalysis": {"every": 2, "windows": 6}, "steps": 60}  # on both learners
 DEMANDING = {"experiment": "tests.runtime.led:DemandingTDMPC", "variant": "tdmpc2"}
 CLONER = SMALL | {"experiment": "tests.runtime.led:Cloner", "replay.alpha": 0.6, "horizon": 2}
 PIXELS = {"env": {"id": "tests.envs.samples:Numbered", "kwargs": None, "max_episode_steps": 10}}
@@ -73,13 +74,22 @@ def assert_close(one, other):
     "settings",
     [
         {"variant": "original", "absorbing": True},
+        {"variant": "bmpc", "model.termination": "auto", "loss.policy_value": 1, **REANALYSIS},
         {"variant": "fowm", "offline_steps": 20, "batch_size": 9, "learners": 3},
         DEMANDING | {"offline_steps": 20},
         {"variant": "fowm", "model.image_size": 42, "steps": 40, "utd": 0.2, **PIXELS},
         NOISY | {"policy_std": 0},
         {"clone_first": True, "offline_steps": 20},
     ],
-    ids=["original", "fowm-on-three", "tdmpc2-subclass", "pixels", "rescaled-rewards", "cloning"],
+    ids=[
+        "original",
+        "bmpc",
+        "fowm-on-three",
+        "tdmpc2-subclass",
+        "pixels",
+        "rescaled-rewards",
+        "cloning",
+    ],
 )
 def test_several_learners_match_one(settings, monkeypatch):
     monkeypatch.setattr("os.cpu_count", lambda: 4)

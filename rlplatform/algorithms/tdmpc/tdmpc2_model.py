@@ -116,7 +116,8 @@ class TwoHotQEnsemble(nn.Module):
 
     def logits(self, z: Tensor, a: Tensor, kept: Tensor | None = None) -> Tensor:
         """[E, ..., bins]. There is dropout only if it is told which units are `kept`."""
-        x = self.first(torch.cat([z, a], -1).flatten(0, -2).expand(self.members, -1, -1))
+        x = z if self.first.weight.shape[1] == z.shape[-1] else torch.cat([z, a], -1)  # V, or Q
+        x = self.first(x.flatten(0, -2).expand(self.members, -1, -1))
         if kept is not None:
             x = x * (kept / (1 - self.dropout))
         return self.rest(x).reshape(self.members, *z.shape[:-1], BINS)

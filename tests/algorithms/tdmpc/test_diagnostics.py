@@ -59,7 +59,7 @@ def test_the_figures_of_one_episode(terminated):
 def test_they_leave_training_and_its_scores_as_they_were(settings):
     settings |= {"steps": 60, "eval_every": 40}
     plain = rlplatform.run(TINY, name="plain", diagnostics=False, **settings)
-    run = rlplatform.run(TINY, **settings)
+    run = rlplatform.run(TINY, diagnostics=True, **settings)
     saved = [checkpoint_manager.last(Store.open(each)) for each in (plain, run)]
     for name in ("policy", "agent"):
         assert_identical(*(each.read(name) for each in saved))
@@ -72,7 +72,7 @@ def test_they_leave_training_and_its_scores_as_they_were(settings):
 
 
 def test_the_planners_gain_is_over_the_policy_in_the_same_episodes():
-    settings = {"steps": 40, "eval_episodes": 1}
+    settings = {"steps": 40, "eval_episodes": 1, "diagnostics": True}
     run = rlplatform.run(TINY, **settings)
     alone = {"init_from": run, "planner.enabled": False, "steps": 0, "name": "alone"}
     (without,) = rows(rlplatform.run(TINY, **settings | alone))
@@ -81,3 +81,10 @@ def test_the_planners_gain_is_over_the_policy_in_the_same_episodes():
     assert best["diagnostics/planner_gain"] == pytest.approx(gain, abs=1e-4) and gain
     assert "diagnostics/planner_gain" not in without
     assert all(name.startswith("eval/") for name in evaluate(run, {}).metrics)
+
+
+@pytest.mark.integration
+def test_they_are_the_same_on_ray(ray):
+    settings = {"diagnostics": True, "steps": 40, "workers": 2, "eval_episodes": 5}
+    here, there = (rlplatform.run(TINY, name=x, runtime=x, **settings) for x in ("local", "ray"))
+    assert rows(here) == rows(there) and "diagnostics/planner_gain" in rows(here)[-1]

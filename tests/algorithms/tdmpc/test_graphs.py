@@ -30,6 +30,7 @@ KINDS = {
     "fowm": {"absorbing": True, "model.frames": 2, "loss.expectile": "linear(0.5, 0.9, 5)"},
     "original": {"variant": "original", "model.layer_norm": False},
     "tdmpc2": {"variant": "tdmpc2", "model.termination": True},
+    "bmpc": {"variant": "bmpc", "loss.policy_value": 1, "reanalysis": {"every": 1, "windows": 2}},
 }
 SMALL = {
     "horizon": 2,
@@ -66,7 +67,9 @@ def batch(policy, seed):
     ended = random.random((1, 2, 5)) < 0.3
     numbers = (random.random((1, *shape), "f") for shape in ((2, 5, 2), (2, 5), (5,)))
     action, reward, weight = numbers
-    arrays = Batch(seen, action, reward, ended, ended.cumsum(1) - ended == 0, weight, ended, {})
+    extras = {name: random.random((1, 2, 5, *x), "f") for name, x in policy.extra_shapes.items()}
+    mask = ended.cumsum(1) - ended == 0
+    arrays = Batch(seen, action, reward, ended, mask, weight, ended, extras)
     return Upload(arrays, policy.step.device).batch(0)
 
 
@@ -93,8 +96,9 @@ def test_an_update_is_one_graph_and_does_what_the_plain_one_does(kind, device, g
     broken.reward[0, 0] = torch.inf
     assert updated(fast, broken, 6, 6) == (None, {})
     assert_identical(everything(fast), before)
-    (graph,) = graphs
-    assert_never_waits(graph)
+    assert len(graphs) == (2 if kind == "bmpc" else 1)  # Its reanalysis is a graph of its own.
+    for graph in graphs:
+        assert_never_waits(graph)
 
 
 @devices
@@ -113,11 +117,12 @@ def test_a_plan_is_one_graph_that_follows_the_weights_and_the_schedule(kind, dev
 
 
 def test_a_copy_of_a_compiled_policy_plans_with_its_own_weights(graphs):
-    policy = make(compile=True, **{"planner.enabled": False})[0]
-    before = decide(policy, 1, 0)[0]
+    policy = make(compile=True, horizon=1, **KINDS["original"])[0]
+    before = decide(policy, 1, 0)[1]
     for twin in (deepcopy(policy), pickle.loads(pickle.dumps(policy))):
-        twin.model.policy[-2].bias.data += 1
-        assert (decide(twin, 1, 0)[0] > before).all()
+        twin.model.reward[-1].weight.data *= -50
+        assert not torch.allclose(decide(twin, 1, 0)[1], before)
+    assert len(graphs) == 3
 
 
 def test_a_compiled_run_resumes_exactly(graphs):
