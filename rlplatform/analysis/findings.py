@@ -55,7 +55,7 @@ class Evidence:
     @property
     def collapsed(self) -> bool:
         """The latents of an agent that stands still are alike too, but then so are its rewards."""
-        least = max(0.02, (self.series("diagnostics/latent_spread") or [0])[0] / 5)
+        least = max(0.02, (self.series("diagnostics/latent_spread") or [0])[0] / 3)
         varied = self.always("reward_spread", lambda spread: spread > 0.3 * self.reward_spread)
         return varied and self.always("latent_spread", lambda spread: spread < least)
 
@@ -175,6 +175,8 @@ def _hidden_state(run: Evidence) -> Finding | None:
 
 
 def _too_hopeful(run: Evidence) -> Finding | None:
+    if run.settings.get("classifier.run") or run.settings.get("reward_shift"):
+        return None  # The values are then not in the units of the returns.
     pairs = list(zip(run.recent("value_predicted"), run.recent("value_actual"), strict=False))
     sizes = map(abs, run.series("diagnostics/value_actual")[:1] + run.series("eval/return"))
     scale = max(sizes, default=0)

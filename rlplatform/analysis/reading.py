@@ -120,6 +120,7 @@ def _settings_of(config: dict[str, Any]) -> tuple[Settings, set[str]]:
     model = registry.config_class(config["experiment"]) if built_in else shared
     fields = dict(leaves(model))
     ignored = {k for k, f in fields.items() if on_resume(f) == "operational" and k not in _DEFINING}
+    ignored |= {key for key in fields if key.startswith("planner.fitted.")}  # No user chose these.
     if built_in:  # An older release's run lacks the newer settings.
         defaults = {k: f.default for k, f in fields.items() if not f.is_required()}
         config = json.loads(json.dumps(defaults)) | flatten(model, config)

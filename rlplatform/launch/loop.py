@@ -88,7 +88,8 @@ def train(work: Work, context: "LocalContext", report: Callable[[Event], None]) 
         config, setup = work.config, work.setup
         if not setup:
             config = _config_on_this_node(work)
-            setup = stack.enter_context(open_inputs(config, "train", work.start, work.handed_over))
+            inputs = open_inputs(config, "train", work.start, work.handed_over, work.imported)
+            setup = stack.enter_context(inputs)
             context.gather(None)  # Every rank waits until all have their data.
         run: Store = ReadOnlyStore(work.run)
         if context.rank == 0:
@@ -161,6 +162,8 @@ class Loop:
         manifest = start.manifest if start else {"position": {}, "best": None, "metrics": {}}
         self.state = LoopState(**manifest["position"])
         self.best: dict[str, Any] | None = manifest["best"]
+        if metric.ranked and self.best and not (self.state.step or self.best["metrics"]):
+            self.state.evaluated = -1  # Imported weights must be scored, or any would beat them.
         self.means = Means(self.state.unlogged)
         self.metrics = MetricsLog(self.run, manifest["metrics"], self.state.step)
         self.checkpoints = checkpoint_manager.CheckpointWriter(
@@ -296,7 +299,10 @@ class Loop:
         self.experiment.save(checkpoint)
         if best_scores or not self.metric.ranked:
             scores = finite_or_none(best_scores or {})
-            scores = {key: x for key, x in scores.items() if not key.startswith("diagnostics/")}
+            deciding = self.metric.name, self.metric.tie_breaker
+            scores = {
+                k: x for k, x in scores.items() if k in deciding or not k.startswith("diagnostics/")
+            }
             self.best = {"checkpoint": checkpoint.name, "step": self.state.step, "metrics": scores}
         self.state.saved, self.state.unlogged = self.state.step, self.means.sums
         self.state.seconds = time.monotonic() - self.began

@@ -122,6 +122,10 @@ def initial_weights(config: Config) -> StoredCheckpoint | None:
         return None
     if registry.experiment_class(config.experiment).load_weights is Experiment.load_weights:
         raise InputError(f"init_from needs {config.experiment} to define load_weights.")
+    if config.init_from.endswith(".pt"):
+        raise InputError(
+            f"init_from is the file {config.init_from}. Use `rlplatform import` for it."
+        )
     try:
         source = folder.open_run(config.init_from)
         weights = checkpoint_manager.best(source)

@@ -13,7 +13,8 @@ class Mish(nn.Mish):
     """With s = σ(−x) and d = 1 + s², Mish is 2x/d − x, which needs a single sigmoid."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if not input.is_cpu or input.dtype != torch.float32:
+        transformed = torch._C._are_functorch_transforms_active()  # as under `torch.func.jacrev`
+        if not input.is_cpu or input.dtype != torch.float32 or transformed:
             return super().forward(input)
         return _WithGradient.apply(input) if input.requires_grad else _mish(input)[0]
 

@@ -128,7 +128,9 @@ class Collection:
         scores, first = pool.evaluate(policy, seed, config.eval_episodes, self._cut, bool(diagnose))
         found = diagnose(first.episodes) if diagnose and first.episodes else {}
         if diagnose and policy._plans and not config.env.exclusive:
-            found["planner_gain"] = pool.planner_gain(policy, seed, first, self._cut)
+            # With no time limit, an episode that the planner ends may never end without it.
+            cut = self._cut or max(LONG_EPISODE, *(result.steps for result in first.results))
+            found["planner_gain"] = pool.planner_gain(policy, seed, first, cut)
         return scores | {f"diagnostics/{name}": value for name, value in found.items()}
 
     def state_dict(self) -> dict[str, Any]:

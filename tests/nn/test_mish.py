@@ -14,3 +14,8 @@ def test_it_equals_torchs_mish_and_so_do_two_derivatives():
         return mish(x.detach()), mish(x), first, torch.autograd.grad(again[:-2].sum(), x)[0][:-2]
 
     assert_close(results(Mish()), results(F.mish), atol=2e-6, rtol=1e-6)
+
+
+def test_torch_func_can_transform_it():
+    x = torch.linspace(-3, 3, 5)
+    assert_close(torch.func.jacrev(Mish())(x), torch.func.jacrev(F.mish)(x))

@@ -29,6 +29,7 @@ from rlplatform.rl.agent import Batch
 if TYPE_CHECKING:
     from rlplatform.algorithms.tdmpc.config import TDMPCConfig
 
+RECORDED_LOG_STD = -1.0  # of an expert that is only a recorded action
 REANALYSIS_LOG_STD = -2.0  # the policy's lowest log σ in those plans, so that they look further
 
 
@@ -54,10 +55,10 @@ class BMPCAgent(TDMPC2Agent):
     ) -> tuple[Tensor, Metrics]:
         """KL(π ‖ expert) / S, less a little entropy."""
         model, z, acting = self.model, model_loss.z[:-1], batch.mask & can_act(batch)[:-1]
-        assert batch.extras is not None and draws.policy.eps is not None
+        assert draws.policy.eps is not None
         mean, log_std = model.gaussian(z)
         size = model.tasks.mask(z).sum(-1) if model.tasks else model.action_size
-        kl = kl_divergence(mean, log_std, *batch.extras["expert"].unbind(2))
+        kl = kl_divergence(mean, log_std, *self._experts(batch))
         kl = model.masked(z, kl).sum(-1) / size  # [H, B]
         scale = self.q_scale
         if kl.requires_grad:
@@ -73,6 +74,19 @@ class BMPCAgent(TDMPC2Agent):
         metrics = {"kl": kl.detach(), "entropy": entropy.detach()}
         metrics = {name: self.masked_mean(x, acting) for name, x in metrics.items()}
         return loss, metrics | {"q_scale": scale}
+
+    def _experts(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """μ and log σ, each [H, B, A]. Where replay has none, it holds zeros, which are N(0, 1).
+
+        That suits random actions. A dataset's actions, or a robot's in real time, were meant, so
+        they stand in for the expert until they are reanalysed.
+        """
+        assert batch.extras is not None
+        config, (mean, log_std) = self.config, batch.extras["expert"].unbind(2)
+        if not (config.dataset.path or config.env._has_datasets or config.env.realtime):
+            return mean, log_std
+        planned = batch.extras["expert"].flatten(2).any(2, keepdim=True)
+        return mean.where(planned, batch.action), log_std.where(planned, RECORDED_LOG_STD)
 
     def _backup(self, critics: nn.Module, z: Tensor, a: Tensor, pair: Tensor) -> Tensor:
         """R(z, a) + γ·V(d(z, a)), where V is the mean of a pair of these critics."""

@@ -15,6 +15,7 @@ from rlplatform.core import machine
 from rlplatform.core.devices import choose_device, torch_threads
 from rlplatform.core.timing import median_milliseconds
 from rlplatform.rl.policy import Policy
+from rlplatform.storage.cache import digest
 
 log = logging.getLogger(__name__)
 FEWEST_SAMPLES = 8
@@ -29,13 +30,18 @@ def fit_to_budget(
     Training keeps its choice on any machine, so that it can be resumed and repeated exactly.
     """
     planner, budget = config.planner, config.planner.budget_ms
-    if not (budget and planner.enabled) or (training and planner.fitted.budget_ms == budget):
+    if not (budget and planner.enabled):
+        return {}
+    costly = "horizon", "iterations", "samples", "policy_samples", "uncertainty", "int8"
+    settings = digest([config.precision, *(getattr(planner, key) for key in costly)])[:8]
+    unchanged = (planner.fitted.budget_ms, planner.fitted.settings) == (budget, settings)
+    if unchanged and training:
         return {}
     device = choose_device("cpu" if config.collector_device == "cpu" else config.device)
     processor = f"{machine.processor()}, {config.threads} thread(s)"
     if device.type == "cuda":
         processor = torch.cuda.get_device_name(device)
-    if (planner.fitted.budget_ms, planner.fitted.processor) == (budget, processor):
+    if unchanged and planner.fitted.processor == processor:
         return {}
 
     def milliseconds(size: tuple[int, int]) -> float:
@@ -51,6 +57,7 @@ def fit_to_budget(
     _announce(planner._shrunk(*chosen), budget, taken)
     fitted = {
         "budget_ms": budget,
+        "settings": settings,
         "processor": processor,
         "iterations": chosen[0],
         "samples": chosen[1],

@@ -78,6 +78,11 @@ class FittedConfig(Section):
     budget_ms: float | None = setting(
         None, "A run fills this in: the budget that it measured for.", resume="tunable", gt=0
     )
+    settings: str | None = setting(
+        None,
+        "A run fills this in: a hash of the settings that the time depends on.",
+        resume="operational",
+    )
     processor: str | None = setting(
         None, "A run fills this in: what it measured on.", resume="operational"
     )

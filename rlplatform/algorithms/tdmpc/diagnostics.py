@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from rlplatform.rl.policy import evaluating
+
 if TYPE_CHECKING:
     from rlplatform.algorithms.tdmpc.policy import PlanningPolicy
     from rlplatform.rl.replay import Episode
@@ -25,9 +27,10 @@ ENCODED_AT_ONCE = 64
 @torch.no_grad()
 def diagnose(policy: PlanningPolicy, episodes: Sequence[Episode]) -> dict[str, float]:
     parts: dict[str, list[Tensor]] = defaultdict(list)
-    for episode in episodes:
-        for name, x in _of_episode(policy, episode).items():
-            parts[name].append(x.float())
+    with evaluating(policy):
+        for episode in episodes:
+            for name, x in _of_episode(policy, episode).items():
+                parts[name].append(x.float())
     found = {name: torch.cat(each) for name, each in parts.items()}
 
     z = found["latent"]

@@ -58,6 +58,13 @@ class TDMPC(OffPolicyExperiment):
     def make_agent(self, policy: PlanningPolicy) -> TDMPCAgent:
         if policy.relative and (limit := self._inputs.limit or self.config.env.max_action_change):
             policy.relative.set_limit(limit)
+        if policy.model.imitates_planner and not (
+            self.config.planner.enabled or self._inputs.evaluating
+        ):
+            log.warning(
+                "BMPC's policy learns from the planner, which is off, so only reanalysis teaches "
+                "it. Train with the planner, or a larger planner.budget_ms, and turn it off later."
+            )
         agent = (self.Agent or AGENTS[self.config.variant])(self.config, policy)
         for name, part in agent._parts().items():
             if isinstance(part, Module) and any(p.requires_grad for p in part.parameters()):

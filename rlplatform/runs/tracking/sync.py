@@ -24,6 +24,8 @@ def sync(location: str, overrides: Mapping[str, Any]) -> tuple[dict[str, Any], s
     source, stored = _open(location)
     listing = "sync takes only the settings `tracking.*`."
     given = read_layer(_Settings, overrides, Path.cwd(), listing)
+    if "tracking.experiment" in given:
+        raise InputError("tracking.experiment is set when a run starts. Leave it out of sync.")
     settings = validate(_Settings, flatten(_Settings, stored) | given).tracking
     trackers.require_clients(settings)
     if not (targets := trackers.targets(source, settings)):

@@ -1,4 +1,4 @@
-"""A run's copy for TensorBoard: one file of events, in the folder `tensorboard/` of the run."""
+"""A run's copy for TensorBoard: its events, in the folder `tensorboard/` of the run."""
 
 import io
 import json
@@ -44,7 +44,7 @@ class TensorBoardRun(TrackedRun):
     def send(self, snapshot: Snapshot) -> None:
         run, events = snapshot.run, list[Event]()
         if afresh := not self._file or snapshot.rows[: len(self._rows)] != self._rows:
-            self._file = f"events.out.tfevents.{time.time():.6f}.rlplatform"
+            self._file = _new_name()
             self._rows, self._media, self._results = [], set(), {}
             events += _opening(snapshot)
         for row in snapshot.rows[len(self._rows) :]:
@@ -63,6 +63,8 @@ class TensorBoardRun(TrackedRun):
             for name in run.names(FOLDER):
                 if name.endswith(".rlplatform") and name != self._file:
                     run.delete(f"{FOLDER}/{name}")
+        elif events and run.remote:  # To append there would upload the whole file again.
+            run.write(f"{FOLDER}/{_new_name()}", data.getvalue())
         elif events:
             run.append(f"{FOLDER}/{self._file}", data.getvalue())
         self._rows, self._results = snapshot.rows, snapshot.results
@@ -77,6 +79,10 @@ class TensorBoardRun(TrackedRun):
                 self._media.add(file)
                 with skipping_if_damaged(file):
                     yield Event(wall_time=time.time(), step=step, summary=_image(name, data))
+
+
+def _new_name() -> str:
+    return f"events.out.tfevents.{time.time():.6f}.rlplatform"
 
 
 def _image(name: str, data: bytes) -> Summary:

@@ -145,7 +145,8 @@ def test_an_imported_run_is_evaluated_and_fine_tuned_without_the_file(call, tmp_
     assert (
         json.loads(call("eval", run, "--episodes", 1, "--json")[1])["metrics"]["eval/return"] == 10
     )
-    assert call("resume", run, "steps=20")[0] == 0
+    assert call("resume", run, "steps=20", "eval_episodes=1")[0] == 0
+    assert rows(run)[0]["eval/return"] == 10
     assert rows(run)[-1]["total/updates"] == 10
     assert 0 < (rlplatform.load(run, "last").model.reward[0].weight - before).abs().max() < 0.01
 

@@ -61,6 +61,21 @@ def test_the_policy_minimises_its_scaled_divergence_from_the_expert():
     assert loss == pytest.approx((each[0] + each[1] / 2).item() / 2, rel=1e-5)
 
 
+def test_with_a_dataset_an_action_that_has_no_expert_stands_in_for_it():
+    b = taught()
+    b.extras["expert"][:, 0] = 0
+    mean, log_std = make(dataset={"path": "demos"})._experts(b)
+    assert torch.equal(mean[:, 0], b.action[:, 0]) and (log_std[:, 0] == -1).all()
+    assert torch.equal(torch.stack([mean, log_std], 2)[:, 1:], b.extras["expert"][:, 1:])
+    assert not torch.stack(make()._experts(b))[:, :, 0].any()
+
+
+def test_training_without_the_planner_is_warned_of(call):
+    assert (
+        "which is off" in call("run", TINY, "variant=bmpc", "planner.enabled=false", "steps=0")[2]
+    )
+
+
 def test_with_policy_value_the_policy_climbs_the_models_value():
     def value_after(weight):
         agent, b = make(loss={"policy_value": weight}, lr=3e-3), taught()

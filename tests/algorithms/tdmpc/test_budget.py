@@ -78,6 +78,11 @@ def test_a_loaded_policy_is_measured_again_only_on_another_processor(machine):
     assert size(rlplatform.load(run)) == (1, 16, 4)
 
 
+def test_it_is_measured_again_when_the_planner_changes(machine):
+    run = rlplatform.run(TINY, **LARGE, **{"planner.budget_ms": 1000})
+    assert size(rlplatform.load(run, planner={"samples": 512})) == (4, 512, 16)
+
+
 def test_a_new_budget_is_measured_and_recorded_as_a_change(machine):
     rlplatform.run(TINY, **LARGE, **{"planner.budget_ms": 13})
     run = rlplatform.run(TINY, **LARGE | {"planner.budget_ms": 3, "steps": 20})
