@@ -40,7 +40,7 @@ PUBLISHED = {
     "tdmpc-2022": ("TD-MPC, 2022", ""),
     "tdmpc": ("TD-MPC", "s"),
     "tdmpc2": ("TD-MPC2", "^"),
-    "bmpc": ("BMPC", ""),
+    "bmpc": ("BMPC", "P"),
     "sac": ("SAC", "v"),
     "dreamerv3": ("DreamerV3", "D"),
     "mrq": ("MR.Q", ""),
@@ -92,6 +92,17 @@ def read(path: Path) -> list[dict[str, str]]:
         return list(csv.DictReader(file))
 
 
+def draw(axes, files: list[Path], label: str, colour: str) -> None:
+    """A thin line for each seed's curve, and a thick one for their mean."""
+    curves = np.array(
+        [[(int(x["step"]) / 1000, float(x["return"])) for x in read(f)] for f in files]
+    )
+    for each in curves:
+        axes.plot(*each.T, color=colour, alpha=0.3, linewidth=1)
+    if files:
+        axes.plot(*curves.mean(0).T, color=colour, linewidth=2.2, label=label)
+
+
 def plot(curves: Path, published: Path, out: Path) -> None:
     theirs = defaultdict(list)
     for row in read(published):
@@ -100,15 +111,12 @@ def plot(curves: Path, published: Path, out: Path) -> None:
     scores, means = read(curves / "bmpc-small/scores.csv"), []
     figure = Figure(figsize=(9.5, 6), dpi=110, layout="constrained")
     for axes, task in zip(figure.subplots(2, 3, sharex=True, sharey=True).flat, TASKS, strict=True):
-        seeds = [read(path) for path in sorted(curves.glob(f"bmpc-small/{task}-seed*.csv"))]
-        steps = [int(row["step"]) / 1000 for row in seeds[0]]
-        returns = [[float(row["return"]) for row in rows] for rows in seeds]
-        for each in returns:
-            axes.plot(steps, each, color="C0", alpha=0.3, linewidth=1)
-        mean = list(map(statistics.fmean, zip(*returns, strict=True)))
-        axes.plot(steps, mean, color="C0", linewidth=2.5, label="bmpc-small, while exploring")
-        final = statistics.fmean(float(row["planner"]) for row in scores if row["task"] == task)
-        axes.plot(LAST_STEP / 1000, final, "*C0", markersize=14, label="bmpc-small, evaluated")
+        draw(axes, sorted(curves.glob(f"tdmpc-dmcontrol/{task}-*")), "tdmpc-dmcontrol", "k")
+        draw(axes, sorted(curves.glob(f"bmpc-small/{task}-*")), "bmpc-small, while exploring", "C0")
+        if finals := [float(row["planner"]) for row in scores if row["task"] == task]:
+            means.append((final := statistics.fmean(finals), theirs[task, "tdmpc2"][-1][1]))
+            axes.plot(LAST_STEP / 1000, final, "*C0", markersize=14, label="bmpc-small, evaluated")
+            print("{}: {:.0f}, against TD-MPC2's {:.0f}".format(task, *means[-1]))
         for index, (method, (name, marker)) in enumerate(PUBLISHED.items(), 1):
             # A line between two points 100,000 steps apart would be invented.
             points = theirs[task, method][-1:] if marker else theirs[task, method]
@@ -119,12 +127,11 @@ def plot(curves: Path, published: Path, out: Path) -> None:
         )
         axes.spines[["top", "right"]].set_visible(False)
         axes.label_outer()
-        means.append((final, theirs[task, "tdmpc2"][-1][1]))
-        print("{}: {:.0f}, against TD-MPC2's {:.0f}".format(task, *means[-1]))
     ours, paper = np.mean(means, 0)
-    print(f"The mean is {ours:.0f}, which is {ours / paper:.1%} of TD-MPC2's {paper:.0f}.")
-    handles = axes.get_legend_handles_labels()
-    figure.legend(*handles, loc="outside upper center", ncols=5, frameon=False)
+    print(f"Over {len(means)} tasks: {ours:.0f}, or {ours / paper:.1%} of TD-MPC2's {paper:.0f}.")
+    lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
+    lines = {label: line for label, line in lines.items() if not label.startswith("_")}
+    figure.legend(lines.values(), lines, loc="outside upper center", ncols=5, frameon=False)
     figure.supxlabel(CREDIT, fontsize=8, color="0.4")
     figure.savefig(out)
 
