@@ -16,6 +16,7 @@ from rlplatform.nn.portable import Call
 _OPTIONS = {
     "fallback_random": True,  # Noise comes from torch's generator, as it does in model.pt2.
     "size_asserts": False,
+    "aot_inductor.check_lowerbound": False,  # Or its check of inputs would refuse a batch of one.
 }
 
 

@@ -122,7 +122,7 @@ def test_after_three_kills_each_tracker_holds_one_run_with_the_rows_of_the_folde
     assert [row["step"] for row in logged(run)] == list(range(25))
     assert wandb_rows(run) == logged(run)
     assert tensorboard_rows(run) == logged(run, np.float32)
-    client = MlflowClient("sqlite:///runs/mlflow.db")
+    client = MlflowClient(f"sqlite:///{Path.cwd()}/runs/mlflow.db")
     (copy,) = client.search_runs(["1"])
     points = (
         x for key in copy.data.metrics for x in client.get_metric_history(copy.info.run_id, key)
@@ -154,7 +154,10 @@ def test_sync_sends_a_finished_run_with_its_settings_videos_and_plots():
 def test_a_sweeps_trials_are_grouped_and_each_knows_its_ids():
     with without_tune():
         sweep = Path(rlplatform.tune(hill(budget={"trials": 2}), steps=2, **ALL).sweep)
-    trials, client = sorted(sweep.glob("*/run.json")), MlflowClient("sqlite:///runs/mlflow.db")
+    trials, client = (
+        sorted(sweep.glob("*/run.json")),
+        MlflowClient(f"sqlite:///{Path.cwd()}/runs/mlflow.db"),
+    )
     assert len(trials) == 2
     for trial in (each.parent for each in trials):
         copy, ids = in_wandb(trial), summary(trial)

@@ -98,7 +98,9 @@ def test_sac_meets_tdmpcs_episodes_sits_beside_it_and_loads_without_ray(ray, cal
     monkeypatch.setattr(Collector, "play", watched)
     rlplatform.run("sac", **SAC | {"steps": 80})
     common = {key: QUICK[key] for key in ("tracking.uri", "eval_episodes", "eval_video")}
-    rlplatform.run("tdmpc-pendulum", name="b", steps=0, runtime="local", **common)
+    rlplatform.run(
+        "tdmpc-pendulum", name="b", steps=0, runtime="local", diagnostics=False, **common
+    )
     assert seeds[0] == seeds[-1]
     answer = json.loads(call("compare", "a", "b", "--json")[1])
     assert {each["method"] for each in answer["methods"]} == {"sac", "tdmpc-pendulum"}
