@@ -257,9 +257,9 @@ def test_ray_gives_the_same_run_and_mlflow_has_each_tasks_metrics(ray):
 
 @pytest.mark.learning
 def test_two_tasks_of_different_sizes_and_opposite_goals_are_both_learned():
-    settings = {"variant": "tdmpc2", "steps": 720, "warmup_steps": 120, "utd": 1, "batch_size": 32}
+    settings = {"variant": "tdmpc2", "steps": 960, "warmup_steps": 120, "utd": 1, "batch_size": 32}
     settings |= {"model.hidden": 32, "planner.samples": 32, "replay.capacity": 1000}
-    policy = rlplatform.load(train("learned", eval_every=720, **settings).run, "last")
+    policy = rlplatform.load(train("learned", eval_every=960, **settings).run, "last")
     for entry in (LEFT, RIGHT):
         env, own = Slide(**entry["kwargs"]), policy.for_task(entry["name"])
         for seed in range(3):

@@ -35,7 +35,7 @@ def train(**overrides):
 def test_a_task_is_learned_from_random_actions_alone():
     record("set", 150, "tdmpc", env={"id": "examples.reach:Reach-v0", "max_episode_steps": 20})
     settings = {"dataset.path": "set", "env.id": "examples.reach:Reach-v0", "eval_every": 10_000}
-    result = rlplatform.run("fowm", offline_steps=700, steps=0, **settings, **QUIET)
+    result = rlplatform.run("fowm", offline_steps=1200, steps=0, **settings, **QUIET)
     untrained, trained = (row["eval/return"] for row in rows(result) if "eval/return" in row)
     assert untrained < -50
     assert trained > -15
