@@ -19,7 +19,7 @@ from rlplatform.storage.cache import digest
 
 log = logging.getLogger(__name__)
 FEWEST_SAMPLES = 8
-HEADROOM = 1.5  # Even on an idle core, one action in a hundred takes this much over the median.
+HEADROOM = 1.5  # room for the actions that take longer than the median
 
 
 def fit_to_budget(
