@@ -20,17 +20,22 @@ def run(arguments: Namespace) -> Answer:
 
     # A mistake in the config is reported before the slower imports.
     request = resolve(arguments.config, arguments.overrides) if "config" in arguments else None
-    from rlplatform.launch.driver import execute
     from rlplatform.launch.spec import spec_for_resume, spec_for_run
 
     spec = spec_for_run(request) if request else spec_for_resume(arguments.run, arguments.overrides)
     if arguments.dry_run:
         return _dry_run(spec, named=not request or request.config.name is not None)
-    result = execute(spec, stop := Stop(), arguments.log_file)
-    return _as_json(result), "", stop.exit_status if result.status == "stopped" else 0
+    return _execute(spec, arguments)
 
 
 resume = run
+
+
+def _execute(spec: "RunSpec", arguments: Namespace) -> Answer:
+    from rlplatform.launch.driver import execute
+
+    result = execute(spec, stop := Stop(), arguments.log_file)
+    return _as_json(result), "", stop.exit_status if result.status == "stopped" else 0
 
 
 def _as_json(result: "Result") -> dict[str, Any]:
@@ -117,12 +122,10 @@ def export(arguments: Namespace) -> Answer:
 
 
 def import_checkpoint(arguments: Namespace) -> Answer:
-    from rlplatform.launch.driver import execute
     from rlplatform.launch.importing import spec_for_import
 
     spec = spec_for_import(arguments.checkpoint, arguments.overrides, arguments.task)
-    result = execute(spec, stop := Stop(), arguments.log_file)
-    return _as_json(result), "", stop.exit_status if result.status == "stopped" else 0
+    return _execute(spec, arguments)
 
 
 def report(arguments: Namespace) -> Answer:

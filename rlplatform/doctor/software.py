@@ -16,7 +16,7 @@ from rlplatform.doctor.finding import Finding
 
 _NAMED = ("torch", "ray", "gymnasium", "numpy", "av", "mlflow")
 # `metaworld` is left out, since it needs an environment of its own.
-_EXTRAS = ("mujoco", "dmcontrol", "pusht", "envpool", "onnx")
+_EXTRAS = ("mujoco", "dmcontrol", "pusht", "envpool", "umi", "wandb", "onnx")
 _PROGRAM = "#include <Python.h>\n#include <omp.h>\n#include <optional>\nstd::optional<int> x;\n"
 
 

@@ -47,10 +47,11 @@ def evaluate(
             "Leave it out."
         )
     if "eval_video" in type(stored).model_fields:
-        overrides = {**overrides, "eval_video": video}
+        overrides = {"eval_video": video, **overrides}
     elif video:
         raise InputError(f"--video films an episode, and {stored.experiment} plays none.")
     config = with_tasks(stored, overrides, tasks)
+    video = getattr(config, "eval_video", False)
     free = config.keys_free_in_evaluation()
     remedy = f"An evaluation can change {', '.join(free)} and the settings that a resumed run can."
     refuse_fixed(stored, config, remedy, allow=free)

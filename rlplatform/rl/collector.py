@@ -99,11 +99,10 @@ class Collector:
                 first = [x.reset(seed, begin) for x, seed in zip(simulations, seeds, strict=False)]
                 films += [Film(first[0].places[0])] if record_video else []
                 sights += first
-            rollouts = [place.rollout for sight in sights for place in sight.places]
-            for place in (place for sight in sights for place in sight.places):
-                place.rollout.result.seed = (
-                    None if place.simulation.factory.batched else place.rollout.number
-                )
+            rollouts = []
+            for simulation, _, rollout in (place for sight in sights for place in sight.places):
+                rollout.result.seed = None if simulation.factory.batched else rollout.number
+                rollouts.append(rollout)
             generators = {x: _generator(x.number, "policy") for x in rollouts}
             began = time.perf_counter()
             policy.observe(sights, keep)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from rlplatform.core.spaces import Spaces
 
 
-LONG_EPISODE = 1000  # decisions, which `auto` settings assume where there is no time limit
+ASSUMED_DECISIONS = 1000  # in an episode, for `auto` settings where there is no time limit
 SHORTEST_WARMUP = 1000  # decisions, with warmup_steps=auto
 
 
@@ -204,7 +204,7 @@ class OffPolicyConfig(Config):
             return self
         episodes = [(task.decisions, task.action_repeat) for task in spaces.tasks]
         steps = sum(
-            max(SHORTEST_WARMUP, 5 * (decisions or LONG_EPISODE)) * repeat
+            max(SHORTEST_WARMUP, 5 * (decisions or ASSUMED_DECISIONS)) * repeat
             for decisions, repeat in episodes or [(spaces.decisions, self.steps_per_decision)]
         )
         return self.model_copy(update={"warmup_steps": steps})

@@ -145,4 +145,5 @@ def test_eval_lists_its_episodes_and_films_one_only_if_asked(call):
     with av.open(*answer["videos"]) as video:
         assert video.streams.video[0].frames == answer["episodes"][0]["steps"] + 1
     assert snapshot(run) == before
+    assert json.loads(call("eval", run, "eval_video=true", "--json")[1])["videos"]
     assert "plays none" in call("eval", rlplatform.run(SINE, steps=0).run, "--video")[2]

@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 import time
+import tomllib
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import torch
 from rlplatform.core import devices
 from rlplatform.doctor import command, gpu, software
 from rlplatform.doctor.storage import storage
-from tests.helpers import PATIENCE, wait_until
+from tests.helpers import PATIENCE, ROOT, wait_until
 
 
 def checks(*names):
@@ -58,7 +59,8 @@ def test_a_wrong_version_is_a_problem_and_an_absent_extra_is_a_note():
     requirements = ["numpy>=1", "torch<1", "no-such-package", "absent; python_version < '3'"]
     requirements += ["numpy; extra == 'mujoco'", "absent; extra == 'pusht'"]
     requirements += ["absent; python_version < '3' and extra == 'dmcontrol'"]
-    requirements += ["numpy; extra == 'envpool'", "einops>=99; extra == 'onnx'"]
+    requirements += [f"numpy; extra == '{extra}'" for extra in ("envpool", "umi", "wandb")]
+    requirements += ["einops>=99; extra == 'onnx'"]
     found = [(each.status, each.message) for each in software.compare(requirements)]
     assert found[:2] == [
         ("note", "The extra `dmcontrol` needs an older Python."),
@@ -68,8 +70,13 @@ def test_a_wrong_version_is_a_problem_and_an_absent_extra_is_a_note():
     assert needed == [("problem", x) for x in ("torch<1,", "no-such-package,", "einops>=99,")]
 
 
+def test_it_looks_for_every_extra_that_can_share_an_environment():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert {*software._EXTRAS, "metaworld", "dev"} == set(project["optional-dependencies"])
+
+
 def test_an_extra_that_is_newer_than_the_installation_is_not_blamed_on_python():
-    older = [f"numpy; extra == '{extra}'" for extra in ("mujoco", "dmcontrol", "pusht", "onnx")]
+    older = [f"numpy; extra == '{extra}'" for extra in software._EXTRAS if extra != "envpool"]
     (finding,) = software.compare(older)
     assert finding.message == "rlplatform was installed before it had the extra `envpool`."
 

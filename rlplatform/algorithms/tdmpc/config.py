@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, model_validator
 from rlplatform.config.base import Section, setting
 from rlplatform.config.schedules import Fraction, schedule_within
 from rlplatform.core.schedule import Schedule
-from rlplatform.rl.config import LONG_EPISODE, ModelConfig, OffPolicyConfig
+from rlplatform.rl.config import ASSUMED_DECISIONS, ModelConfig, OffPolicyConfig
 
 if TYPE_CHECKING:
     from rlplatform.core.spaces import Spaces
@@ -224,7 +224,7 @@ class LossConfig(Section):
         0.9, "Expectile κ of Q that V learns; a schedule. FOWM only.", resume="tunable"
     )
     entropy: float = setting(
-        1e-4, "Weight of the policy's entropy. TD-MPC2 only.", resume="tunable", ge=0
+        1e-4, "Weight of the policy's entropy. TD-MPC2 and BMPC only.", resume="tunable", ge=0
     )
     policy_value: float = setting(
         0.0,
@@ -341,4 +341,4 @@ class TDMPCConfig(OffPolicyConfig):
 
 def discount_for(decisions: int | None) -> float:
     """TD-MPC2's rule, for episodes of that length."""
-    return min(max(1 - 5 / (decisions or LONG_EPISODE), 0.95), 0.995)
+    return min(max(1 - 5 / (decisions or ASSUMED_DECISIONS), 0.95), 0.995)

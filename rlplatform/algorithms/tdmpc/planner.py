@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from rlplatform.algorithms.tdmpc.config import TDMPCConfig
 
 MAX_STD = 2.0
-NARROWEST = 1e-3  # the least deviation of an expert, whose logarithm has to be finite
+MIN_EXPERT_STD = 1e-3  # Its logarithm has to be finite.
 BROKEN = -1e30  # stands in for a score that is not finite, so that it ranks last
 
 
@@ -174,7 +174,7 @@ def plan(
         action = (chosen + std[:, 0] * eps["explore"]).clamp(-1.0, 1.0)
     action, chosen = (as_actions(x[:, None, None])[:, 0, 0] for x in (action, chosen))
     deviation = std[:, 0] * region.radius if region else std[:, 0]
-    return Plan(action, mean, torch.stack([chosen, deviation.clamp(min=NARROWEST).log()], 1))
+    return Plan(action, mean, torch.stack([chosen, deviation.clamp(min=MIN_EXPERT_STD).log()], 1))
 
 
 def trust_region(model: LatentModel, config: TDMPCConfig, z: Tensor, mean: Tensor) -> Region | None:

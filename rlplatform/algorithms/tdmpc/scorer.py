@@ -36,7 +36,10 @@ class Scorer:
         self._together = together
         self.config, self.model, buffers = config, copy(model), Buffers()
         self.model._modules = dict(model._modules)  # The copy has its methods, on frozen heads.
-        for name in ("dynamics", "reward", "policy", *["termination"] * model.predicts_termination):
+        heads = ["dynamics", "reward", "policy"]
+        if model.predicts_termination:
+            heads.append("termination")
+        for name in heads:
             setattr(self.model, name, Frozen(getattr(model, name), buffers, int8))
         self.model.q = _Members(model.q, buffers, int8)
         self._from_policy: dict[int, planner.LatentRollout] = {}
