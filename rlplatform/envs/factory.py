@@ -111,7 +111,9 @@ class EnvFactory:
         """Environments for an agent that sees and does `spaces`. `size` is 1 unless `batched`."""
         if not self.batched:
             assert size == 1
-            return SingleEnv(self.make(render=render), self.id, spaces)
+            # An agent looks only when it decides, and a picture can cost more than many steps.
+            one = self._in_time(lambda: self._build(render, self.config.action_repeat))
+            return SingleEnv(Monitor(one, self.config), self.id, spaces)
         env, limit = self._in_time(lambda: self._build_simulator(size, render))
         return VectorBatch(env, self.config, spaces, limit)
 
@@ -150,7 +152,7 @@ class EnvFactory:
             batch = VectorBatch(env, self.config, spaces, limit)
             return Unbatched(batch, self.id, observation, action)
 
-    def _build(self, render: bool) -> gym.Env[Any, Any]:
+    def _build(self, render: bool, draw_every: int = 1) -> gym.Env[Any, Any]:
         self._load()
         camera = self.config.camera
         kwargs = simulators.picture_arguments(self.id, *camera) if camera else {}
@@ -189,7 +191,7 @@ class EnvFactory:
             env = CheckReturns(self._wrap(env, index), f"env.wrappers: {settings.id}")
         with _closed_on_error(env):
             if camera:
-                env = Camera(env, camera, self.config.camera_only)
+                env = Camera(env, camera, self.config.camera_only, draw_every)
             if self.config.max_action_change or self.config.realtime:
                 env = LimitActions(env, self.config)
         return env

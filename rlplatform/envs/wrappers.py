@@ -52,15 +52,18 @@ def checked_step(answer: Any, culprit: str) -> Any:
     )
 
 
-class Camera(gym.ObservationWrapper[Any, Any, Any]):
+class Camera(gym.Wrapper[Any, Any, Any, Any]):
     """Adds the rendered picture as `pixels`. An observation that is not a dict goes under `state`.
 
     Gymnasium's own wrapper resets the environment when it is built, which would move a robot.
     """
 
-    def __init__(self, env: gym.Env[Any, Any], size: tuple[int, int], alone: bool) -> None:
+    def __init__(
+        self, env: gym.Env[Any, Any], size: tuple[int, int], alone: bool, every: int
+    ) -> None:
+        """It draws at an episode's ends and at `every` steps, and repeats the picture between."""
         super().__init__(env)
-        self._size, self._alone = size, alone
+        self._size, self._alone, self._every = size, alone, every
         inner = env.observation_space
         self._is_dict = isinstance(inner, spaces.Dict)
         kept = dict(inner.spaces) if isinstance(inner, spaces.Dict) else {"state": inner}
@@ -79,9 +82,21 @@ class Camera(gym.ObservationWrapper[Any, Any, Any]):
         picture = spaces.Box(0, 255, (*size, 3), np.uint8)
         self.observation_space = spaces.Dict(kept | {"pixels": picture})
 
-    def observation(self, observation: Any) -> dict[str, Any]:
+    def reset(self, **arguments: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        observation, info = self.env.reset(**arguments)
+        self._steps, self._latest = 0, self._picture()
+        return self._with_picture(observation), info
+
+    def step(self, action: Any) -> tuple[dict[str, Any], Any, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        self._steps += 1
+        if terminated or truncated or self._steps % self._every == 0:
+            self._latest = self._picture()
+        return self._with_picture(observation), reward, terminated, truncated, info
+
+    def _with_picture(self, observation: Any) -> dict[str, Any]:
         kept = dict(observation) if self._is_dict else {"state": observation}
-        return ({} if self._alone else kept) | {"pixels": self._picture()}
+        return ({} if self._alone else kept) | {"pixels": self._latest}
 
     def _picture(self) -> np.ndarray:
         try:

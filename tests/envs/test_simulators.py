@@ -5,11 +5,13 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 from rlplatform import InputError
 from rlplatform.envs import simulators
 from rlplatform.envs.config import EnvConfig
 from rlplatform.envs.factory import EnvFactory
+from rlplatform.envs.wrappers import Camera
 
 IDS = {
     "mujoco": "Hopper-v5",
@@ -91,3 +93,19 @@ def test_any_environment_that_renders_can_add_its_picture():
     assert names("examples.reach:Reach-v0") == ["goal", "pixels", "position", "velocity"]
     with pytest.raises(InputError, match=r"env\.camera needs pictures"):
         names("tests.envs.samples:Counter")
+
+
+def test_an_agents_camera_draws_only_the_pictures_that_it_sees(monkeypatch):
+    made = factory("Pendulum-v1", camera=16, action_repeat=3, max_episode_steps=7)
+    spaces, every_step, push = made.check().spaces, made.make(), torch.full((1, 1), 2.0)
+    expected = [every_step.reset(seed=0)[0]["pixels"]]
+    expected += [every_step.step(push[0].numpy())[0]["pixels"] for _ in range(7)]
+    assert not any(map(np.array_equal, expected[3:], expected[4:]))
+
+    draw, drawn = Camera._picture, []
+    monkeypatch.setattr(Camera, "_picture", lambda self: drawn.append(1) or draw(self))
+    batch = made.make_batch(1, spaces)
+    for _ in range(2):
+        seen = [batch.reset(0), *(batch.step(push).observations for _ in range(7))]
+        assert all(np.array_equal(seen[step]["pixels"][0], expected[step]) for step in (0, 3, 6, 7))
+    assert len(drawn) == 8
