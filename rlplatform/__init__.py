@@ -6,7 +6,7 @@ The names in `__all__` are public, and so are `rl`, `tdmpc` and `cli.main`. The 
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Checkpoint",
     "Config",
