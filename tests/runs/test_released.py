@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import rlplatform
-from rlplatform.runs import checkpoint_manager
+from rlplatform.runs import checkpoint_manager, folder
 from rlplatform.runs.checkpoint import read_checked, verify
 from rlplatform.storage.store import Store
 from tests.helpers import checkpoints, rows, snapshot, summary
@@ -28,8 +28,15 @@ RUNS = {
     "sac": (80, 120),
     "ppo": (128, 192),
     "regression": (40, 50),
+    "bmpc": (119, 150),
+    "tasks-tdmpc": (128, 160),
+    "imitation": (20, 25),
 }
-DATASETS = {"offline-tdmpc": "states", "classifier": "camera"}
+DATASETS = {"offline-tdmpc": "states", "classifier": "camera", "imitation": "states"}
+SENSITIVE = (
+    "tdmpc2",
+    "bmpc",
+)  # At these sizes they amplify rounding, most of all in gradients' norms.
 TRIALS = ["sweep/c000-seed0", "sweep/c001-seed0", "sweep/c002-seed0"]
 NEWER = 99
 
@@ -56,8 +63,11 @@ def wave(*shape, phase=0):
 
 def output(name, model):
     """What a fixture's model makes of fixed inputs."""
-    if "tdmpc" in name:
-        keys = ("goal", "position", "velocity")
+    if name == "tasks-tdmpc":
+        model, inputs = model.for_task("Pendulum-v1"), [wave(4, 3)]
+    elif "mpc" in name or name == "imitation":
+        prefix = "observation." if name == "imitation" else ""  # It knows only its dataset.
+        keys = (prefix + key for key in ("goal", "position", "velocity"))
         inputs = [{key: wave(4, 2, phase=i) / 2 for i, key in enumerate(keys)}]
     elif name == "classifier":
         inputs = [{"observation.images.pixels": (127 + 127 * wave(4, 16, 16, 3)).byte()}]
@@ -75,11 +85,9 @@ def output(name, model):
 
 def assert_nearly(row, expected, name):
     """The tolerance is for processors other than the one that made the fixtures."""
-    row = {
-        key: x for key, x in row.items() if not key.startswith("diagnostics/")
-    }  # They are newer.
+    row = {k: x for k, x in row.items() if not k.startswith("diagnostics/")}  # Most had none.
     near = partial(pytest.approx, rel=1e-3, abs=1e-4)
-    if "tdmpc2" in name:  # At this size it amplifies rounding, most of all in gradients' norms.
+    if name.startswith(SENSITIVE):
         near = partial(pytest.approx, rel=0.03)
         expected = {k: x for k, x in expected.items() if k == "train/loss" or type(x) is not float}
         row = {key: row[key] for key in expected}
@@ -128,8 +136,8 @@ def test_a_model_gives_the_outputs_that_it_gave_then(runs, name, checkpoint):
 @pytest.mark.parametrize("name", [name for name in RUNS if name not in ("sac", "ppo")])
 def test_a_run_goes_on_to_the_losses_that_the_release_reaches(runs, answer, name, how):
     recorded = json.loads((runs / "continued.json").read_text())[name]
-    # Otherwise, another processor's rounding would lead TD-MPC2 into other episodes.
-    changes = ["planner.enabled=false"] if name == "tdmpc2" else []
+    # Otherwise, another processor's rounding would lead them into other episodes.
+    changes = ["planner.enabled=false"] if name in SENSITIVE else []
     assert_it_goes_on_and_keeps_its_rows(runs, answer, name, how, changes)
     found = [row for row in rows(runs / name) if row["step"] > RUNS[name][0]]
     for row, expected in zip(found, recorded, strict=True):
@@ -192,6 +200,7 @@ def test_a_sweep_goes_on_with_a_larger_budget(runs, answer, ray):
         (["online-tdmpc", "offline-tdmpc", "sac", "ppo"], 4),
         (["classifier"], 1),
         (["diffusion"], 1),
+        (["imitation"], 1),
         (["regression", "sweep"], 3),  # without the trial that ASHA stopped
     ],
 )
@@ -203,10 +212,18 @@ def test_compare_reads_them(runs, answer, names, count):
     assert Path("comparison/report.html").exists()
 
 
-@pytest.mark.parametrize(("name", "episodes", "frames"), [("states", 4, 80), ("camera", 6, 120)])
+@pytest.mark.parametrize(
+    ("name", "episodes", "frames"), [("states", 4, 80), ("camera", 6, 120), ("robot", 2, 20)]
+)
 def test_a_recording_opens(runs, answer, name, episodes, frames):
     found = answer("data", "inspect", runs / "recordings" / name)
     assert (found["episodes"], found["frames"]) == (episodes, frames)
+
+
+def test_a_runs_id_in_a_tracker_is_read(runs):
+    """Every tracker's note has one format, and only a server's id is shown."""
+    (runs / "bmpc/tracking/tensorboard.json").rename(runs / "bmpc/tracking/wandb.json")
+    assert folder.summarise(Store.open(runs / "bmpc"))["wandb_id"] == "tensorboard"
 
 
 def make_newer(file):

@@ -1,0 +1,160 @@
+experiment: tdmpc
+name: bmpc
+storage: /tmp/project/runs
+seed: 0
+steps: 100
+init_from: null
+runtime: local
+workers: 1
+device: cpu
+threads: 1
+log_every: 20
+eval_every: 100
+checkpoint_every: 100
+checkpoint_seconds: 600.0
+keep_checkpoints: 3
+tracking:
+  uri: "off"
+  experiment: rlplatform
+  wandb: null
+  tensorboard: true
+placement:
+  learner: {}
+  collectors: {}
+  wait_seconds: 900.0
+recovery:
+  restarts: 3
+  storage_seconds: 600.0
+env:
+  id: examples.reach:Reach-v0
+  tasks: []
+  kwargs:
+    radius: 0.4
+  wrappers: []
+  max_episode_steps: 20
+  action_repeat: 2
+  camera: null
+  camera_only: false
+  fps: null
+  timeout: null
+  exclusive: false
+  realtime: false
+  max_action_change: null
+  position: null
+  relative_actions: false
+  allow_untrained: false
+  pause: false
+  record: null
+dataset:
+  path: null
+  episodes: null
+  exclude: null
+  mask: null
+  crop: {}
+  resize: {}
+  picture_range: {}
+  cache: raw
+  max_episode_steps: null
+  holdout: null
+  observations: {}
+  action: null
+  stride: 1
+  fps: null
+  action_low: null
+  action_high: null
+  reward: null
+  success_frames: null
+  terminal: null
+  reward_scale: 1.0
+  reward_shift: 0.0
+classifier:
+  run: null
+  reward: 1.0
+  terminate: true
+  cameras: {}
+offline_steps: 0
+envs_per_worker: 2
+round_length: 5
+asynchronous: false
+max_weight_age: 2
+collector_device: learner
+eval_episodes: 2
+eval_video: false
+diagnostics: true
+horizon: 3
+reward_shift: 0.0
+warmup_steps: 40
+utd: 0.4
+batch_size: 8
+learners: 1
+model:
+  image_size: 64
+  latent: 8
+  hidden: 8
+  encoder_hidden: 8
+  encoder_layers: 2
+  q_count: 2
+  layer_norm: true
+  dropout: 0.0
+  termination: auto
+  normalize_states: true
+  task_embedding: 96
+  relative_to: null
+  frames: 3
+replay:
+  capacity: 96
+  memory_gb: null
+  folder: null
+  alpha: 0.0
+  beta: 0.4
+  balanced: true
+  demo_share: 0.5
+variant: bmpc
+clone_first: false
+discount: auto
+absorbing: false
+reward_scale: 1.0
+lr: 0.0015
+grad_clip: 20.0
+ema_rate: 0.06
+ema_every: 1
+policy_std: 0.05
+shift: true
+compile: false
+precision: fp32
+planner:
+  enabled: true
+  horizon: null
+  iterations: 1
+  samples: 8
+  policy_samples: 2
+  elites: 4
+  temperature: 2.0
+  momentum: 0.0
+  start: policy
+  initial_std: 0.6
+  min_std: 0.15
+  uncertainty: 0.0
+  trust_region: null
+  smoothing: 0.0
+  int8: false
+  budget_ms: null
+  fitted:
+    budget_ms: null
+    settings: null
+    processor: null
+    iterations: 0
+    samples: 1
+reanalysis:
+  every: 3
+  windows: 2
+loss:
+  consistency: 20.0
+  reward: 0.3
+  value: 0.2
+  policy: 0.0
+  rho: 0.5
+  expectile: 0.9
+  entropy: 0.0001
+  policy_value: 5.0
+  advantage_scale: 3.0
