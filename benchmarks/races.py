@@ -1,7 +1,7 @@
-"""One side of a race to a return, for `speed.py`: `races.py WHO CASE SAC_SECONDS`.
+"""One side of a race to a return, for `speed.py`: `races.py WHO CASE`.
 
 For each line that it reads, it trains with the next seed, and prints the CPU seconds that took.
-Imports and evaluations are left out. SAC gives up after SAC_SECONDS, and prints what it had spent.
+Imports and evaluations are left out. The line holds the seconds after which SAC gives up.
 """
 
 import json
@@ -32,7 +32,7 @@ class Race(NamedTuple):
 
 RACES = {
     "solve": Race("Pendulum-v1", "tdmpc-pendulum", -200, 30, 200, 0, 20_000, 1, 0),
-    "walker": Race("dm_control/walker-walk-v0", "bmpc-small", 850, 5, 5000, 30_000, 10**6, 2, 1),
+    "walker": Race("dm_control/walker-walk-v0", "bmpc-small", 850, 5, 5000, 40_000, 10**6, 2, 1),
 }
 
 
@@ -106,7 +106,7 @@ def sb3(race: Race, seed: int, sac_seconds: float) -> None:
         watch.look(step, lambda seen, _: model.predict(seen, deterministic=True), race.sac_repeat)
 
 
-def main(who: str, case: str, sac_seconds: str) -> None:
+def main(who: str, case: str) -> None:
     answers, race = os.fdopen(os.dup(1), "w", buffering=1), RACES[case]
     os.dup2(2, 1)
     torch.set_num_threads(1)
@@ -114,7 +114,7 @@ def main(who: str, case: str, sac_seconds: str) -> None:
         os.environ.setdefault("MUJOCO_GL", "disable")
         import_module("shimmy")
     print(json.dumps({"mode": "default"}), file=answers)
-    for seed, _ in enumerate(sys.stdin, race.first_seed):
+    for seed, sac_seconds in enumerate(sys.stdin, race.first_seed):
         try:
             {"ours": ours, "sb3": sb3}[who](race, seed, float(sac_seconds))
             sys.exit(f"{who} did not reach {race.goal} in {race.most_steps} steps.")

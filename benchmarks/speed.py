@@ -3,7 +3,8 @@
 The peers are installed once, into the cache. Each side of a row has a process and one thread, and
 the two take turns. A ratio is the peer's median CPU time over ours.
 
-The row of walker-walk takes over an hour, so it runs only with `--only walker`.
+The row of walker-walk takes over an hour, so it runs only with `--only walker`. With
+`--stop-sac-at`, it is shorter, and its ratio is a lower bound unless SAC arrives in time.
 
 The rows of TD-MPC2's own code need `--tdmpc2`, a clone of github.com/nicklashansen/tdmpc2.
 
@@ -69,7 +70,7 @@ class Contestant:
             python = options.lerobot if who == "lerobot" else python
             script = ["imitators.py", who, case, options.dataset, str(options.batch)]
         elif case in RACES:
-            script = ["races.py", who, case, str(options.sac_seconds)]
+            script = ["races.py", who, case]
         if who in PEERS and case not in IMITATION:
             paths += [installed(who), Path(__file__).parents[1]]
         environment = os.environ | ONE_THREAD | {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "true"}
@@ -82,16 +83,26 @@ class Contestant:
         self.name, self.times = f"{who} {case}", []
         self.about = self._answer()
 
-    def take_turn(self) -> None:
-        print(file=self.process.stdin, flush=True)
+    def take_turn(self, most_seconds: float = math.inf) -> None:
+        print(most_seconds, file=self.process.stdin, flush=True)
         self.times.append(self._answer())
 
     def summary(self) -> dict:
         spread = {"least": min(self.times), "most": max(self.times), "each": self.times}
-        return {"median": statistics.median(self.times), **spread, **self.about}
+        return {"median": statistics.median_low(self.times), **spread, **self.about}
 
     def _answer(self):
         return json.loads(self.process.stdout.readline() or sys.exit(f"{self.name} has failed."))
+
+
+def race_to_a_bound(theirs: Contestant, ours: Contestant, turns: int, ratio: float) -> None:
+    """The peer gives up at `ratio` times our median. Once most of its turns have, the rest cannot
+    bring its median below that."""
+    for _ in range(turns):
+        ours.take_turn()
+    limit = ratio * statistics.median(ours.times)
+    while len(theirs.times) < turns and sum(x > limit for x in theirs.times) <= turns // 2:
+        theirs.take_turn(limit)
 
 
 def matmul_peak() -> float:
@@ -112,7 +123,7 @@ def main() -> None:
     parser.add_argument("--install", action="store_true", help="install the peers, and stop")
     parser.add_argument("--tdmpc2", metavar="CHECKOUT", help="for the rows of TD-MPC2's own code")
     parser.add_argument(
-        "--sac-seconds", type=float, default=math.inf, help="stop SAC here, for a lower bound"
+        "--stop-sac-at", type=float, metavar="RATIO", help="on walker-walk, for a lower bound"
     )
     parser.add_argument("--dataset", metavar="FOLDER", help="for the rows of imitation")
     parser.add_argument("--lerobot", metavar="PYTHON", help="for the rows of imitation")
@@ -134,9 +145,12 @@ def main() -> None:
         with ExitStack() as stack:
             theirs = Contestant(stack, peer, case, arguments)
             ours = {row: Contestant(stack, "ours", each, arguments) for row, each in rows.items()}
-            for _ in range(turns):
-                for each in (theirs, *ours.values()):
-                    each.take_turn()
+            if case == "walker" and arguments.stop_sac_at:
+                race_to_a_bound(theirs, *ours.values(), turns, arguments.stop_sac_at)
+            else:
+                for _ in range(turns):
+                    for each in (theirs, *ours.values()):
+                        each.take_turn()
         sides[theirs.name] = theirs.summary()
         for row, each in ours.items():
             sides[row] = each.summary()
