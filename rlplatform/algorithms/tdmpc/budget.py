@@ -19,7 +19,7 @@ from rlplatform.storage.cache import digest
 
 log = logging.getLogger(__name__)
 FEWEST_SAMPLES = 8
-HEADROOM = 1.5  # room for the actions that take longer than the median
+HEADROOM = 2  # A core of a shared machine has spells in which it is 1.6 times as slow.
 
 
 def fit_to_budget(
@@ -50,10 +50,12 @@ def fit_to_budget(
 
     with torch.random.fork_rng([device] * (device.type == "cuda")), torch_threads(config.threads):
         chosen, taken = (0, 1), milliseconds((0, 1))
+        misses = 0
         for size in sizes(planner):
-            if (measured := milliseconds(size)) * HEADROOM > budget:
+            if (measured := milliseconds(size)) * HEADROOM <= budget:
+                chosen, taken, misses = size, measured, 0
+            elif (misses := misses + 1) == 2:  # One alone may come from a busy moment.
                 break
-            chosen, taken = size, measured
     _announce(planner._shrunk(*chosen), budget, taken)
     fitted = {
         "budget_ms": budget,

@@ -40,11 +40,20 @@ def size(policy):
 
 @pytest.mark.parametrize(
     ("milliseconds", "expected"),
-    [(1000, (4, 64, 16)), (13, (3, 21, 5)), (3, (1, 8, 4)), (2, False)],
+    [(1000, (4, 64, 16)), (17, (3, 21, 5)), (4, (1, 8, 4)), (3, False)],
 )
 def test_the_largest_plan_that_fits_is_chosen(milliseconds, expected, machine):
     run = rlplatform.run(TINY, **LARGE)
     assert size(rlplatform.load(run, planner={"budget_ms": milliseconds})) == expected
+
+
+@pytest.mark.parametrize("busy_at", [2, 3, 5])
+def test_one_busy_moment_does_not_end_the_search(busy_at, machine, monkeypatch):
+    run, usual = rlplatform.run(TINY, **LARGE), budget._time_action
+    monkeypatch.setattr(
+        budget, "_time_action", lambda x: usual(x) + 99 * (machine.timed == busy_at)
+    )
+    assert size(rlplatform.load(run, planner={"budget_ms": 17})) == (3, 21, 5)
 
 
 @given(st.integers(1, 100), st.integers(1, 2000), st.integers(0, 100), st.integers(1, 100))
@@ -59,7 +68,7 @@ def test_each_size_is_valid_and_the_last_is_the_planners_own(rounds, samples, ow
 
 
 def test_a_run_records_its_choice_and_keeps_it_on_a_slower_machine(machine):
-    settings = LARGE | {"planner.budget_ms": 13, "steps": 80, "eval_every": 40}
+    settings = LARGE | {"planner.budget_ms": 17, "steps": 80, "eval_every": 40}
     whole = rlplatform.run(TINY, name="whole", **settings)
     fitted = yaml.safe_load(Path(whole, "config.yaml").read_text())["planner"]["fitted"]
     assert (fitted["iterations"], fitted["samples"]) == (3, 21)
@@ -71,7 +80,7 @@ def test_a_run_records_its_choice_and_keeps_it_on_a_slower_machine(machine):
 
 
 def test_a_loaded_policy_is_measured_again_only_on_another_processor(machine):
-    run = rlplatform.run(TINY, **LARGE, **{"planner.budget_ms": 13})
+    run = rlplatform.run(TINY, **LARGE, **{"planner.budget_ms": 17})
     machine.slowness = 3
     assert size(rlplatform.load(run)) == (3, 21, 5)
     machine.name = "second"
@@ -84,8 +93,8 @@ def test_it_is_measured_again_when_the_planner_changes(machine):
 
 
 def test_a_new_budget_is_measured_and_recorded_as_a_change(machine):
-    rlplatform.run(TINY, **LARGE, **{"planner.budget_ms": 13})
-    run = rlplatform.run(TINY, **LARGE | {"planner.budget_ms": 3, "steps": 20})
+    rlplatform.run(TINY, **LARGE, **{"planner.budget_ms": 17})
+    run = rlplatform.run(TINY, **LARGE | {"planner.budget_ms": 4, "steps": 20})
     assert size(rlplatform.load(run, "last")) == (1, 8, 4)
     newest = json.loads(max(Path(run, "attempts").glob("*.json")).read_text())
     assert {"step": 0, "key": "planner.fitted.samples", "from": 21, "to": 8} in newest["changes"]
