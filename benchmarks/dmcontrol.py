@@ -46,7 +46,7 @@ PUBLISHED = {
     "mrq": ("MR.Q", ""),
 }
 CREDIT = "Published means, from the result files of the authors of TD-MPC, TD-MPC2, BMPC and MR.Q."
-LAST_STEP, PENDULUM_STEPS = 100_000, 10_000
+LAST_STEP, PENDULUM_STEPS = 100_000, 30_000
 
 
 def cpu_minutes() -> float:
@@ -59,7 +59,7 @@ def train(preset: str, task: str, seed: int, storage: str, curves: Path) -> None
     name = f"dm_control/{TASKS[task]}-v0" if task in TASKS else task
     settings = [f"env.id={name}", f"seed={seed}", f"name={task}-{seed}", f"storage={storage}"]
     settings += ["runtime=local", "tracking.uri=off", "eval_video=false", "eval_episodes=0"]
-    settings += [] if task in TASKS else [f"steps={PENDULUM_STEPS}", "compile=false"]
+    settings += [] if task in TASKS else [f"steps={PENDULUM_STEPS}"]
     before = cpu_minutes()
     run = command("run", preset, *settings)["run"]
     spent = cpu_minutes() - before

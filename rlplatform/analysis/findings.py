@@ -203,7 +203,7 @@ def _stuck_at_bounds(run: Evidence) -> Finding | None:
     return Finding(
         "saturated_actions",
         f"{evidence} The return has not improved.",
-        "Lower lr, or in TD-MPC2 raise loss.entropy.",
+        "Lower lr, or in TD-MPC2 and BMPC raise loss.entropy.",
         ("lr", "loss.entropy"),
     )
 

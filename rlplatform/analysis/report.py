@@ -58,6 +58,7 @@ def report(run: str, out: str | None) -> tuple[dict[str, Any], str]:
     answer |= {"findings": list(map(asdict, findings)), "seconds": spent, "differences": differing}
     lines = [f"The run has failed: {summary['error']}"] if summary["error"] else []
     lines += [f"{each.evidence} {each.remedy}" for each in findings]
+    lines = lines or ["The report's checks found nothing wrong."]
     return answer, "\n".join([*lines, f"Wrote {file.root}"])
 
 

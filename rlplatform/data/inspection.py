@@ -124,6 +124,7 @@ def as_text(report: Report) -> str:
     if len(report.warnings) > MAX_LINES:
         lines.append(f"--json lists {len(report.warnings) - MAX_LINES} more.")
     if (bad := report.bad_episodes) and set(report.lengths) - set(bad):
+        lines.append("A fault in one column or camera matters only to a run that uses it.")
         lines.append(f"To leave out the faulty ones: dataset.exclude={as_ranges(bad)}")
     if not report.warnings:
         lines.append("No problems found.")

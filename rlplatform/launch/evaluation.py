@@ -90,7 +90,9 @@ def evaluate(
 def _keep_videos(scratch: Store, name: str) -> list[str]:
     out = Store.open("evaluations") / name
     if not (files := [file for file in scratch.names("media") if file.endswith(".mp4")]):
-        log.warning("There is no video. That needs an environment that renders, not in real time.")
+        log.warning(
+            "There is no video. The environment has to render, and must not run in real time."
+        )
     try:
         for file in files:
             out.write(file, scratch.read(f"media/{file}"))

@@ -42,8 +42,8 @@ class PlanningPolicy(Policy):
     step: Tensor  # where the schedules stand
     _min_std: Tensor  # a tensor, because a number would become a constant of a compiled graph
     _remedy_for_slowness = (
-        "Or divide planner.samples or planner.iterations by that much, use a faster device, or "
-        "act from the policy alone with planner.enabled=false."
+        "Or divide planner.samples or planner.iterations by that much, let planner.budget_ms "
+        "choose them, use a faster device, or act from the policy alone with planner.enabled=false."
     )
 
     def __init__(

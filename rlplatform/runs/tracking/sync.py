@@ -43,7 +43,10 @@ def sync(location: str, overrides: Mapping[str, Any]) -> tuple[dict[str, Any], s
                 closing(trackers.open_mirror(source, tracker, target)) as mirror,
             ):
                 list(mirror.sync())
-            lines.append(f"Sent {source.name} to {name}, at {target}")
+            if tracker == "wandb" and os.environ.get("WANDB_MODE") == "offline":
+                lines.append(f"Wrote {source.name} for {name}, unsent, as WANDB_MODE is offline.")
+            else:
+                lines.append(f"Sent {source.name} to {name}, at {target}")
         except Exception as error:
             failures.append(f"{name} at {target} has not taken the run: {first_line(error, 300)}")
     if failures:
