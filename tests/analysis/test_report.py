@@ -80,6 +80,7 @@ def test_it_says_what_differs_from_the_preset_and_writes_nothing_to_the_run(call
     answer = json.loads(out)
     assert (status, answer["findings"], snapshot(run)) == (0, [], before)
     assert Path(answer["report"]) == Path("reports/tiny.html").absolute()
+    assert call("report", run)[1].startswith("The report's checks found nothing wrong.")
     differences = answer["differences"]
     assert differences["loss.rho"] == {"preset": 0.5, "run": 0.7}
     assert differences["model.hidden"] == {"preset": 64, "run": 16}

@@ -177,7 +177,8 @@ def test_an_outage_of_one_tracker_stops_neither_training_nor_the_others(monkeypa
     assert tensorboard_rows(result.run) == logged(result, np.float32)
 
     monkeypatch.setenv("WANDB_MODE", "offline")
-    assert helpers.cli("sync", result.run).returncode == 0
+    done = helpers.cli("sync", result.run)
+    assert (done.returncode, "unsent, as WANDB_MODE is offline" in done.stdout) == (0, True)
     assert wandb_rows(result) == logged(result)
 
 
