@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adam import adam
 
 from rlplatform.nn.learners import ALONE, Learners
 
-_DEFAULTS: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0}
-_DEFAULTS |= {"amsgrad": False, "maximize": False, "fused": True}
+_FIXED: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0}
+_FIXED |= {"amsgrad": False, "maximize": False}
 
 
 class Adam:
@@ -62,10 +61,9 @@ class Adam:
         parameters: list[Any] = [self.parameters[i] for i in group]
         t, m, v = ([self.state[i][key] for i in group] for key in self.state[0])
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
-        _adam(parameters, gradients, m, v, t, lr, self._eps, skip)
+        torch.ops.rlplatform.adam_(parameters, gradients, m, v, t, lr, self._eps, skip)
 
 
-@torch.library.custom_op("rlplatform::adam_", mutates_args=("parameters", "m", "v", "t"))
 def _adam(
     parameters: list[Tensor],
     gradients: list[Tensor],
@@ -76,4 +74,15 @@ def _adam(
     eps: float,
     skip: Tensor | None,
 ) -> None:
-    adam(parameters, gradients, m, v, [], t, lr=lr, eps=eps, found_inf=skip, **_DEFAULTS)
+    torch._foreach_add_(t, 1)
+    torch._fused_adam_(parameters, gradients, m, v, [], t, lr=lr, eps=eps, found_inf=skip, **_FIXED)
+    if skip is not None:
+        torch._foreach_sub_(t, [skip] * len(t))
+
+
+# As an operator, it stays whole in a compiled graph. Torch's own `adam` and `custom_op` would both
+# import the compiler, which takes seconds, and would cost a small network more than the step does.
+_schema = torch.library.infer_schema(_adam, mutates_args=("parameters", "m", "v", "t"))
+torch.library.define("rlplatform::adam_", _schema)
+torch.library.impl("rlplatform::adam_", "default", _adam)
+torch.library.register_fake("rlplatform::adam_", lambda *arguments: None)
