@@ -98,6 +98,7 @@ def test_those_that_cannot_be_trained_on_are_refused(name, message):
         prepared(FOLDER / name)
 
 
+@pytest.mark.integration
 def test_every_success_of_a_real_recording_survives_as_a_termination():
     rows = prepared(FOLDER / "hilserl_gamepad_v30", image_size=16).load()
     assert rows["terminated"].sum() == rows["reward"][rows["terminated"]].sum() == 29

@@ -79,6 +79,7 @@ def test_replay_holds_the_persons_action_and_the_flag(env):
     assert rows(result)[-1]["train/corrected"] == pytest.approx(0.2)
 
 
+@pytest.mark.integration
 def test_a_run_with_corrections_resumes_exactly():
     uncounted = [{"id": "FilterObservation", "kwargs": {"filter_keys": ["angles"]}}]
     train = partial(rlplatform.run, CORRECTED, eval_every=50, **{"env.wrappers": uncounted})

@@ -37,6 +37,7 @@ def arrived(monkeypatch):
     return steps
 
 
+@pytest.mark.integration
 def test_whatever_the_policy_and_the_person_do_no_action_breaks_the_limit(arrived, monkeypatch):
     monkeypatch.setattr(lookahead, "MARGIN", 1e-6)  # At this rate, any policy is too slow.
 

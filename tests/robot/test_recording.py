@@ -45,6 +45,7 @@ def write(folder, episodes):
         writer.save()
 
 
+@pytest.mark.integration
 def test_cut_off_before_any_file_is_written_it_goes_on_to_the_same_dataset(monkeypatch):
     monkeypatch.setattr(lerobot_writer, "FILE_BYTES", 150)  # The third episode starts a new file.
     monkeypatch.setattr(lerobot_writer, "_synchronise", lambda path: None)

@@ -36,6 +36,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(damage, file, capsys,
     assert_same_run(result, whole, STATES)
 
 
+@pytest.mark.integration
 def test_a_damaged_replay_shard_falls_back_and_a_finished_run_is_repaired(copy_of_run):
     whole, result = copy_of_run(TINY, name="whole"), copy_of_run(TINY)
     flip_a_bit(max(Path(result, "replay").iterdir()))

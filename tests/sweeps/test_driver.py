@@ -175,6 +175,7 @@ def test_pbt_copies_a_better_trials_weights_and_changes_its_parameters():
     assert worst["score"] == pytest.approx(ours[9] / 9)
 
 
+@pytest.mark.integration
 def test_pbt_copies_tdmpcs_weights_and_replay_from_the_better_trial():
     def contents(checkpoint):
         shards = [checkpoint.read_shard(key) for *_, key in checkpoint.read("replay")["shards"]]

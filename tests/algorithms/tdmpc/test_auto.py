@@ -50,6 +50,7 @@ def test_the_head_is_unused_where_no_episode_terminates():
     assert rlplatform.load(run).model.continues(torch.rand(1, 8)) is None
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("source", ["environment", "dataset"])
 def test_the_head_learns_once_one_has_and_the_run_resumes_exactly(source):
     settings = HEAD | {"steps": 100}

@@ -150,6 +150,7 @@ def test_random_actions_have_a_standard_normal_for_an_expert_until_they_are_rean
     assert planned("always", 4)[:30].sum() > 10
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("kind", ["online", "dataset", "pixels", "tasks"])
 def test_it_resumes_exactly(kind):
     settings = BMPC | {"steps": 80, "eval_every": 50, "loss.policy_value": 1}

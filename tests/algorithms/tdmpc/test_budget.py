@@ -67,6 +67,7 @@ def test_each_size_is_valid_and_the_last_is_the_planners_own(rounds, samples, ow
         PlannerConfig(**planner._shrunk(*each).model_dump())
 
 
+@pytest.mark.integration
 def test_a_run_records_its_choice_and_keeps_it_on_a_slower_machine(machine):
     settings = LARGE | {"planner.budget_ms": 17, "steps": 80, "eval_every": 40}
     whole = rlplatform.run(TINY, name="whole", **settings)

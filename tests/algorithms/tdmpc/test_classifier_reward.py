@@ -67,6 +67,7 @@ def test_a_dataset_is_relabelled_as_the_environment_would_be(classifier, has_rew
     assert "observation/image0" not in stored
 
 
+@pytest.mark.integration
 def test_a_resume_is_exact_and_refuses_another_classifier(classifier):
     samples.dataset()
     settings = ENV | {"classifier.run": classifier, "dataset.path": "set", "offline_steps": 5}

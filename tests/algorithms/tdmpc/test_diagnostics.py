@@ -48,6 +48,7 @@ def test_the_figures_of_one_episode(terminated):
     assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "settings",
     [

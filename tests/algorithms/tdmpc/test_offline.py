@@ -54,6 +54,7 @@ def test_rows_mark_the_phase_and_batches_follow_the_demo_share():
     assert rows(result)[-1]["total/updates"] == 45 + 24
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "settings",
     [
@@ -81,6 +82,7 @@ def test_stopped_anywhere_in_either_phase_equals_uninterrupted(settings, monkeyp
     assert next(calls) - 1 == rows(whole)[-1]["total/updates"]
 
 
+@pytest.mark.integration
 def test_an_offline_run_extended_and_then_fine_tuned_equals_one_planned_so():
     record("set")
     whole = train(name="whole", eval_every=25)

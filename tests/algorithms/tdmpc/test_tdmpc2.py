@@ -165,6 +165,7 @@ def test_a_plan_averages_its_pair_and_counts_nothing_after_a_termination():
         torch.testing.assert_close(score[0], expected)
 
 
+@pytest.mark.integration
 def test_it_pretrains_fine_tunes_and_resumes_exactly():
     settings = TWO | {"dataset.path": record("demos"), "offline_steps": 12, "eval_episodes": 1}
     settings |= {"steps": 70, "eval_every": 50}
