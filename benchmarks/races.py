@@ -11,16 +11,19 @@ import tempfile
 import time
 from collections.abc import Callable
 from importlib import import_module
+from pathlib import Path
 from typing import NamedTuple
 
 import gymnasium as gym
 import numpy as np
 import torch
 
+PENDULUM = str(Path(__file__).with_name("pendulum.yaml"))
+
 
 class Race(NamedTuple):
     env: str
-    preset: str
+    config: str
     goal: float  # the mean return of some fixed episodes
     episodes: int
     look_every: int  # steps
@@ -31,7 +34,7 @@ class Race(NamedTuple):
 
 
 RACES = {
-    "solve": Race("Pendulum-v1", "tdmpc-pendulum", -200, 30, 200, 0, 20_000, 1, 0),
+    "solve": Race("Pendulum-v1", PENDULUM, -200, 30, 200, 1600, 20_000, 1, 0),
     "walker": Race("dm_control/walker-walk-v0", "bmpc-small", 850, 5, 5000, 40_000, 10**6, 2, 1),
 }
 
@@ -90,7 +93,7 @@ def ours(race: Race, seed: int, sac_seconds: float) -> None:
         settings = {"runtime": "local", "tracking.uri": "off", "storage": storage, "seed": seed}
         settings |= {"env.id": race.env, "steps": race.most_steps, "eval_every": race.look_every}
         watch = Stopwatch(race)
-        rlplatform.run(race.preset, **settings)
+        rlplatform.run(race.config, **settings)
 
 
 def sb3(race: Race, seed: int, sac_seconds: float) -> None:
