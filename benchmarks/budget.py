@@ -40,36 +40,46 @@ def play(policy, episodes: int) -> tuple[float, np.ndarray]:
     return total / episodes, np.array(times)
 
 
+def measure(run: str, budget: float, episodes: int) -> tuple[str, str, float, float]:
+    """The task, the plan's size, the median milliseconds and the return."""
+    policy = rlplatform.load(run, compile=False, planner=LARGEST | {"budget_ms": budget})
+    score, times = play(policy, episodes)
+    planner = policy.config.planner
+    size = f"{planner.iterations} × {planner.samples}" if planner.enabled else "no plan"
+    print(
+        f"{run}, {budget:g} ms: {size}, return {score:.0f}, median {np.median(times):.2f} ms, "
+        f"{np.mean(times <= budget):.2%} of {len(times)} in time",
+        flush=True,
+    )
+    return policy.config.env.id, size, np.median(times), score
+
+
+def plot(runs: list[list[tuple[str, str, float, float]]], out: Path) -> None:
+    axes = Figure(figsize=(6, 3.6), dpi=110, layout="constrained").add_subplot()
+    for index, points in enumerate(runs):
+        tasks, sizes, times, scores = zip(*points, strict=True)
+        axes.plot(times, scores, marker="o", label=tasks[0])
+        style = {"textcoords": "offset points", "ha": "center", "size": 8, "color": f"C{index}"}
+        for size, *point in zip(sizes, times, scores, strict=True):
+            axes.annotate(size, point, (0, -14 if index % 2 else 7), **style)
+    label = f"milliseconds for an action, on one core of an {machine.processor()}"
+    axes.set(xlabel=label, ylabel="return")
+    axes.margins(0.08, 0.15)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="lower right")
+    axes.figure.savefig(out)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="+")
-    parser.add_argument("--budgets", type=float, nargs="+", default=[2, 8, 20, 50])
+    parser.add_argument("--budgets", type=float, nargs="+", default=[8, 20, 50])
     parser.add_argument("--episodes", type=int, default=3)
     parser.add_argument("--out", default=Path(__file__).parents[1] / "docs/figures/budget.png")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    axes = Figure(figsize=(6, 3.6), dpi=110, layout="constrained").add_subplot()
-    for run in arguments.runs:
-        points = []
-        for budget in arguments.budgets:
-            policy = rlplatform.load(run, compile=False, planner=LARGEST | {"budget_ms": budget})
-            score, times = play(policy, arguments.episodes)
-            planner = policy.config.planner
-            size = f"{planner.iterations} × {planner.samples}" if planner.enabled else "no plan"
-            points.append((np.median(times), score))
-            axes.annotate(size, points[-1], (0, 6), textcoords="offset points", ha="center", size=8)
-            print(
-                f"{run}, {budget:g} ms: {size}, return {score:.0f}, median {points[-1][0]:.2f} ms, "
-                f"{np.mean(times <= budget):.2%} of {len(times)} in time",
-                flush=True,
-            )
-        axes.plot(*zip(*points, strict=True), marker="o", label=policy.config.env.id)
-    label = f"milliseconds for an action, on one core of an {machine.processor()}"
-    axes.set(xscale="log", xlabel=label, ylabel="return")
-    axes.margins(0.08, 0.15)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
-    axes.figure.savefig(arguments.out)
+    budgets, episodes = arguments.budgets, arguments.episodes
+    plot([[measure(run, x, episodes) for x in budgets] for run in arguments.runs], arguments.out)
 
 
 if __name__ == "__main__":
