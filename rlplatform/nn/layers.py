@@ -17,8 +17,8 @@ class EnsembleLinear(nn.Module):
         for member in self.weight.data if orthogonal else ():
             nn.init.orthogonal_(member)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.baddbmm(self.bias, x, self.weight)
+    def forward(self, x: Tensor, only: Tensor | None = None) -> Tensor:
+        return torch.baddbmm(of_members(self.bias, only), x, of_members(self.weight, only))
 
 
 class EnsembleLayerNorm(nn.Module):
@@ -29,8 +29,14 @@ class EnsembleLayerNorm(nn.Module):
         self.weight = nn.Parameter(torch.ones(members, 1, width))
         self.bias = nn.Parameter(torch.zeros(members, 1, width))
 
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.addcmul(self.bias, F.layer_norm(x, x.shape[-1:]), self.weight)
+    def forward(self, x: Tensor, only: Tensor | None = None) -> Tensor:
+        weight, bias = of_members(self.weight, only), of_members(self.bias, only)
+        return torch.addcmul(bias, F.layer_norm(x, x.shape[-1:]), weight)
+
+
+def of_members(x: Tensor, only: Tensor | None) -> Tensor:
+    """The rows of [E, ...] for `only` some members of an ensemble, or for all of them."""
+    return x if only is None else x.index_select(0, only)
 
 
 def feature_scales(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from rlplatform.algorithms.tdmpc.agent import Metrics, ModelLoss, TDMPCAgent, min_of
+from rlplatform.algorithms.tdmpc.agent import Metrics, ModelLoss, TDMPCAgent
 from rlplatform.algorithms.tdmpc.batch import Draws, can_act, draw
 from rlplatform.algorithms.tdmpc.model import Shapes
 from rlplatform.algorithms.tdmpc.tdmpc2_model import TDMPC2Model
@@ -41,7 +41,7 @@ class TDMPC2Agent(TDMPCAgent):
         model, (eps, pair, kept) = self.model, draws.model
         z, z_next = self._encode(batch, draws, model.encoder)
         with torch.no_grad():
-            q_next = min_of(pair, self.target_q(z_next, model.pi(z_next, eps)))
+            q_next = self.target_q(z_next, model.pi(z_next, eps), only=pair).amin(0)
             y = self._td_target(batch, z_next, q_next)
         return self._two_hot_loss(batch, z, z_next, model.q.logits(z[:-1], batch.action, kept), y)
 
@@ -71,7 +71,7 @@ class TDMPC2Agent(TDMPCAgent):
     ) -> tuple[Tensor, Metrics]:
         model, z, acting, (eps, pair, kept) = self.model, model_loss.z, can_act(batch), draws.policy
         action, log_prob = model.sample(z, eps)
-        q = model.q(z, action, kept).index_select(0, pair).mean(0)  # [H+1, B]
+        q = model.q(z, action, kept, only=pair).mean(0)  # [H+1, B]
         scale = self.q_scale
         if q.requires_grad:
             scale = moved_scale(scale, self.learners.gather(q[0]))

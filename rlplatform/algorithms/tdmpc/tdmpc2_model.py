@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from rlplatform.algorithms.tdmpc.model import Encoder, LatentModel, Shapes, convolutions
-from rlplatform.nn.layers import EnsembleLayerNorm, EnsembleLinear
+from rlplatform.nn.layers import EnsembleLayerNorm, EnsembleLinear, of_members
 from rlplatform.nn.mish import Mish
 from rlplatform.nn.two_hot import BINS, expected_value
 
@@ -98,7 +98,7 @@ class SimNorm(nn.Module):
 
 
 class TwoHotQEnsemble(nn.Module):
-    """Every member's Q(z, a) in one pass: [E, ...]."""
+    """Every member's Q(z, a) in one pass, as [E, ...], or that of `only` some members."""
 
     def __init__(self, members: int, inputs: int, hidden: int, dropout: float) -> None:
         super().__init__()
@@ -111,16 +111,23 @@ class TwoHotQEnsemble(nn.Module):
             EnsembleLinear(members, hidden, BINS, orthogonal=False),
         )
 
-    def forward(self, z: Tensor, a: Tensor, kept: Tensor | None = None) -> Tensor:
-        return expected_value(self.logits(z, a, kept))
+    def forward(
+        self, z: Tensor, a: Tensor, kept: Tensor | None = None, only: Tensor | None = None
+    ) -> Tensor:
+        return expected_value(self.logits(z, a, kept, only))
 
-    def logits(self, z: Tensor, a: Tensor, kept: Tensor | None = None) -> Tensor:
+    def logits(
+        self, z: Tensor, a: Tensor, kept: Tensor | None = None, only: Tensor | None = None
+    ) -> Tensor:
         """[E, ..., bins]. There is dropout only if it is told which units are `kept`."""
         x = z if self.first.weight.shape[1] == z.shape[-1] else torch.cat([z, a], -1)  # V, or Q
-        x = self.first(x.flatten(0, -2).expand(self.members, -1, -1))
+        members = self.members if only is None else len(only)
+        x = self.first(x.flatten(0, -2).expand(members, -1, -1), only)
         if kept is not None:
-            x = x * (kept / (1 - self.dropout))
-        return self.rest(x).reshape(self.members, *z.shape[:-1], BINS)
+            x = x * (of_members(kept, only) / (1 - self.dropout))
+        for layer in self.rest:
+            x = layer(x) if isinstance(layer, Mish) else layer(x, only)
+        return x.reshape(members, *z.shape[:-1], BINS)
 
     def stack(self) -> list[nn.Module]:
         return [self.first, *self.rest]

@@ -85,8 +85,9 @@ def test_two_plans_in_a_row_are_theirs(smallest, monkeypatch):
 def test_an_update_gives_their_losses_and_their_weights(monkeypatch):
     policy, theirs = policy_from("today.pt"), THEIRS["update"]
     agent, yes = TDMPC2Agent(policy.config, policy), torch.ones(3, 8, dtype=torch.bool)
-    each = zip(theirs["randn_like"], theirs["randperm"], theirs["kept"], strict=True)
-    losses = [LossDraws(eps, order[:2], kept.flatten(0, 1)) for eps, order, kept in each]
+    masks = (x.flatten(0, 1).expand(agent.model.q.members, -1, -1) for x in theirs["kept"])
+    each = zip(theirs["randn_like"], theirs["randperm"], masks, strict=True)
+    losses = [LossDraws(eps, order[:2], kept) for eps, order, kept in each]
     monkeypatch.setattr(agent, "draw", lambda *_: Draws(None, {}, *losses))
     steps = theirs["actions"], theirs["rewards"][..., 0], ~yes, yes, torch.ones(8)
     ours = agent.update(Batch({"state": theirs["states"]}, *steps), 0, 0).read_metrics()
