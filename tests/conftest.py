@@ -9,6 +9,7 @@ import torch
 from hypothesis import settings
 
 from rlplatform.cli import main
+from rlplatform.nn import onednn
 from rlplatform.runs.curves import learning_curve
 from tests.helpers import ROOT
 from tests.shared_ray import SharedRay
@@ -123,6 +124,21 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path not in RAY_FILES)
     gc.collect()
     gc.freeze()  # Or each full collection walks through all of torch.
+
+
+@pytest.fixture
+def onednn_products(monkeypatch):
+    """The shapes that oneDNN multiplies, as it is made to on any processor and at any size."""
+    if not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        pytest.skip("This build of torch has no oneDNN.")
+    shapes, linear = [], onednn.linear
+    monkeypatch.setattr(
+        onednn, "linear", lambda x, *rest: shapes.append(x.shape) or linear(x, *rest)
+    )
+    monkeypatch.setattr(onednn, "_outruns_mkl", lambda: True)
+    monkeypatch.setattr(onednn, "NARROWEST", 1)
+    monkeypatch.setattr(onednn, "SMALLEST", 1)
+    return shapes
 
 
 def pytest_addoption(parser):

@@ -7,20 +7,20 @@ into the layer before it and an offset into the one after. They run in reused bu
 
 import math
 from collections.abc import Callable, Iterable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from rlplatform.nn import onednn
 from rlplatform.nn.int8 import int8_layer
 from rlplatform.nn.layers import EnsembleLayerNorm, EnsembleLinear
 from rlplatform.nn.mish import Mish
 from rlplatform.nn.precision import NARROWEST
 
 FrozenLayer = Callable[[Tensor], Tensor]
-NARROWEST_PACKED = 256  # outputs of a layer whose weights are packed for oneDNN
 _ONE, _LOG2_E = torch.ones(()), math.log2(math.e)
 
 
@@ -117,16 +117,9 @@ def _of(layer: Any, member: int) -> tuple[Tensor, Tensor]:
 def _affine(
     weight: Tensor, bias: Tensor, gain: float, where: Callable[..., Tensor] | None
 ) -> FrozenLayer:
-    if len(bias) >= NARROWEST_PACKED and _has_onednn():
+    if len(bias) >= onednn.NARROWEST and onednn.has_onednn():
         packed = torch.ops.mkldnn._reorder_linear_weight((gain * weight).T.contiguous())
-        return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
+        return lambda x: onednn.linear(x, packed, bias)
     return lambda x: torch.addmm(
         bias, x, weight, alpha=gain, out=where(len(x), len(bias)) if where else None
     )
-
-
-@cache
-def _has_onednn() -> bool:
-    """Whether oneDNN's packed product is available. With AVX-512, it is faster than torch's."""
-    known = hasattr(torch.ops.mkldnn, "_linear_pointwise")
-    return known and torch.backends.cpu.get_cpu_capability() == "AVX512"

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from rlplatform.experiment.interface import Context
 from rlplatform.nn.layers import ema_update
+from rlplatform.nn.onednn import fastest_products
 from rlplatform.nn.transfer import pin
 from rlplatform.supervised.config import EMAConfig, SupervisedConfig
 
@@ -62,6 +63,7 @@ class Trainer:
             groups, betas=config.betas, weight_decay=config.weight_decay, fused=True
         )
         self._dtype = choose_precision(config.precision, context.device)
+        self._products = fastest_products(model)
         self._scaler = torch.GradScaler(context.device.type, enabled=self._dtype == torch.float16)
         if context.device.type == "cuda":
             torch.backends.cudnn.benchmark = config.cudnn_benchmark
@@ -83,7 +85,8 @@ class Trainer:
             no_sync = getattr(self._wrapped, "no_sync", nullcontext)
             with nullcontext() if batch is batches[-1] else no_sync():
                 batch = {key: x.to(context.device, non_blocking=True) for key, x in batch.items()}
-                with torch.autocast(context.device.type, self._dtype, self._dtype != torch.float32):
+                lower = self._dtype != torch.float32
+                with torch.autocast(context.device.type, self._dtype, lower), self._products():
                     share = self._loss(self._wrapped, batch).float().sum() / config.batch_size
                 # DDP averages gradients over the ranks, but these shares must be summed.
                 self._scaler.scale(share * context.world_size).backward()

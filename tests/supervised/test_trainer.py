@@ -32,6 +32,16 @@ def test_accumulating_uneven_parts_equals_one_batch():
         torch.testing.assert_close(parted.model.state_dict(), whole.model.state_dict())
 
 
+def test_products_through_onednn_give_the_same_updates(request):
+    with trainer() as plain:
+        products = request.getfixturevalue("onednn_products")
+        with trainer() as fast:
+            for _ in range(5):
+                assert fast.update()["train/loss"] == pytest.approx(plain.update()["train/loss"])
+            torch.testing.assert_close(fast.model.state_dict(), plain.model.state_dict())
+    assert len(products) == 5 * 2
+
+
 def test_without_momentum_every_weight_moves_by_the_learning_rate():
     with trainer(betas=[0, 0], weight_decay=0) as each:
         for _ in range(3):

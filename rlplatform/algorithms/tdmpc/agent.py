@@ -11,6 +11,7 @@ from __future__ import annotations
 import logging
 from abc import abstractmethod
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -24,6 +25,7 @@ from rlplatform.algorithms.tdmpc.model import LatentModel, Shapes, as_convolved
 from rlplatform.nn.adam import Adam
 from rlplatform.nn.graphs import Graphs
 from rlplatform.nn.layers import ema_update
+from rlplatform.nn.onednn import fastest_products
 from rlplatform.nn.precision import bf16_if, tf32_if
 from rlplatform.rl.agent import Agent, Batch, Update
 
@@ -100,7 +102,7 @@ class TDMPCAgent(Agent):
             self.cloning_optimizer = Adam((trained, config.lr))
         self.rho = config.loss.rho ** torch.arange(config.horizon + 1, device=self.device)[:, None]
         self.applied = torch.zeros((), dtype=torch.int64, device=self.device)  # updates not skipped
-        self._graphs = Graphs()
+        self._graphs, self._fastest_products = Graphs(), fastest_products(self.model)
 
     def update(self, batch: Batch, step: int, seed: int) -> TwoStepUpdate:
         batch = self._in_own_actions(batch)
@@ -128,16 +130,22 @@ class TDMPCAgent(Agent):
         """Several learners wait for each other within an update, which one graph cannot do."""
         return self.config.compile and self.learners.count == 1
 
+    def _products(self) -> AbstractContextManager[Any]:
+        """How the losses' matrix products are computed. A compiler chooses its own library."""
+        if self.config.precision == "bf16" or torch.compiler.is_compiling():
+            return bf16_if(self.config.precision)
+        return self._fastest_products()
+
     def _update(self, batch: Batch, draws: Draws) -> dict[str, Any]:
         """A step whose loss or gradient is not finite is skipped, and changes nothing."""
         config = self.config
-        with bf16_if(config.precision):
+        with self._products():
             model = self._whole_model_loss(batch, draws)
         applied, norm = self.model_optimizer.minimise(
             model.loss / config.horizon, config.grad_clip, learners=self.learners
         )
 
-        with bf16_if(config.precision):
+        with self._products():
             loss, metrics = self.policy_loss(model, batch, draws)
         policy_applied, policy_norm = self.policy_optimizer.minimise(
             loss, config.grad_clip, only_if=applied & draws.policy_is_due, learners=self.learners
@@ -159,7 +167,7 @@ class TDMPCAgent(Agent):
     def _clone(self, batch: Batch, draws: Draws) -> TwoStepUpdate:
         """MoDem's first phase (Hansen et al., 2023): a step for the encoder and policy alone."""
         assert self.cloning_optimizer
-        with bf16_if(self.config.precision):
+        with self._products():
             _, action = self._first_decision(batch, draws)
             loss = (action - batch.action[0]).square().mean()
         applied, norm = self.cloning_optimizer.minimise(

@@ -82,7 +82,9 @@ def test_two_plans_in_a_row_are_theirs(smallest, monkeypatch):
         assert_close(state[0, :18], plan["mean"].flatten(), **WITHIN)
 
 
-def test_an_update_gives_their_losses_and_their_weights(monkeypatch):
+@pytest.mark.parametrize("through_onednn", [False, True])
+def test_an_update_gives_their_losses_and_their_weights(through_onednn, monkeypatch, request):
+    products = request.getfixturevalue("onednn_products") if through_onednn else []
     policy, theirs = policy_from("today.pt"), THEIRS["update"]
     agent, yes = TDMPC2Agent(policy.config, policy), torch.ones(3, 8, dtype=torch.bool)
     masks = (x.flatten(0, 1).expand(agent.model.q.members, -1, -1) for x in theirs["kept"])
@@ -100,6 +102,7 @@ def test_an_update_gives_their_losses_and_their_weights(monkeypatch):
     assert found == pytest.approx({key: theirs["metrics"][key] for key in found}, abs=1e-4)
     # A first step of Adam moves a weight by 3e-4, so 1e-4 would let wrong gradients pass.
     assert_close(policy.state_dict(), policy_from("updated.pt").state_dict(), atol=1e-5, rtol=0)
+    assert bool(products) == through_onednn
 
 
 def imported(call, file, *settings):
