@@ -21,6 +21,14 @@ IMAGE, STATE, ACTIONS = (3, 84, 84), 4, 4  # FOWM's xArm
 WALKER_STATE, WALKER_ACTIONS = 24, 6
 BATCH, HORIZON = 256, 5
 ACTS = 200  # actions of the policy alone that are timed together
+# The cases with walker's shapes, and our preset for each. The rest are of FOWM's xArm.
+WALKER_PRESETS = {
+    "plan2": "tdmpc2",
+    "update2": "tdmpc2",
+    "policy": "bmpc",
+    "policy_small": "bmpc-small",
+}
+SMALL = {"latent_dim": 64, "mlp_dim": 128, "enc_dim": 128, "num_q": 2}  # bmpc-small's networks
 
 
 def seconds(work: Work) -> float:
@@ -44,15 +52,16 @@ def ours(case: str) -> dict[str, Callable[[], Work]]:
     from rlplatform.rl.agent import Batch
     from rlplatform.tdmpc import TDMPC, FOWMAgent, TDMPC2Agent
 
-    settings = {"env.id": "none", "planner.int8": case == "plan_int8"}
-    preset = {"plan2": "tdmpc2", "update2": "tdmpc2", "policy2": "bmpc"}.get(case, "fowm-paper")
-    config = resolve(preset, settings | {"planner.enabled": case != "policy2"}).config
+    case, _, precision = case.partition(":")
+    settings = {"env.id": "none", "planner.enabled": not case.startswith("policy")}
+    settings |= {"": {}, "int8": {"planner.int8": True}, "bf16": {"precision": "bf16"}}[precision]
+    config = resolve(WALKER_PRESETS.get(case, "fowm-paper"), settings).config
     seen = Dict(image=Box(0, 255, IMAGE, np.uint8), state=Box(-1, 1, (STATE,)))
     spaces = seen, Box(-1, 1, (ACTIONS,))
-    if case.endswith("2"):
+    if case in WALKER_PRESETS:
         spaces = Box(-1, 1, (WALKER_STATE,)), Box(-1, 1, (WALKER_ACTIONS,))
     policy = shaken(TDMPC.make_policy(config, describe_spaces(*spaces, "none")))
-    if case == "policy2":  # from a simulator's array to an action, as a robot calls it
+    if case.startswith("policy"):  # from a simulator's array to an action, as a robot calls it
         state = spaces[0].sample()
         return {
             "default": lambda: lambda: [policy.reset() or policy.act(state) for _ in range(ACTS)]
@@ -85,7 +94,7 @@ def walker_batch() -> tuple[torch.Tensor, ...]:
 def tdmpc2(case: str) -> dict[str, Callable[[], Work]]:
     from benchmarks.authors import make_agent
 
-    agent = make_agent(Path(os.environ["TDMPC2"]))
+    agent = make_agent(Path(os.environ["TDMPC2"]), **(SMALL if case == "plan_small" else {}))
     shaken(agent.model)
     states, actions, rewards = walker_batch()
 
@@ -210,7 +219,7 @@ def main(who: str, case: str) -> None:
     work, about = fastest(globals()[who], case)
     print(json.dumps(about), file=answers)
     for _ in sys.stdin:
-        print(seconds(work) / (ACTS if case == "policy2" else 1), file=answers)
+        print(seconds(work) / (ACTS if case.startswith("policy") else 1), file=answers)
 
 
 if __name__ == "__main__":

@@ -38,12 +38,28 @@ PEERS = {
 }
 # For each group that takes turns: the peer, its case, the turns, and our case for each row.
 GROUPS = [
-    ("lerobot", "plan", 7, {"plan_vs_lerobot": "plan", "plan_int8_vs_lerobot": "plan_int8"}),
+    ("lerobot", "plan", 7, {"plan_vs_lerobot": "plan", "plan_int8_vs_lerobot": "plan:int8"}),
     ("lerobot", "plan_16", 3, {"plan_16_envs_vs_lerobot": "plan_16"}),
     ("lerobot", "update", 5, {"update_vs_lerobot": "update"}),
     ("torchrl", "plan2", 7, {"plan_vs_torchrl": "plan2"}),
-    ("tdmpc2", "plan2", 7, {"plan_vs_tdmpc2": "plan2", "act_vs_tdmpc2": "policy2"}),
-    ("tdmpc2", "update2", 7, {"update_vs_tdmpc2": "update2"}),
+    ("tdmpc2", "plan_small", 15, {"act_vs_tdmpc2": "policy_small"}),
+    (
+        "tdmpc2",
+        "plan2",
+        7,
+        {
+            "plan_vs_tdmpc2": "plan2",
+            "plan_int8_vs_tdmpc2": "plan2:int8",
+            "plan_bf16_vs_tdmpc2": "plan2:bf16",
+            "act_5m_vs_tdmpc2": "policy",
+        },
+    ),
+    (
+        "tdmpc2",
+        "update2",
+        7,
+        {"update_vs_tdmpc2": "update2", "update_bf16_vs_tdmpc2": "update2:bf16"},
+    ),
     ("sb3", "solve", 3, {"solve_vs_sb3": "solve"}),
     ("sb3", "walker", 3, {"walker_vs_sb3": "walker"}),
     ("lerobot", "act", 5, {"act_step_vs_lerobot": "act"}),
