@@ -47,7 +47,7 @@ def evaluate(
             "Leave it out."
         )
     if "eval_video" in type(stored).model_fields:
-        overrides = {"eval_video": video, **overrides}
+        overrides = {**overrides, "eval_video": video or overrides.get("eval_video", False)}
     elif video:
         raise InputError(f"--video films an episode, and {stored.experiment} plays none.")
     config = with_tasks(stored, overrides, tasks)

@@ -147,4 +147,5 @@ def test_eval_lists_its_episodes_and_films_one_only_if_asked(call):
         assert video.streams.video[0].frames == answer["episodes"][0]["steps"] + 1
     assert snapshot(run) == before
     assert json.loads(call("eval", run, "eval_video=true", "--json")[1])["videos"]
+    assert json.loads(call("eval", run, "eval_video=false", "--video", "--json")[1])["videos"]
     assert "plays none" in call("eval", rlplatform.run(SINE, steps=0).run, "--video")[2]
