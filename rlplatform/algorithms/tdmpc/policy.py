@@ -97,6 +97,10 @@ class PlanningPolicy(Policy):
         self._min_std.fill_(schedule.value_at(self.config.planner.min_std, step))
 
     @property
+    def device(self) -> torch.device:
+        return self.step.device
+
+    @property
     def _plans(self) -> bool:
         return bool(self.config.planner.enabled and self._horizon)
 
@@ -182,7 +186,7 @@ class PlanningPolicy(Policy):
                 )
                 mean = F.pad(mean, (0, 0, 0, self._longest - horizon)).flatten(1)
             else:
-                action = model.pi(z, noise if explore else torch.zeros_like(noise))
+                action = model.pi(z, noise) if explore else model.mean_action(z)
         if config.planner.smoothing:
             share: Any = config.planner.smoothing
             if model.trust_region_unit is not None:  # Smooth only as far as the data is smooth.
