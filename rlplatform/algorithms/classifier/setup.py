@@ -145,17 +145,23 @@ def _trained(config: ClassifierConfig, stored: dict, start: StartInfo) -> Traine
 
 
 def _refuse_other_model(config: ClassifierConfig, examples: Examples, stored: dict) -> None:
-    def describe(cameras: Sequence[Input], classes: Sequence[str], name: str, frozen: bool) -> str:
-        views = ", ".join(f"{x.name} at {x.size} from the crop {x.crop}" for x in cameras)
+    def describe(
+        cameras: Sequence[Input], classes: Sequence[str], name: str, frozen: bool
+    ) -> dict[str, str]:
+        views = (f"{x.name} at {x.size} from {x.crop or 'the whole picture'}" for x in cameras)
         backbone = f"frozen {name}" if frozen else name
-        return f"{views}; the classes {', '.join(classes)}; {backbone}"
+        return {"cameras": ", ".join(views), "classes": ", ".join(classes), "backbone": backbone}
 
     model, cameras = config.model, [Input(**each) for each in stored["cameras"]]
     # A frozen model may go on to be fine-tuned, but the reverse would lose what was learned.
     theirs = describe(cameras, stored["classes"], stored["name"], stored["frozen"] and model.frozen)
     ours = describe(examples.cameras, examples.classes, model.backbone, model.frozen)
-    if theirs != ours:
-        raise InputError(f"The stored model has {theirs}. This run has {ours}. Make them agree.")
+    for part in theirs:
+        if theirs[part] != ours[part]:
+            raise InputError(
+                f"The stored model has the {part} {theirs[part]}, and this run has {ours[part]}. "
+                f"Give this run the stored model's {part}, or train from the start."
+            )
 
 
 def _report(examples: Examples, split: Split) -> None:

@@ -261,6 +261,12 @@ def test_no_episode_that_was_trained_on_is_ever_scored(no_plots):
     )
 
 
+def test_starting_from_another_kind_of_model_names_what_differs(no_plots):
+    dataset()
+    with pytest.raises(InputError, match=r"has the cameras .* Give this run the stored model's"):
+        train(name="other", init_from=train(steps=0), **{"model.image_size": 24})
+
+
 def test_other_data_may_be_all_failures_and_needs_labels_of_its_own(no_plots):
     dataset()
     Path("a.csv").write_text("episode,frame\n" + "".join(f"{e},8\n" for e in range(10)))
