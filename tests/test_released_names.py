@@ -12,16 +12,30 @@ from rlplatform.config import presets
 from rlplatform.config.base import leaves
 from rlplatform.experiment import registry
 from rlplatform.sweeps.config import SweepConfig
+from tests.helpers import ROOT
 
 LIST = Path(__file__).with_name("released_names.txt")
+MANUAL = " ".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
+WITH_METHODS = [rlplatform.Checkpoint, rlplatform.Context, rlplatform.Experiment]
+WITH_METHODS += [rlplatform.rl.Agent, rlplatform.rl.OffPolicyExperiment, rlplatform.rl.Policy]
 
 
 def python_names():
     for module in (rlplatform, rlplatform.rl, rlplatform.tdmpc):
         for name in module.__all__:
-            yield (path := f"{module.__name__}.{name}")
-            if inspect.isfunction(value := getattr(module, name)):
-                yield from (f"{path}({each})" for each in inspect.signature(value).parameters)
+            yield from names_in(f"{module.__name__}.{name}", getattr(module, name))
+
+
+def names_in(path, value):
+    """With a function's arguments, and the methods of a class that the manual describes."""
+    yield path
+    if inspect.isroutine(value):
+        arguments = inspect.signature(value).parameters
+        yield from (f"{path}({each})" for each in arguments if each != "self")
+    elif value in WITH_METHODS:
+        for name, method in inspect.getmembers(value, inspect.isroutine):
+            if not hasattr(value.__base__, name) and re.search(rf"[`.]{name}\(", MANUAL):
+                yield from names_in(f"{path}.{name}", method)
 
 
 def settings():
