@@ -4,7 +4,7 @@ Torch's own products use MKL, which leaves AVX-512 unused on AMD's processors. o
 and is then up to twice as fast. The results differ only in their rounding.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
@@ -38,25 +38,51 @@ def fastest_products(model: nn.Module) -> Callable[[], AbstractContextManager[An
 
 
 def _outruns_mkl() -> bool:
-    return has_onednn() and torch.cpu.get_capabilities()["cpu_name"].startswith("AMD")
+    return has_onednn() and torch.cpu.get_capabilities().get("cpu_name", "").startswith("AMD")
 
 
 class _ProductsInOneDnn(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear and not kwargs and _suits(*args):
-            return _linear_with_gradient(*args)
-        if func is torch.baddbmm and not kwargs and args[0].shape[:-1] == (len(args[1]), 1):
-            biases, xs, weights = args[0][:, 0], args[1], args[2].mT  # those of an ensemble
-            if _suits(xs[0], weights[0], biases[0]):
-                return torch.stack(list(map(_linear_with_gradient, xs, weights, biases)))
+        if func in (F.linear, torch.baddbmm) and not kwargs and _is_ordinary(args):
+            if func is F.linear and _suits(*args):
+                return _linear_with_gradient(*args)
+            if func is torch.baddbmm and _is_ensemble(*args):
+                biases, xs, weights = args[0][:, 0], args[1], args[2].mT
+                if _suits(xs[0], weights[0], biases[0]):
+                    return torch.stack(list(map(_linear_with_gradient, xs, weights, biases)))
         return func(*args, **kwargs or {})
 
 
+def _is_ordinary(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether these are dense float32, and no part of torch expects to see its own product."""
+    if (
+        torch.compiler.is_compiling()
+        or not torch.backends.mkldnn.enabled
+        or torch.is_autocast_enabled("cpu")
+        or torch._C._len_torch_dispatch_stack()  # as when a graph is traced
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        # Activation checkpointing computes a layer again later, and would mix the two products up.
+        or torch._C._autograd._top_saved_tensors_default_hooks(False)
+    ):
+        return False
+    return all(
+        type(x) in (Tensor, nn.Parameter)
+        and (x.is_cpu, x.dtype, x.layout, x.is_nested)
+        == (True, torch.float32, torch.strided, False)
+        for x in tensors
+        if x is not None
+    )
+
+
+def _is_ensemble(biases: Tensor, xs: Tensor, weights: Tensor) -> bool:
+    """Whether they are [E, 1, outputs], [E, N, inputs] and [E, inputs, outputs]."""
+    return xs.ndim == 3 and len(xs) == len(weights) > 0 and biases.shape[:-1] == (len(xs), 1)
+
+
 def _suits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
-    plain = not (torch.is_autocast_enabled("cpu") or torch._C._are_functorch_transforms_active())
     layer = weight.shape[1:] == x.shape[-1:] and (bias is None or bias.shape == weight.shape[:1])
-    large = x.numel() * len(weight) >= SMALLEST
-    return plain and layer and large and x.is_cpu and x.dtype == weight.dtype == torch.float32
+    return layer and x.numel() * len(weight) >= SMALLEST
 
 
 def _linear_with_gradient(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -71,7 +97,8 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, weight)
+        for_x, for_weight, _ = ctx.needs_input_grad
+        ctx.save_for_backward(x if for_weight else None, weight if for_x else None)
         return linear(x, weight, None if bias is None else bias.contiguous())
 
     @staticmethod

@@ -132,7 +132,7 @@ class TDMPCAgent(Agent):
 
     def _products(self) -> AbstractContextManager[Any]:
         """How the losses' matrix products are computed. A compiler chooses its own library."""
-        if self.config.precision == "bf16" or torch.compiler.is_compiling():
+        if self.config.precision == "bf16" or self._compiled:
             return bf16_if(self.config.precision)
         return self._fastest_products()
 

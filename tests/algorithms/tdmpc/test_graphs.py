@@ -177,3 +177,11 @@ def test_the_gpu_benchmark_needs_only_torch_einops_and_numpy():
     words = ["--device", "cpu", "--tiny", "--presets", "tdmpc2", "--modes", "bf16", "--json"]
     ratios = json.loads(subprocess.check_output([sys.executable, "-c", program, *words]))["ratios"]
     assert len(ratios) == 2 and min(ratios.values()) > 0
+
+
+def test_a_compiled_update_leaves_its_products_to_the_compiler(graphs, onednn_products):
+    for compile in (True, False):
+        policy, agent = make(compile=compile, variant="tdmpc2")
+        assert agent.update(batch(policy, 0), 0, 0).applied
+        assert bool(onednn_products) != compile
+    assert len(graphs) == 1
