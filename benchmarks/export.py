@@ -33,7 +33,7 @@ def play(name: str, decide: Callable, about: dict, episodes: int) -> None:
         for step in range(env.spec.max_episode_steps):
             if step % about["action_repeat"] == 0:
                 began = time.perf_counter()
-                action, state = decide(observation[None], state)
+                action, state = decide(observation.reshape(1, -1), state)
                 times.append(time.perf_counter() - began)
             observation, reward, *_ = env.step(action[0])
             total += reward
